@@ -1,0 +1,70 @@
+"""What a probe showed, and the one definition of "the same failure"."""
+
+import re
+from typing import Literal
+
+import msgspec
+
+Verdict = Literal["pass", "hang", "crash", "error", "wrong", "slow", "oom", "unsupported"]
+
+FAILURES = ("hang", "crash", "error", "wrong", "slow")
+# The case's own lines have not begun in these phases.
+STARTUP_PHASES = ("start", "import", "setup", "init")
+
+_NUMBERS = re.compile(r"0x[0-9a-f]+|-?\d[\d.,]*(?:e[-+]?\d+)?(?: ?(?:[kmgt]i?b|bytes)\b)?|-?\b(?:nan|inf)\b")
+
+
+class Process(msgspec.Struct, frozen=True):
+    """A process as /proc showed it. `born` tells it from a later one with the same pid."""
+
+    pid: int
+    born: int
+    state: str
+    wchan: str | None
+
+
+class KernelLog(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The GPU driver's lines. Without a `source` the log could not be read, and `problem` says why."""
+
+    source: str | None
+    lines: tuple[str, ...] = ()
+    problem: str = ""
+
+
+class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
+    verdict: Verdict
+    phase: str | None = None
+    message: str = ""
+    status: int | None = None  # the exit code, or minus the signal
+    step: int | None = None  # the step of a sequence that was running, from 1
+    seconds: float = 0.0  # under the deadline: start-up and exit are not counted
+    wall: float = 0.0
+    op_seconds: float | None = None  # as the script timed its op and sync
+    timed_out: bool = False
+    cut_short: bool = False  # timed out before the full timeout, so it is only presumed to hang
+    forked: bool = False
+    fatal: bool = False  # the machine went down with this probe in flight
+    wedged: bool = False  # the device had to be waited for afterwards
+    stack: str = ""
+    process: Process | None = None  # as it stood at the deadline
+    survivor: Process | None = None  # still there after SIGKILL
+    kernel_log: KernelLog | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict in FAILURES
+
+
+def same_failure(one: Outcome, other: Outcome) -> bool:
+    if not one.failed or one.verdict != other.verdict:
+        return False
+    # One driver bug shows now as a timeout, now as an abort or a dead machine, and in any phase.
+    return one.verdict == "hang" or _signature(one) == _signature(other)
+
+
+def _signature(outcome: Outcome) -> tuple[str | None, int | None, str]:
+    return outcome.phase, outcome.status, _NUMBERS.sub("#", outcome.message.lower())

@@ -1,0 +1,43 @@
+"""What the search is given: where it may go, and how to probe."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from hangbisect.case import Case, Change
+from hangbisect.outcome import Outcome
+
+
+@dataclass(frozen=True)
+class Rigor:
+    """The shortcuts that a probe may not take."""
+
+    cold: bool = False  # no fork of the warm host
+    patient: bool = False  # no short deadline
+
+    def allows(self, outcome: Outcome) -> bool:
+        return not (self.cold and outcome.forked) and not (self.patient and outcome.cut_short)
+
+
+STRICT = Rigor(cold=True, patient=True)
+
+Probe = Callable[[Case, Rigor], Outcome]
+
+
+@dataclass(frozen=True)
+class Space:
+    floors: Mapping[str, int] = field(default_factory=dict)  # 1 for a dim that is not here
+    valid: Callable[[Case], bool] = lambda case: True
+    remedies: tuple[Change, ...] = ()  # one flag or choice each, to try as a cure
+    extras: tuple[Change, ...] = ()  # each takes away something that the failure may not need
+
+    def floor(self, dim: str) -> int:
+        return self.floors.get(dim, 1)
+
+
+@dataclass(frozen=True)
+class Effort:
+    hang_cost: Callable[[], float]  # what a failure costs, in passes; it rises after a wedge
+    time_limit: float = float("inf")  # where a slow case stops passing
+    tries: int = 1
+    assume_hangs: bool = False
+    confirm: bool = True

@@ -1,0 +1,73 @@
+"""Finding where passing turns to failing, when a failure costs more than a pass."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# So many rungs passed, and the boundary is more likely at the top than in the last gap.
+_CONVINCING_RUNGS = 6
+
+
+def stride(span: int, cost: float) -> int:
+    """The step for a scan from below: a power of two, so that rungs fall on aligned sizes.
+
+    A scan of b rungs spends about (b - 1) / 2 passes and at most one failure, and leaves a b-th of the
+    span. The cheapest number of scans is two or three at a cost of 75, and log2(span) at a cost of 1.
+    """
+
+    def expense(scans: int) -> float:
+        rungs: float = span ** (1 / scans)
+        return scans * (rungs - 1) * (cost / rungs + 0.5)
+
+    scans = min(range(1, max(1, span.bit_length() - 1) + 1), key=expense)
+    step: int = 2 ** round(math.log2(span) * (scans - 1) / scans)
+    return step if step < span else step // 2 or 1
+
+
+def first_failing(low: int, high: int, fails: Callable[[int], bool], cost: Callable[[int], float]) -> int:
+    """The least failing value in (low, high], given that `high` fails.
+
+    `cost(low)` is the price of a failure in units of what a probe just above `low` costs.
+    """
+    while high - low > 1:
+        price = cost(low)
+        rungs = _rungs(low, high, stride(high - low, price))
+        for rung in rungs:
+            if fails(rung):
+                high = rung
+                break
+            low = rung
+            if cost(low) != price:
+                break
+        else:
+            if len(rungs) >= _CONVINCING_RUNGS and high - low > 1:
+                if not fails(high - 1):
+                    return high
+                high -= 1
+    return high
+
+
+def _rungs(low: int, high: int, step: int) -> list[int]:
+    rungs = list(range((low // step + 1) * step, high, step))
+    if len(rungs) < _CONVINCING_RUNGS:
+        return rungs
+    # Real limits sit just past a power of two far more often than anywhere else.
+    past_powers = (2**bits + 1 for bits in range(high.bit_length()))
+    return sorted({*rungs, *(rung for rung in past_powers if low < rung < high)})
+
+
+def least_subset(items: Sequence[T], fails: Callable[[list[T]], bool], cost: Callable[[], float]) -> list[T]:
+    """Few of `items` that still fail together, in their order, built up from none. All of them fail."""
+    kept: list[T] = []
+    pool = list(items)
+    while pool and not fails(kept):
+        alone = next((item for item in pool if fails([item, *kept])), None)
+        if alone is not None:
+            return [alone, *kept]
+        # The item that ends the shortest failing prefix is needed, and none after it is.
+        length = first_failing(1, len(pool), lambda n: fails(pool[:n] + kept), lambda _: cost())
+        kept.insert(0, pool[length - 1])
+        del pool[length - 1 :]
+    return kept
