@@ -98,7 +98,9 @@ def flaky(count, seed):
         right = search.evidence.best.size == fault.least
         exact += right
         wrong_but_complete += search.settled and not right
-    return f"{count} flaky thresholds: {exact / count:.1%} exact, {wrong_but_complete / count:.1%} wrong yet complete"
+    return (
+        f"{count} flaky thresholds: {exact / count:.1%} exact, {wrong_but_complete / count:.1%} wrong yet complete"
+    )
 
 
 def main():

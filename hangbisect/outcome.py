@@ -63,7 +63,8 @@ def same_failure(one: Outcome, other: Outcome) -> bool:
     if not one.failed or one.verdict != other.verdict:
         return False
     # One driver bug shows now as a timeout, now as an abort or a dead machine, and in any phase.
-    return one.verdict == "hang" or _signature(one) == _signature(other)
+    # Garbage is likewise now a wrong number and now a NaN.
+    return one.verdict in ("hang", "wrong") or _signature(one) == _signature(other)
 
 
 def _signature(outcome: Outcome) -> tuple[str | None, int | None, str]:

@@ -12,7 +12,7 @@ from hangbisect.search.space import Rigor
 from hangbisect.search.split import first_failing
 
 # A fault that comes and goes, unnoticed so far, must not make a cure of whatever was tried when it went.
-_CLEAN_RUNS = 3
+_CLEAN_RUNS = 2
 
 
 class CureSearch:
@@ -64,7 +64,7 @@ class CureSearch:
 
         while group := _one_value_each(pool):
             if passes(group):
-                cure = _narrowed(group, passes, evidence.effort.hang_cost())
+                cure = self._narrowed(group, passes)
                 if evidence.passes(case_of(cure), max(_CLEAN_RUNS, evidence.effort.tries)):
                     yield cure
                     spent = cure
@@ -105,19 +105,22 @@ class CureSearch:
 
         return group[first_failing(0, len(group), spoiled, lambda _: cost) - 1]
 
-
-def _narrowed(group: list[Change], passes: Callable[[list[Change]], bool], cost: float) -> list[Change]:
-    """Take members out of a passing group while it passes."""
-    # A probe with other flags has to start cold, so all the flags go first, in one piece.
-    pieces = [[member for member in group if member.env]]
-    width = max(1, int(len(group) / (cost + 1)))
-    for size in dict.fromkeys((width, 1)):
-        pieces += [group[n : n + size] for n in reversed(range(0, len(group), size))]
-    for piece in pieces:
-        rest = [member for member in group if member not in piece]
-        if rest != group and passes(rest):
-            group = rest
-    return group
+    def _narrowed(self, group: list[Change], passes: Callable[[list[Change]], bool]) -> list[Change]:
+        """Take members out of a passing group while it passes."""
+        # A probe with other flags has to start cold, so whole kinds go first, in one piece each.
+        pieces = [
+            [member for member in group if member.env],
+            [member for member in group if member.choices or member in self.evidence.space.long_shots],
+            [member for member in group if member.choices],
+        ]
+        width = max(1, int(len(group) / (self.evidence.effort.hang_cost() + 1)))
+        for size in dict.fromkeys((width, 1)):
+            pieces += [group[n : n + size] for n in reversed(range(0, len(group), size))]
+        for piece in pieces:
+            rest = [member for member in group if member not in piece]
+            if rest != group and passes(rest):
+                group = rest
+        return group
 
 
 def _one_value_each(pool: list[Change]) -> list[Change]:

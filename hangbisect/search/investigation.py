@@ -126,11 +126,12 @@ class Investigation:
             return True
         # No fork has shown the failure, so perhaps none can, and their passes mean nothing.
         witness = next((c for c in self._neighbours() if any(o.forked for o in evidence.outcomes(c))), None)
-        if witness and all(outcome.forked for outcome in evidence.outcomes(witness)):
-            if evidence.is_target(evidence.run(witness, STRICT)):
-                self._take_back(Rigor(cold=True, patient=evidence.rigor.patient))
-                return False
-        return True
+        if not witness or not all(outcome.forked for outcome in evidence.outcomes(witness)):
+            return True
+        blind = evidence.is_target(evidence.run(witness, STRICT))
+        if blind:
+            self._take_back(Rigor(cold=True, patient=evidence.rigor.patient))
+        return not blind
 
     def _drop_extras(self) -> bool:
         """Keep only the flags and choices that the failure needs. False if the dims can then shrink more."""

@@ -66,9 +66,7 @@ class Line:
             in_another_fault = self.evidence.broke(self.at(index * period + phase))
             return 1 if in_another_fault else self.evidence.effort.hang_cost()
 
-        first_failing(
-            (low - phase) // period, self.top // period, lambda n: self.fails(n * period + phase), cost
-        )
+        first_failing((low - phase) // period, self.top // period, lambda n: self.fails(n * period + phase), cost)
 
     def _false_boundary(self) -> int | None:
         """A distance below the top at which the line fails again, as it does when alignment matters."""

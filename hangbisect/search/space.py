@@ -28,6 +28,7 @@ class Space:
     floors: Mapping[str, int] = field(default_factory=dict)  # 1 for a dim that is not here
     valid: Callable[[Case], bool] = lambda case: True
     remedies: tuple[Change, ...] = ()  # one flag or choice each, to try as a cure
+    long_shots: tuple[Change, ...] = ()  # the remedies that the user gave no reason to suspect
     extras: tuple[Change, ...] = ()  # each takes away something that the failure may not need
 
     def floor(self, dim: str) -> int:
@@ -39,5 +40,4 @@ class Effort:
     hang_cost: Callable[[], float]  # what a failure costs, in passes; it rises after a wedge
     time_limit: float = float("inf")  # where a slow case stops passing
     tries: int = 1
-    assume_hangs: bool = False
     confirm: bool = True

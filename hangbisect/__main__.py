@@ -1,0 +1,3 @@
+from hangbisect.cli import main
+
+main()

@@ -1,0 +1,182 @@
+"""The Python API. Each function does what its command does, and returns the values that `--json` prints.
+
+Bad input raises `UsageError`. Ctrl-C saves the run and then raises KeyboardInterrupt. Anything else that
+ends a run early is the result's `status`.
+"""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hangbisect.case import Case, Change
+from hangbisect.errors import UsageError
+from hangbisect.machine.facts import Machine
+from hangbisect.ops.catalogue import build
+from hangbisect.pipeline import folder, jobs, reporting, requests
+from hangbisect.pipeline.requests import Dims
+from hangbisect.pipeline.run import Observer, Progress
+from hangbisect.report.junit import junit_xml
+from hangbisect.report.markdown import Form
+from hangbisect.results import CaseResult, Comparison, Finding, Result, Target, Trace, to_json
+from hangbisect.settings import Job, Settings, Stack
+
+__all__ = [
+    "Case",
+    "CaseResult",
+    "Change",
+    "Comparison",
+    "Finding",
+    "Machine",
+    "Observer",
+    "Progress",
+    "Result",
+    "Settings",
+    "Stack",
+    "Target",
+    "Trace",
+    "UsageError",
+    "bisect",
+    "bisect_command",
+    "bisect_function",
+    "doctor",
+    "junit_xml",
+    "load_result",
+    "make_case",
+    "resume",
+    "scan",
+    "to_json",
+    "trace_program",
+    "versions",
+    "write_report",
+]
+
+_Found = TypeVar("_Found", bound=Result | Comparison)
+_DEFAULTS = Settings()
+_SILENT = Observer()
+
+
+def make_case(op: str, shape: str | int | Sequence[int], **options: str | int | bool) -> Case:
+    """A case as its command would make it: `make_case("linear", "3840x2560", dtype="fp16", tokens=77)`."""
+    return build(op, shape, options)
+
+
+def bisect(case: Case, settings: Settings = _DEFAULTS, *, observer: Observer = _SILENT) -> Result:
+    """Run one case and, if it fails, find the smallest that fails the same way, and its cures."""
+    return _start(requests.case_job(case, settings), observer, Result)
+
+
+def bisect_command(
+    command: Sequence[str],
+    settings: Settings = _DEFAULTS,
+    *,
+    dims: Dims | None = None,
+    choices: Mapping[str, Sequence[str]] | None = None,
+    observer: Observer = _SILENT,
+) -> Result:
+    """`hangbisect run`. A dim is its start or (floor, start), and `{name}` in the command stands for it."""
+    return _start(requests.command_job(command, dims or {}, choices or {}, settings), observer, Result)
+
+
+def bisect_function(
+    function: Callable[..., object],
+    settings: Settings = _DEFAULTS,
+    *,
+    dims: Dims | None = None,
+    choices: Mapping[str, Sequence[Any]] | None = None,
+    observer: Observer = _SILENT,
+) -> Result:
+    """Search a function, lambda or closure. Each call has a fresh process, and dims and choices by keyword.
+
+    It passes if it returns. It must make its own GPU tensors: one that it closes over starts the GPU here.
+    """
+    return _start(requests.function_job(function, dims or {}, choices or {}, settings), observer, Result)
+
+
+def scan(
+    source: str | os.PathLike[str],
+    settings: Settings = _DEFAULTS,
+    *,
+    dtype: str | None = None,
+    tokens: int | None = None,
+    repeat: int | None = None,
+    inputs: str | None = None,
+    backward: bool | None = None,
+    observer: Observer = _SILENT,
+) -> Result:
+    """Run every case of a file or a shipped list. The keywords replace what its cases say."""
+    overrides = {"dtype": dtype, "tokens": tokens, "repeat": repeat, "inputs": inputs, "backward": backward}
+    return _start(requests.scan_job(os.fspath(source), overrides, settings, observer), observer, Result)
+
+
+def doctor(settings: Settings = _DEFAULTS, *, observer: Observer = _SILENT) -> Result:
+    """Take the machine's facts and climb the smoke ladder."""
+    return _start(requests.doctor_job(settings), observer, Result)
+
+
+def trace_program(
+    program: Sequence[str], settings: Settings = _DEFAULTS, *, observer: Observer = _SILENT
+) -> Result:
+    """`hangbisect trace`: run an unmodified program, and shrink the op in which it hangs."""
+    return _start(requests.trace_job(program, settings), observer, Result)
+
+
+def versions(
+    subject: Case | str | os.PathLike[str],
+    stacks: Sequence[Stack],
+    settings: Settings = _DEFAULTS,
+    *,
+    test_all: bool = False,
+    observer: Observer = _SILENT,
+) -> Comparison:
+    """Run a case or a list on stacks, oldest first, and shrink on the first that fails."""
+    if isinstance(subject, Case):
+        job = requests.case_job(subject, settings)
+    else:
+        job = requests.scan_job(os.fspath(subject), {}, settings, observer)
+    return _start(requests.versions_job(job, stacks, test_all=test_all), observer, Comparison)
+
+
+def resume(
+    run: str | os.PathLike[str],
+    *,
+    retry_last: bool = False,
+    max_hangs: int | None = None,
+    max_time: float | None = None,
+    recover: str | None = None,
+    recover_timeout: float | None = None,
+    observer: Observer = _SILENT,
+) -> Result | Comparison:
+    """Go on with the run in this folder. A keyword that is given replaces the run's own setting."""
+    changes = {
+        "max_hangs": max_hangs,
+        "max_time": max_time,
+        "recover": recover,
+        "recover_timeout": recover_timeout,
+    }
+    return _unless_interrupted(jobs.resume(Path(run), observer, retry_last=retry_last, changes=changes))
+
+
+def load_result(run: str | os.PathLike[str]) -> Result | Comparison:
+    """The result that is stored in a run's folder."""
+    return folder.read_result(Path(run))
+
+
+def write_report(run: str | os.PathLike[str], *, form: Form = "rocm", plot: bool = False) -> str:
+    """`hangbisect report`: write report.md again, and plot.png if asked. Returns the report."""
+    result = load_result(run)
+    if plot:
+        reporting.write_plot(Path(run), result)
+    return reporting.write_report(Path(run), result, form)
+
+
+def _start(job: Job, observer: Observer, kind: type[_Found]) -> _Found:
+    found = jobs.start(job, observer)
+    assert isinstance(found, kind)
+    return _unless_interrupted(found)
+
+
+def _unless_interrupted(found: _Found) -> _Found:
+    if found.status == "interrupted":
+        raise KeyboardInterrupt(f"the run is saved in {found.run}")
+    return found

@@ -1,0 +1,70 @@
+"""What each command does: one call, its result shown, and an exit code."""
+
+import sys
+from pathlib import Path
+
+from hangbisect.cli import commands
+from hangbisect.cli.display import Display
+from hangbisect.cli.options import Values
+from hangbisect.cli.parser import parser
+from hangbisect.cli.values import given_settings, job_of, stacks_of
+from hangbisect.errors import UsageError
+from hangbisect.ops.catalogue import describe
+from hangbisect.pipeline import folder, jobs, reporting, requests
+from hangbisect.report import terminal, words
+from hangbisect.results import SCHEMA, to_json
+from hangbisect.settings import Job
+
+
+def perform(command: str, values: Values) -> int:
+    try:
+        return {"versions": _versions, "resume": _resume, "report": _report}.get(command, _start)(command, values)
+    except UsageError as error:
+        print(f"Error: {words.printable(str(error))}", file=sys.stderr)
+        return 2
+
+
+def _start(command: str, values: Values) -> int:
+    with Display(values) as display:
+        job = job_of(command, values, display.observer)
+        if values.get("list"):
+            print(to_json({"schema": SCHEMA, "cases": job.entries}) if values["json"] else _listing(job))
+            return 0
+        return display.finish(jobs.start(job, display.observer))
+
+
+def _listing(job: Job) -> str:
+    return words.printable(terminal.table(("name", "case"), [(e.name, describe(e.case)) for e in job.entries]))
+
+
+def _versions(_: str, values: Values) -> int:
+    read = parser(commands.COMPARABLE, lambda *parsed: parsed, add_completion=False)
+    parsed = read(values["command"], prog_name="hangbisect versions --", standalone_mode=False)
+    if not isinstance(parsed, tuple):  # it was --help
+        return 0
+    command, inner = parsed
+    if inner.get("list"):
+        raise UsageError("--list runs nothing, so it has no use under versions")
+    inner |= {name: values[name] for name in ("out", "json", "junit", "form", "plot") if values[name]}
+    with Display(inner) as display:
+        job = job_of(command, inner, display.observer)
+        job = requests.versions_job(job, stacks_of(values), test_all=bool(values["all"]))
+        return display.finish(jobs.start(job, display.observer))
+
+
+def _resume(_: str, values: Values) -> int:
+    path, retry_last = Path(values["run"]), bool(values["retry_last"])
+    with Display(values) as display:
+        return display.finish(
+            jobs.resume(path, display.observer, retry_last=retry_last, changes=given_settings(values))
+        )
+
+
+def _report(_: str, values: Values) -> int:
+    path = Path(values["run"])
+    with Display(values) as display:
+        result = folder.read_result(path)
+        text = reporting.write_report(path, result, values["form"] or "rocm")
+        display.write_extras(path, result)
+    print(to_json(result) if values["json"] else text.rstrip())
+    return 0

@@ -1,0 +1,116 @@
+"""Every command, with its example and its options."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hangbisect.cli import options
+from hangbisect.cli.options import Parameter, argument, op_option, option
+from hangbisect.inputs.shipped import shipped
+from hangbisect.ops import catalogue, spec
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    summary: str
+    example: str
+    parameters: Sequence[Parameter]
+
+
+_COMMON = (*options.PROBING, *options.SEARCHING, *options.BUDGETS, options.OUT, *options.OUTPUT)
+_TORCH = (options.CHECK, options.SLOW_AFTER, options.LAUNCHER, *_COMMON)
+_RUN = argument("run", str, "DIR", "A run's folder.")
+_SOME_RUN = "hangbisect-runs/20260312-101500-linear"
+_TOKENS = spec.Dim("tokens", None, "Rows of each input")
+
+
+def _op_command(op: spec.Op) -> Command:
+    shape = argument("shape", list[str], op.usage, "As 8x64, 8,64, '(8, 64)' or 'torch.Size([8, 64])'.")
+    own = map(op_option, catalogue.options_of(op))
+    return Command(op.name, op.summary, op.example, (shape, *own, options.ASSUME, *_TORCH))
+
+
+_SCAN = Command(
+    "scan",
+    "Run every case of a shape list, a model's header or a ROCm log, and shrink what fails.",
+    "z-image-turbo",
+    (
+        argument(
+            "source",
+            str,
+            "FILE",
+            f"A file, or one of {', '.join(shipped())}.",
+            autocompletion=options.completing(list(shipped())),
+        ),
+        option("list", bool, "--list", "Print the cases and run nothing."),
+        *(
+            op_option(override, with_default=False)
+            for override in (spec.DTYPE, _TOKENS, spec.REPEAT, spec.INPUTS, spec.BACKWARD)
+        ),
+        *_TORCH,
+        options.JUNIT,
+    ),
+)
+_DOCTOR = Command(
+    "doctor",
+    "Print the machine's facts and climb a ladder of small cases.",
+    "--python ~/ComfyUI/venv",
+    (options.CHECK, options.LAUNCHER, *options.PROBING, *options.BUDGETS, options.OUT, *options.OUTPUT[:2]),
+)
+_RUN_COMMAND = Command(
+    "run",
+    "Search any command over its own dims and choices. Exit 0 passes, and 125 is untestable.",
+    "--dim m=8..1024 --choice dtype=fp16,fp32 -- bench.py {m} {dtype}",
+    (
+        argument("command", list[str], "-- COMMAND...", "No shell. A .py file runs under --python."),
+        option("dims", list[str], "--dim", "A size to shrink, and its floor if not 1.", "NAME=[FLOOR..]START"),
+        option("choices", list[str], "--choice", "A choice, which starts at its first value.", "NAME=A,B"),
+        options.CONTROL,
+        options.ASSUME,
+        options.SLOW_AFTER,
+        options.LAUNCHER,
+        *_COMMON,
+    ),
+)
+_TRACE = Command(
+    "trace",
+    "Find the op that hangs inside an unmodified program, and shrink it.",
+    "-- python main.py --listen",
+    (argument("program", list[str], "-- PROGRAM...", "The program and its arguments."), options.ASSUME, *_COMMON),
+)
+_VERSIONS = Command(
+    "versions",
+    "Run one case or list on several stacks, oldest first, and shrink on the first that fails.",
+    "--python rocm6.2/bin/python --python rocm6.4/bin/python -- linear 3840x2560",
+    (
+        argument("command", list[str], "-- COMMAND...", "A case's command, or scan, with its options."),
+        option("pythons", list[str], "--python", "A stack: an interpreter or a venv.", "PATH"),
+        option("hosts", list[str], "--launcher", "A stack: a container or a host, such as 'ssh box'.", "PREFIX"),
+        option("all", bool, "--all", "Test every stack. Otherwise more than four are bisected."),
+        options.OUT,
+        *options.OUTPUT,
+        options.JUNIT,
+    ),
+)
+_RESUME = Command(
+    "resume",
+    "Go on with a run, after a reboot, a wedge or Ctrl-C. No finished probe runs again.",
+    _SOME_RUN,
+    (
+        _RUN,
+        option("retry_last", bool, "--retry-last", "The reboot had another cause: run the last probe again."),
+        *options.BUDGETS,
+        *options.OUTPUT,
+        options.JUNIT,
+    ),
+)
+_REPORT = Command(
+    "report",
+    "Write and print a run's bug report again. It needs no GPU.",
+    f"{_SOME_RUN} --format pytorch --plot",
+    (_RUN, *options.OUTPUT, options.JUNIT),
+)
+
+# These can follow the `--` of `versions`.
+COMPARABLE = (*map(_op_command, catalogue.COMMANDS), _SCAN, _DOCTOR, _RUN_COMMAND)
+ALL = (*COMPARABLE, _TRACE, _VERSIONS, _RESUME, _REPORT)

@@ -1,0 +1,53 @@
+"""Wiring commands to Typer."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import typer
+from typer.core import TyperCommand
+
+from hangbisect.cli.commands import Command
+from hangbisect.cli.options import Parameter, Values
+
+_WORDS = "hangbisect.words"
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """A switch may be spelled as the choice that it is: `--bias off` is `--no-bias`."""
+        switches = {param.opts[0]: param.secondary_opts[0] for param in self.params if param.secondary_opts}
+        end = args.index("--") if "--" in args else len(args)
+        spelled: list[str] = []
+        for word in args[:end]:
+            flag, _, value = word.partition("=")
+            if word in ("on", "off") and spelled and spelled[-1] in switches:
+                flag, value = spelled.pop(), word
+            is_choice = flag in switches and value in ("on", "off")
+            spelled.append((flag if value == "on" else switches[flag]) if is_choice else word)
+        ctx.meta[_WORDS] = spelled
+        return super().parse_args(ctx, spelled + args[end:])
+
+
+def parser(commands: Iterable[Command], act: Callable[[str, Values], Any], **more: Any) -> typer.Typer:
+    """`act` gets the command's name and its values. Among them, `words` is what came before any `--`."""
+    # Without rich, whose import alone would take longer than all the rest of --help.
+    app = typer.Typer(rich_markup_mode=None, pretty_exceptions_enable=False, **more)
+    for command in commands:
+        app.command(
+            command.name,
+            cls=_Command,
+            help=f"{command.summary}\n\n\b\nExample: hangbisect {command.name} {command.example}",
+            short_help=command.summary.partition(". ")[0].rstrip(".") + ".",
+        )(_callback(command, act))
+    return app
+
+
+def _callback(command: Command, act: Callable[[str, Values], Any]) -> Callable[..., Any]:
+    def callback(context: typer.Context, **values: Any) -> Any:
+        return act(command.name, values | {"words": context.meta[_WORDS]})
+
+    parameters = [Parameter("context", Parameter.KEYWORD_ONLY, annotation=typer.Context), *command.parameters]
+    callback.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    callback.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return callback

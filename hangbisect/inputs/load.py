@@ -1,0 +1,50 @@
+"""Finding a list by its path or name, and choosing its reader."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from hangbisect.case import Case, Change, changed
+from hangbisect.errors import UsageError
+from hangbisect.inputs import gguf, safetensors, text, toml_list
+from hangbisect.inputs.shape_list import ShapeList
+from hangbisect.inputs.shipped import shipped
+from hangbisect.ops import spec
+from hangbisect.ops.catalogue import OPS, pick
+from hangbisect.ops.shapes import parse_size
+from hangbisect.settings import Entry
+
+_READERS = {".toml": toml_list.read, ".safetensors": safetensors.read, ".gguf": gguf.read}
+_CHOICES = {choice.name: choice for choice in (spec.DTYPE, spec.INPUTS, spec.BACKWARD)}
+
+
+def load(source: str, overrides: Mapping[str, Any]) -> ShapeList:
+    """`overrides` (dtype, inputs, backward, tokens, repeat) replace what each case says, where it has them."""
+    path = Path(source)
+    try:
+        if not path.exists() or path.is_dir():
+            path = shipped().get(source.removesuffix(".toml"), path)
+        shapes = _READERS.get(path.suffix.lower(), text.read)(path)
+    except FileNotFoundError:
+        raise UsageError(f"{source}: no such file, and not one of {', '.join(shipped())}") from None
+    except OSError as error:
+        raise UsageError(f"{source}: {error.strerror}") from None
+    except UsageError as error:
+        raise UsageError(f"{source}: {error}") from None
+    if not shapes.entries:
+        raise UsageError(" ".join([f"{source} has no case in it.", *shapes.skip_notes()]))
+    given = {name: str(value) for name, value in overrides.items() if value is not None}
+    choices = {name: pick(_CHOICES[name], value) for name, value in given.items() if name in _CHOICES}
+    sizes = {name: parse_size(value) for name, value in given.items() if name not in _CHOICES}
+    if given:
+        shapes.entries = [
+            Entry(e.name, _resized(changed(e.case, Change({}, choices)), sizes)) for e in shapes.entries
+        ]
+    return shapes
+
+
+def _resized(case: Case, sizes: Mapping[str, int]) -> Case:
+    own = {dim: size for dim, size in sizes.items() if dim in case.dims or (dim == "repeat" and case.op in OPS)}
+    return replace(case, dims=case.dims | own, steps=tuple(_resized(step, sizes) for step in case.steps))

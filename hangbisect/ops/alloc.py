@@ -1,0 +1,30 @@
+from hangbisect.case import Case
+from hangbisect.ops.source import on_device, raw_bytes, wrong_values
+from hangbisect.ops.spec import Body, Op, Scene
+
+
+def _body(case: Case, scene: Scene) -> Body:
+    dtype, item = raw_bytes(case, case.dims["size"])
+    tensor = on_device("torch.ones", f"{case.dims['size'] // item}, dtype={dtype}", case, scene)
+    live = [f"live = [{tensor} for _ in range({case.dims['count']})]", *scene.sync]
+    if scene.check:
+        live += wrong_values("not all(t.eq(1).all() for t in live)", '"a tensor lost its contents"')
+    release = ["torch.cuda.empty_cache()"] if scene.sync else []
+    return Body([], {"op": live, "free": ["del live", *release]})
+
+
+def _bytes(case: Case) -> int:
+    return case.dims["count"] * case.dims["size"]
+
+
+ALLOC = Op(
+    "alloc",
+    summary="Hold COUNT tensors of SIZE bytes at once, then free them.",
+    example="10x64MiB",
+    usage="COUNTxSIZE",
+    shapes=(("count", "size"),),
+    in_bytes=True,
+    body=_body,
+    memory=_bytes,
+    bytes_moved=_bytes,
+)

@@ -1,0 +1,59 @@
+import math
+
+from hangbisect.case import Case
+from hangbisect.ops import spec
+from hangbisect.ops.source import random
+from hangbisect.ops.spec import Body, Dim, Op, Reference, Scene
+
+# By whether the first and the second matrix are transposed views.
+LAYOUTS = {
+    (False, False): "contiguous",
+    (False, True): "transposed",
+    (True, False): "transposed-first",
+    (True, True): "transposed-both",
+}
+
+
+def _sizes(case: Case) -> tuple[int, int, int, int]:
+    return case.dims["batch"], case.dims["m"], case.dims["n"], case.dims["k"]
+
+
+def _body(case: Case, scene: Scene) -> Body:
+    batch, m, n, k = _sizes(case)
+    lead, flipped = ((batch,), (0, 2, 1)) if batch > 1 else ((), (1, 0))
+    first, second = next(flips for flips, name in LAYOUTS.items() if name == case.choices["layout"])
+    fan_in = k if scene.check else 1
+    alloc = [
+        f"a = {random(case, scene, (*lead, m, k), order=flipped if first else ())}",
+        f"b = {random(case, scene, (*lead, k, n), order=flipped if second else (), fan_in=fan_in)}",
+    ]
+    want = [
+        f"left, right = a.reshape({batch}, {m}, {k})[some, rows], b.reshape({batch}, {k}, {n})[some]",
+        'want = torch.einsum("grk,gkn->grn", left.double(), right.double())',
+    ]
+    reference = Reference(["a", "b"], f"y.reshape({batch}, {m}, {n})", batch, m, max(n, k, n * k // m), want)
+    return Body(alloc, {"op": ["y = torch.matmul(a, b)"]}, reference)
+
+
+def _memory(case: Case) -> int:
+    batch, m, n, k = _sizes(case)
+    return batch * (m * k + k * n + m * n) * spec.item_size(case)
+
+
+MATMUL = Op(
+    "matmul",
+    summary="torch.matmul of M x K by K x N.",
+    example="24x4096x4096x128 --layout transposed",
+    usage="[Bx]MxNxK",
+    shapes=(("m", "n", "k"), ("batch", "m", "n", "k")),
+    dims=(Dim("batch", 1, "Batch size"),),
+    choices=(
+        spec.layout(
+            *list(LAYOUTS.values())[1:], help="Which matrices are transposed views (transposed: the second)"
+        ),
+        spec.BACKWARD,
+    ),
+    body=_body,
+    memory=_memory,
+    flops=lambda case: 2 * math.prod(_sizes(case)),
+)

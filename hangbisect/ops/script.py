@@ -1,0 +1,130 @@
+"""A case as a script. This text is what every probe runs, and it is the repro."""
+
+import ast
+import re
+from collections.abc import Sequence
+
+from hangbisect.case import Case
+from hangbisect.ops.catalogue import OPS, label
+from hangbisect.ops.check import check_lines
+from hangbisect.ops.source import indented, phase
+from hangbisect.ops.spec import Body, Scene
+
+# The loader and the interpreter read these before a script can set them.
+_READ_AT_EXEC = re.compile(r"LD_|PYTHON|MALLOC_|GLIBC_")
+
+
+def render(case: Case, scene: Scene) -> str:
+    functions: list[str] = []
+    if case.steps:
+        work = []
+        for number, step in enumerate(case.steps, 1):
+            fed = _is_fed(case, number)
+            body = ["return y"] if _is_fed(case, number + 1) else []
+            lines = _work(step, scene, fed=fed) + body
+            functions += [f"def step_{number}(device{', x' * fed}):", *indented(lines), "", ""]
+            call = f"{'y = ' if body else ''}step_{number}(device{', y' * fed})"
+            work += [f'print("[step] {number}", flush=True)', call]
+    else:
+        work = _work(case, scene)
+    device = [f'device = torch.device("{scene.device}")']
+    start = ["torch.cuda.set_device(device)", *scene.sync] if scene.sync else []
+    main = [phase("init"), *device, *start, "torch.manual_seed(0)", "", *work, phase("exit")]
+    lines = [
+        *preamble(f"{label(case)}. Written by hangbisect; it needs only torch.", case, scene),
+        phase("import"),
+        "import torch",
+        *setup_lines(scene),
+        "from time import perf_counter",
+        "",
+        "",
+        *functions,
+        # In a function, so that no name of ours replaces one of the setup's.
+        "def repro():",
+        *indented(main),
+        "",
+        "",
+        "repro()",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def preamble(title: str, case: Case, scene: Scene) -> list[str]:
+    """The lines that come before torch is imported: the title and the flags."""
+    future = sorted(_split_setup(scene.setup or "")[0])
+    flags = [f"os.environ[{name!r}] = {value!a}" for name, value in case.env.items()]
+    flags += [f"os.environ.pop({name!r}, None)" for name in scene.unset if name not in case.env]
+    if any(map(_READ_AT_EXEC.match, (*case.env, *scene.unset))):
+        again = "    os.execv(sys.executable, [sys.executable, *sys.argv])  # some flags are read at start-up"
+        flags = ["import sys", "before = dict(os.environ)", *flags, "if os.environ != before:", again]
+    return [f"# {title!a}".replace("'", ""), *future, *(["import os", "", *flags] if flags else []), ""]
+
+
+def setup_lines(scene: Scene) -> list[str]:
+    if scene.setup is None:
+        return []
+    return ["", phase("setup"), _split_setup(scene.setup)[1].strip("\n"), "# End of the setup file.", ""]
+
+
+def _split_setup(setup: str) -> tuple[list[str], str]:
+    """Its `__future__` imports, which are legal only at the top of a script, and the rest."""
+    if "__future__" not in setup:
+        return [], setup
+    lines = setup.split("\n")
+    futures = [n for n in ast.parse(setup).body if isinstance(n, ast.ImportFrom) and n.module == "__future__"]
+    for node in reversed(futures):
+        del lines[node.lineno - 1 : node.end_lineno]
+    return list(map(ast.unparse, futures)), "\n".join(lines)
+
+
+def _is_fed(chain: Case, number: int) -> bool:
+    """Whether this step of a chain takes the output of the one before it as its input."""
+    if not chain.params.get("feed") or not 1 < number <= len(chain.steps):
+        return False
+    before, step = chain.steps[number - 2 : number]
+    return (
+        before.op == step.op == "linear"
+        and before.dims["out"] == step.dims["in"]
+        and all(before.dims[dim] == step.dims[dim] for dim in ("batch", "tokens"))
+        and before.choices["dtype"] == step.choices["dtype"]
+        and before.choices["backward"] == step.choices["backward"] == "off"
+    )
+
+
+def _work(case: Case, scene: Scene, fed: bool = False) -> list[str]:
+    op = OPS[case.op]
+    body = op.body(case, scene)
+    # A fed step is given `x`, on the device. Checked values have to be of a known size, so no step is fed then.
+    alloc = body.alloc[1:] if fed and not scene.check else body.alloc
+    warmup = case.params.get("warmup", 0)
+    lines = [phase("alloc"), *alloc, *scene.sync, ""]
+    if warmup:
+        lines += [*_stages(case, body, warmup), phase("sync"), *scene.sync]
+    lines += [
+        "started = perf_counter()",
+        *_stages(case, body, case.dims.get("repeat", 1)),
+        phase("sync"),
+        *scene.sync,
+        'print("[seconds]", perf_counter() - started, flush=True)',
+        "",
+        phase("follow-up"),
+        "(torch.ones(8, device=device) + 1).sum().item()  # a GPU reports its errors late",
+        *body.verify,
+    ]
+    if scene.check and body.reference:
+        lines += check_lines(case, body.reference, op.flops(case), bool(scene.sync))
+    return lines
+
+
+def _stages(case: Case, body: Body, times: int) -> Sequence[str]:
+    stages = dict(body.stages)
+    if case.choices.get("backward") == "on":
+        stages["backward"] = ["y.backward(torch.randn_like(y) / y.numel() ** 0.5)"]
+
+    def repeated(lines: Sequence[str]) -> Sequence[str]:
+        return lines if times == 1 else [f"for _ in range({times}):", *indented(lines)]
+
+    if len(stages) == 1:  # printing in the loop would be timed with a short op
+        ((name, lines),) = stages.items()
+        return [phase(name), *repeated(lines)]
+    return repeated([line for name, lines in stages.items() for line in (phase(name), *lines)])

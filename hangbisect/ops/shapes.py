@@ -1,0 +1,46 @@
+"""Shapes, sizes and dtypes, as people type them."""
+
+import re
+from decimal import Decimal
+
+from hangbisect.errors import UsageError
+
+LARGEST_SIZE = 2**62
+_UNITS = {"": 1, "b": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_SIZE = re.compile(r"([0-9]{1,30}(?:_[0-9]{3})*(?:\.[0-9]{1,9})?)\s*([a-z]*)")
+_WRAPPED = re.compile(r"(?:torch\.size)?\s*(?:\(\s*\[(.*)\]\s*\)|\((.*)\)|\[(.*)\])")
+_DTYPES = {
+    "fp32": ("fp32", "float32", "float", "f32"),
+    "fp16": ("fp16", "float16", "half", "f16"),
+    "bf16": ("bf16", "bfloat16"),
+}
+
+
+def parse_size(text: str, *, in_bytes: bool = False, least: int = 1) -> int:
+    match = _SIZE.fullmatch(text.strip().lower())
+    unit = _UNITS.get(match[2]) if match and (in_bytes or not match[2]) else None
+    if not match or unit is None or ("." in match[1] and unit == 1):
+        kind = "a size in bytes, KiB, MiB or GiB" if in_bytes else "a whole number"
+        raise UsageError(f"{text.strip()!r} is not {kind}{' above 0' if least else ''}")
+    size = int(Decimal(match[1]) * unit)
+    if not least <= size <= LARGEST_SIZE:
+        raise UsageError(f"{text.strip()!r} is out of range: sizes go from {least} to 2^62")
+    return size
+
+
+def parse_shape(text: str, *, in_bytes: bool = False, least: int = 1) -> tuple[int, ...]:
+    """`3840x2560`, `3840×2560`, `3840,2560`, `(3840, 2560)` or `torch.Size([3840, 2560])`."""
+    bare = text.strip().lower()
+    if wrapped := _WRAPPED.fullmatch(bare):
+        bare = (wrapped[1] or wrapped[2] or wrapped[3] or "").strip().removesuffix(",")
+    if "," in bare and re.search("[x×*]", bare):
+        raise UsageError(f"shape {text!r} mixes commas with x: write its numbers without separators")
+    try:
+        return tuple(parse_size(size, in_bytes=in_bytes, least=least) for size in re.split("[x×*,]", bare))
+    except UsageError as error:
+        raise UsageError(f"shape {text!r}: {error}") from None
+
+
+def find_dtype(text: str) -> str | None:
+    spelling = text.strip().lower().removeprefix("torch.")
+    return next((dtype for dtype, spellings in _DTYPES.items() if spelling in spellings), None)

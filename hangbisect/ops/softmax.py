@@ -1,0 +1,48 @@
+import math
+
+from hangbisect.case import Case
+from hangbisect.ops import spec
+from hangbisect.ops.source import random
+from hangbisect.ops.spec import Body, Choice, Op, Reference, Scene
+
+_AXES = ("outer", "groups", "batch", "heads", "rows", "cols")
+
+
+def _shape(case: Case) -> list[int]:
+    return [case.dims[axis] for axis in _AXES if axis in case.dims]
+
+
+def _body(case: Case, scene: Scene) -> Body:
+    shape = _shape(case)
+    rank, cols = len(shape), shape[-1]
+    flipped = case.choices["layout"] == "transposed" and rank > 1
+    order = (*range(rank - 2), rank - 1, rank - 2) if flipped else ()
+    manual = ["e = torch.exp(x - x.max(dim=-1, keepdim=True).values)", "y = e / e.sum(dim=-1, keepdim=True)"]
+    op = manual if case.choices["impl"] == "manual" else ["y = torch.softmax(x, dim=-1)"]
+    want = [
+        f"logits = x.reshape(1, -1, {cols})[some, rows].double()",
+        "want = (logits - logits.logsumexp(-1, True)).exp()",
+    ]
+    reference = Reference("x", f"y.reshape(1, -1, {cols})", 1, math.prod(shape[:-1]), cols, want, 1 / cols)
+    return Body([f"x = {random(case, scene, shape, order=order)}"], {"op": op}, reference)
+
+
+def _bytes(case: Case) -> int:
+    return 2 * math.prod(_shape(case)) * spec.item_size(case)
+
+
+SOFTMAX = Op(
+    "softmax",
+    summary="Softmax over the last axis.",
+    example="1x16x1024x1024 --impl manual",
+    usage="SHAPE",
+    shapes=tuple(_AXES[-rank:] for rank in range(1, len(_AXES) + 1)),
+    choices=(
+        Choice("impl", ("native", "manual"), "torch.softmax, or max, exp and sum"),
+        spec.layout("transposed", help="transposed: the last two axes are swapped in memory"),
+        spec.BACKWARD,
+    ),
+    body=_body,
+    memory=_bytes,
+    bytes_moved=_bytes,
+)

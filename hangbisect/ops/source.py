@@ -1,0 +1,48 @@
+"""Pieces of script text that ops share."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from hangbisect.case import Case
+from hangbisect.ops.spec import DTYPES, Scene, item_size
+
+
+def phase(name: str) -> str:
+    return f'print("[phase] {name}", flush=True)'
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [textwrap.indent(line, "    ") for line in lines]
+
+
+def dtype(case: Case) -> str:
+    return f"torch.{DTYPES[case.choices['dtype']]}"
+
+
+def on_device(maker: str, arguments: str, case: Case, scene: Scene) -> str:
+    """A call of `maker` whose result is on the device, in the way that the case's `inputs` says."""
+    if case.choices["inputs"] == "device":
+        return f"{maker}({arguments}, device=device)"
+    return f"{maker}({arguments}).to(device{', copy=True' if scene.device == 'cpu' else ''})"
+
+
+def random(case: Case, scene: Scene, shape: Sequence[int], *, order: Sequence[int] = (), fan_in: int = 1) -> str:
+    """A random tensor. `order` lists its axes as they lie in memory; `fan_in` scales it as a weight is."""
+    stored = [shape[axis] for axis in order] or shape
+    text = on_device("torch.randn", f"{', '.join(map(str, stored))}, dtype={dtype(case)}", case, scene)
+    if fan_in > 1:
+        text += f".mul_({fan_in}**-0.5)"
+    if order:
+        text += f".permute({', '.join(str(order.index(axis)) for axis in range(len(shape)))})"
+    return text + (".requires_grad_()" if case.choices.get("backward") == "on" else "")
+
+
+def wrong_values(condition: str, detail: str) -> list[str]:
+    """`detail` is a Python expression for a string."""
+    return [f"if {condition}:", f'    raise AssertionError("wrong values: " + {detail})']
+
+
+def raw_bytes(case: Case, *sizes: int) -> tuple[str, int]:
+    """The dtype for buffers of these sizes in bytes, and its own size: uint8 if they are not whole values."""
+    item = item_size(case)
+    return ("torch.uint8", 1) if any(size % item for size in sizes) else (dtype(case), item)

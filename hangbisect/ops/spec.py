@@ -1,0 +1,117 @@
+"""What an op has to say about itself."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hangbisect.case import Case
+
+DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+SWITCH = ("off", "on")
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What a script needs to know besides its case."""
+
+    device: str = "cpu"
+    torch: str | None = None  # the version under test, where an API has moved
+    setup: str | None = None
+    unset: tuple[str, ...] = ()  # flags that a case runs without, unless it sets them
+    check: bool = False
+    function: str | None = None  # a pickled callable
+
+    @property
+    def sync(self) -> list[str]:
+        return [] if self.device == "cpu" else ["torch.cuda.synchronize()"]
+
+
+@dataclass(frozen=True)
+class Dim:
+    """A dim that is also an option. Its default is a size, the dim to copy, or None to leave it out."""
+
+    name: str
+    default: int | str | None
+    help: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    values: tuple[str, ...]  # the first is the default
+    help: str
+    # A complication: the smallest case goes back to the default if it can, and no cure switches it on.
+    extra: bool = False
+
+
+@dataclass(frozen=True)
+class Param:
+    """An option that the search never varies. It is left out of the case at its default."""
+
+    name: str
+    default: Any
+    help: str
+    parse: Callable[[str], Any]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """How `--check` recomputes a block of the result in float64.
+
+    `got` is the result as (groups, rows, ...). `want` are lines that set `want` for `[some, rows]`.
+    They avoid the function under test, which may be the broken one on the CPU too.
+    """
+
+    inputs: Sequence[str]
+    got: str
+    groups: int
+    rows: int
+    row_values: int  # the widest intermediate of one row
+    want: Sequence[str]
+    scale: float = 1.0  # the size of a typical value of the result
+    tf32: str = "torch.backends.cuda.matmul.allow_tf32"
+
+
+@dataclass(frozen=True)
+class Body:
+    alloc: Sequence[str]
+    stages: Mapping[str, Sequence[str]]  # phase to lines. They leave the result in `y`
+    reference: Reference | None = None
+    verify: Sequence[str] = ()  # a check that always runs
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    summary: str
+    example: str
+    usage: str  # the shape, as --help shows it
+    shapes: tuple[tuple[str, ...], ...]  # the dims that a shape gives, for each rank that it may have
+    body: Callable[[Case, Scene], Body]
+    memory: Callable[[Case], int]  # bytes that its tensors take
+    dims: tuple[Dim, ...] = ()
+    choices: tuple[Choice, ...] = ()
+    params: tuple[Param, ...] = ()
+    in_bytes: bool = False
+    on_host: Callable[[Case], int] = lambda case: 0  # the part of them that stays off the device
+    flops: Callable[[Case], int] = lambda case: 0
+    bytes_moved: Callable[[Case], int] = lambda case: 0
+    objection: Callable[[Case], str | None] = lambda case: None  # why the case makes no sense
+    needs_gpu: Callable[[Case], str | None] = lambda case: None  # the part of it that a CPU lacks
+
+    def param(self, case: Case, name: str) -> Any:
+        return case.params.get(name, next(param.default for param in self.params if param.name == name))
+
+
+DTYPE = Choice("dtype", tuple(DTYPES), "fp32, fp16, bf16, or torch's own spelling")
+INPUTS = Choice("inputs", ("device", "copied"), "Make inputs on the device, or copy them to it", extra=True)
+BACKWARD = Choice("backward", SWITCH, "Run the backward pass too", extra=True)
+REPEAT = Dim("repeat", None, "Run the op this many times in its process")
+
+
+def layout(*others: str, help: str) -> Choice:
+    return Choice("layout", ("contiguous", *others), help, extra=True)
+
+
+def item_size(case: Case) -> int:
+    return 4 if case.choices["dtype"] == "fp32" else 2

@@ -1,0 +1,37 @@
+"""JUnit XML: a suite for each stack, and a test for each case."""
+
+from xml.etree import ElementTree
+
+from hangbisect.outcome import FAILURES
+from hangbisect.report import words
+from hangbisect.results import Comparison, Result
+
+
+def junit_xml(found: Result | Comparison) -> str:
+    root = ElementTree.Element("testsuites", name="hangbisect")
+    if isinstance(found, Comparison):
+        root.extend([_suite(target.name, target.result) for target in found.targets])
+    else:
+        root.append(_suite(f"hangbisect {found.command}", found))
+    ElementTree.indent(root)
+    return words.printable(ElementTree.tostring(root, "unicode", xml_declaration=True)) + "\n"
+
+
+def _suite(name: str, result: Result) -> ElementTree.Element:
+    suite = ElementTree.Element("testsuite", name=name)
+    for row in (*result.cases, *filter(None, [result.together])):
+        test = ElementTree.SubElement(suite, "testcase", classname=name, name=row.name, time=str(row.seconds or 0))
+        if row.verdict in FAILURES:
+            failure = ElementTree.SubElement(
+                test, "failure", type=row.verdict, message=f"{row.verdict}: {row.message}"
+            )
+            if row.finding is not None:
+                finding = result.findings[row.finding]
+                lines = (f"{label}: {text}" for label, text in words.statements(finding))
+                failure.text = "\n".join([*lines, f"Repro: {finding.repro}", finding.stack])
+        elif row.verdict != "pass":
+            reason = f"{row.verdict}: {row.message}" if row.verdict else result.reason or "not run"
+            ElementTree.SubElement(test, "skipped", message=reason)
+    counts = {"tests": "testcase", "failures": "*/failure", "skipped": "*/skipped"}
+    suite.attrib |= {key: str(len(suite.findall(path))) for key, path in counts.items()} | {"errors": "0"}
+    return suite

@@ -1,0 +1,143 @@
+"""The bug report, under the field names of the ROCm or the PyTorch issue form."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Literal
+
+from tabulate import tabulate
+
+from hangbisect.isolate.far.system import without_identity
+from hangbisect.ops.catalogue import describe
+from hangbisect.report import words
+from hangbisect.results import Comparison, Finding, Result
+from hangbisect.version import VERSION
+
+Form = Literal["rocm", "pytorch"]
+
+_MOST_ROWS = 200
+_COMPONENTS = {
+    "linear": "rocBLAS or hipBLASLt",
+    "matmul": "rocBLAS or hipBLASLt",
+    "conv": "MIOpen",
+    "memcpy": "HIP",
+}
+
+
+def bug_report(found: Result | Comparison, form: Form = "rocm") -> str:
+    preface = []
+    if isinstance(found, Comparison):
+        preface = [_table(*words.stacks(found)), found.first_bad and f"First bad: {_text(found.first_bad)}"]
+        tested = (target.result for target in reversed(found.targets) if not target.skipped)
+        result = found.first_bad_result or next(tested, found.targets[-1].result)
+    else:
+        result = found
+    problem = [*preface, *_problem(result)]
+    steps = [block for finding in result.findings for block in _steps(finding, result)] or ["Nothing to reproduce."]
+    evidence = [block for finding in result.findings for block in _evidence(finding, result)]
+    machine = result.machine
+    facts = _fenced("\n".join(f"{name}: {text}" for name, text in words.facts(machine)))
+    credit = f"Written by hangbisect {VERSION} from {result.probes.total} probes, {result.probes.failing} failing."
+    if form == "pytorch":
+        title = _title(result)
+        sections: dict[str, Sequence[str | None]] = {
+            "🐛 Describe the bug": [*problem, *steps, *evidence, credit],
+            "Versions": [facts],
+        }
+    else:
+        title = f"[Issue]: {_title(result)}"
+        ops = {part.op for finding in result.findings for part in finding.smallest.parts}
+        components = sorted({_COMPONENTS[op] for op in ops if op in _COMPONENTS and machine.backend == "rocm"})
+        sections = {
+            "Problem Description": problem,
+            "Operating System": [_text(f"{machine.os or 'Unknown'}, kernel {machine.kernel}")],
+            "CPU": [_text(machine.cpu or "Unknown")],
+            "GPU": [
+                _text(", ".join(filter(None, (machine.gpu, machine.true_target))) or "None was used or identified")
+            ],
+            "ROCm Version": [
+                _text(machine.rocm or machine.system_rocm or f"None ({machine.runtime or 'no GPU runtime'})")
+            ],
+            "ROCm Component": [
+                f"Not determined. The op usually runs in {', '.join(components)}."
+                if components
+                else "Not determined."
+            ],
+            "Steps to Reproduce": steps,
+            "(Optional for Linux users) Output of /opt/rocm/bin/rocminfo --support": ["Not collected."],
+            "Additional Information": [*evidence, facts, credit],
+        }
+    blocks = [f"# {title}", *(block for name, body in sections.items() for block in (f"### {name}", *body))]
+    return without_identity(words.printable("\n\n".join(filter(None, blocks)))) + "\n"
+
+
+def _title(result: Result) -> str:
+    on = words.stack_name(result.machine)
+    if not result.findings:
+        return _text(f"{'No failure found' if result.exit_code == 0 else 'No repro'} on {on}")
+    first = result.findings[0]
+    return _text(f"{first.verdict.capitalize()} in {describe(first.smallest)[:120]} on {on}")
+
+
+def _problem(result: Result) -> list[str | None]:
+    blocks: list[str | None] = []
+    if result.status != "finished":
+        blocks.append(f"This run is not finished: {_text(result.reason or result.status)}.")
+    if result.trace:
+        blocks.append(_bullets([("Traced", shlex.join(result.trace.program)), *words.traced(result.trace)]))
+    for number, finding in enumerate(result.findings, 1):
+        lines = [("Started from", describe(finding.start)), ("Fails", describe(finding.smallest))]
+        lines += [("Passes", describe(case)) for case in finding.boundary]
+        lines += [line for line in words.statements(finding) if line[0] != "Smallest"]
+        if finding.failure_rate is None:
+            lines.append(("Failure rate", f"{finding.failures} of {finding.runs} runs of failing cases"))
+        blocks += [
+            f"**Finding {number}: {finding.verdict}** ({words.standing(finding)})",
+            _text(words.what_happened(finding)),
+            _table(*words.sizes(finding)),
+            _bullets(lines),
+        ]
+    if result.cases and (len(result.cases) > 1 or not result.findings):
+        blocks.append(_table(*words.cases(result)))
+    return blocks + [f"Warning: {_text(warning)}." for warning in result.warnings]
+
+
+def _steps(finding: Finding, result: Result) -> list[str]:
+    if not finding.script:
+        return []
+    name = (finding.repro or "repro.py").rpartition("/")[2]
+    return [
+        f"Save this as `{name}` and run it with `python`. It prints each phase as it enters it.",
+        _fenced(finding.script, "python"),
+    ]
+
+
+def _evidence(finding: Finding, result: Result) -> list[str]:
+    of = f" (finding {result.findings.index(finding) + 1})" if len(result.findings) > 1 else ""
+    blocks = [f"Python stack{of}:", _fenced(finding.stack)] if finding.stack else []
+    if process := finding.process:
+        blocks.append(
+            _text(f"Process state {process.state}, wait channel {process.wchan or 'none or not readable'}.")
+        )
+    return [*blocks, f"Kernel log{of}:", _fenced(words.kernel_text(finding.kernel_log))]
+
+
+def _text(text: str) -> str:
+    """As text and nothing more: no markup, no HTML, no mention and no link."""
+    escaped = re.sub(r"[\\`*\[\]|#]|(?<![^\W_])_|_(?![^\W_])|~(?!/)", r"\\\g<0>", " ".join(text.split()))
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace("@", "@&#8203;").replace("://", ":&#8203;//")
+
+
+def _fenced(text: str, language: str = "text") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def _bullets(lines: Sequence[tuple[str, str]]) -> str:
+    return "\n".join(f"- **{name}:** {_text(text)}" for name, text in lines)
+
+
+def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    cells = [list(map(_text, row)) for row in rows[:_MOST_ROWS]]
+    more = f"\n\nAnd {len(rows) - _MOST_ROWS} more, in result.json." if len(rows) > _MOST_ROWS else ""
+    return tabulate(cells, headers, "github", disable_numparse=True) + more if cells else ""

@@ -1,0 +1,156 @@
+"""What the terminal and the bug report both say of a result, as plain text and rows."""
+
+import re
+
+from hangbisect.case import Case
+from hangbisect.machine.facts import Machine
+from hangbisect.ops.catalogue import describe
+from hangbisect.outcome import KernelLog
+from hangbisect.results import CaseResult, Comparison, Finding, Result, Trace, TracedOp
+
+Table = tuple[list[str], list[list[str]]]
+
+_STARTUP = {"import": "at import", "init": "at GPU start-up", "setup": "in the setup file", "exit": "at exit"}
+_MOST_ROWS = 24
+
+
+def printable(text: str) -> str:
+    """Without the control characters by which a program's output could drive a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]", "?", text)
+
+
+def stack_name(machine: Machine) -> str:
+    parts = (machine.true_target or machine.gpu, machine.runtime, machine.torch and f"torch {machine.torch}")
+    known = ", ".join(filter(None, parts[2:] if machine.device == "cpu" else parts))
+    return f"{machine.device or 'an unknown device'}{f' ({known})' if known else ''}"
+
+
+def where(phase: str | None) -> str:
+    if phase is None:
+        return ""
+    return f", {_STARTUP[phase]} (phase {phase})" if phase in _STARTUP else f", in phase {phase}"
+
+
+def what_happened(finding: Finding) -> str:
+    return f"{finding.message}{where(finding.phase)}"
+
+
+def sizes(finding: Finding) -> Table:
+    start, smallest = finding.start, finding.smallest
+    alike = len(start.steps) == len(smallest.steps)
+    rows = [] if alike else [["steps", str(len(start.steps)), str(len(smallest.steps)), ""]]
+    for dim, size in list(smallest.axes.items())[:_MOST_ROWS]:
+        passes = [
+            c.axes[dim] for c in finding.boundary if len(c.steps) == len(smallest.steps) and c.axes[dim] != size
+        ]
+        rows.append([dim, str(start.axes[dim]) if alike else "", str(size), ", ".join(map(str, passes))])
+    for name, value in start.choices.items():
+        cures = [cure.choices[name] for cure in finding.cures if not cure.env and list(cure.choices) == [name]]
+        if cures or name == "dtype" or value != smallest.choices[name] or start.params.get("alternatives"):
+            rows.append([name, value, smallest.choices[name], ", ".join(cures)])
+    rows += [[name, value, smallest.env.get(name, "unset"), ""] for name, value in start.env.items()]
+    return ["", "start", "smallest", "passes at"], rows
+
+
+def statements(finding: Finding) -> list[tuple[str, str]]:
+    """Labelled lines, of which those with nothing to say are left out."""
+    rate = f"{finding.failure_rate or 0:.0%}: {finding.failures} of {finding.runs} runs of failing cases"
+    lines = [
+        ("Smallest", describe(finding.smallest) if finding.smallest.steps else ""),
+        ("Rule", finding.rule and f"{finding.rule} (agrees with every probe)"),
+        ("Matters", ", ".join(finding.matters)),
+        ("Do not matter", ", ".join(finding.does_not_matter)),
+        ("Nearest pass", finding.nearest_working and _change(finding.start, finding.nearest_working)),
+        *(("Works with", str(cure)) for cure in finding.cures),
+        ("No help", ", ".join(map(str, finding.did_not_help))),
+        ("Failure rate", finding.failure_rate and rate),
+        *(("Also seen", f"{o.verdict} at {describe(o.case)}: {o.message}") for o in finding.also_seen),
+        ("Not run", " and ".join(f"the {name}" for name in finding.skipped)),
+        *(("Note", note) for note in finding.notes),
+    ]
+    return [(name, text) for name, text in lines if text]
+
+
+def _change(start: Case, other: Case) -> str:
+    return ", ".join(
+        f"{d} {size} in place of {start.axes[d]}" for d, size in other.axes.items() if size != start.axes[d]
+    )
+
+
+def standing(finding: Finding) -> str:
+    confirmed = "confirmed" if finding.confirmed else "not confirmed"
+    return confirmed if finding.complete else f"{confirmed}; search not complete"
+
+
+def kernel_text(log: KernelLog | None) -> str:
+    if log is None:
+        return "The kernel's log was not read."
+    if log.source is None:
+        return f"The kernel's log could not be read ({log.problem})."
+    return "\n".join(log.lines) or f"The GPU driver logged nothing ({log.source})."
+
+
+def cases(result: Result) -> Table:
+    rows = [*result.cases, *filter(None, [result.together])]
+    return ["case", "verdict", "time", "rate", ""], [_case_row(row) for row in rows]
+
+
+def _case_row(row: CaseResult) -> list[str]:
+    seconds = row.op_seconds or row.seconds
+    time = "" if not seconds else f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
+    rate = f"{row.tflops:.3g} TFLOP/s" if row.tflops else f"{row.gb_per_s:.1f} GB/s" if row.gb_per_s else ""
+    verdict = f"{row.verdict}?" if row.assumed and row.seconds is None else row.verdict or "not run"
+    return [row.name, verdict, time, rate, f"{row.message[:120]}{where(row.phase)}"]
+
+
+def stacks(comparison: Comparison) -> Table:
+    rows = []
+    for target in comparison.targets:
+        result, machine = target.result, target.result.machine
+        verdict = "skipped" if target.skipped else result.verdict or result.status
+        failed = next((row for row in result.cases if row.verdict == verdict != "pass"), None)
+        detail = f"{failed.message[:120]}{where(failed.phase)}" if failed else result.reason
+        rows.append([target.name, machine.torch or "", machine.runtime or "", verdict, detail])
+    return ["stack", "torch", "runtime", "verdict", ""], rows
+
+
+def facts(machine: Machine) -> list[tuple[str, str]]:
+    lines = [
+        ("Device", machine.device),
+        ("GPU", machine.gpu and f"{machine.gpu}, {(machine.gpu_memory or 0) / 2**30:.1f} GiB"),
+        ("True target", machine.true_target or ", ".join(machine.targets)),
+        ("Reported target", machine.arch),
+        ("torch", machine.torch),
+        ("torch has code for", " ".join(machine.arch_list)),
+        ("Runtime", machine.runtime),
+        ("System ROCm", machine.system_rocm),
+        ("BLAS", machine.blas),
+        ("Driver", machine.driver),
+        ("amdgpu", " ".join(f"{name}={value}" for name, value in machine.amdgpu.items())),
+        ("Kernel", machine.kernel),
+        ("OS", machine.os),
+        ("CPU", machine.cpu and f"{machine.cpu}, {(machine.memory or 0) / 2**30:.1f} GiB"),
+        ("Python", machine.python),
+        ("Flags", " ".join(f"{name}={value}" for name, value in machine.flags.items()) or "none set"),
+    ]
+    return [(name, text) for name, text in lines if text]
+
+
+def traced(trace: Trace) -> list[tuple[str, str]]:
+    suspect = trace.suspect
+    ending = {"pass": "ended well", None: "did not run to its end"}.get(
+        trace.verdict, f"{trace.verdict}: {trace.message}"
+    )
+    outside = trace.verdict not in ("pass", None) and not suspect
+    lines = [
+        ("Program", ending + (", outside any torch op" if outside else "")),
+        ("In op", suspect and suspect.call),
+        ("Called at", suspect and suspect.line),
+        ("Called from", suspect and suspect.program_line != suspect.line and suspect.program_line),
+        *(("Last ops", _op_line(op)) for op in trace.last_ops if outside or (suspect and not trace.reproduced)),
+    ]
+    return [(name, text) for name, text in lines if text]
+
+
+def _op_line(op: TracedOp) -> str:
+    return f"{op.call} at {op.line}" if op.line else op.call

@@ -1,0 +1,26 @@
+"""Python runs this at start-up. It runs the program's own sitecustomize, then waits for torch."""
+
+import importlib
+import os
+import sys
+import types
+
+
+def _start() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if entry != here]
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        importlib.import_module("sitecustomize")
+    except ImportError as error:
+        if error.name != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", ours)
+        package = sys.modules["hangbisect_inject"] = types.ModuleType("hangbisect_inject")
+        package.__path__ = [os.path.dirname(here)]
+        importlib.import_module("hangbisect_inject.hooks").install(os.environ["HANGBISECT_TRACE"])
+
+
+if __name__ == "sitecustomize" and "HANGBISECT_TRACE" in os.environ:
+    _start()

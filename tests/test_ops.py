@@ -1,0 +1,167 @@
+"""Every op's script, run for real on the CPU, and the commands that are built on them."""
+
+import ast
+import itertools
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import EXAMPLES, as_json, cures, patched_linear, probes, write
+
+from hangbisect import UsageError, make_case
+from hangbisect.case import sequence
+from hangbisect.ops import catalogue
+from hangbisect.ops.script import render
+from hangbisect.ops.spec import Scene
+
+SHAPES = {
+    "linear": ["70x33", "1x1"],
+    "matmul": ["9x31x300", "3x9x31x17"],
+    "attention": ["2x3x40x16", "1x1x1x8"],
+    "softmax": ["5000", "2x3x7x50"],
+    "conv": ["2x4x9x11"],
+    "ffn": ["32x200"],
+    "memcpy": ["1001", "4x1KiB"],
+    "alloc": ["3x1KiB"],
+}
+CPU = ("--device", "cpu")
+
+
+def every_case():
+    """Each value of each choice, in each dtype."""
+    for op, dtype in itertools.product(catalogue.COMMANDS, ("fp32", "fp16", "bf16")):
+        choices = [{choice.name: value} for choice in op.choices for value in choice.values]
+        for shape, options in itertools.product(SHAPES[op.name], [*choices, {"inputs": "copied", "repeat": 2}]):
+            yield make_case(op.name, shape, dtype=dtype, **options)
+    yield make_case("conv", "1x4x20x9", kernel="5x1", stride=2, padding="0x1", dilation=2, groups=2, out_channels=6)
+    yield make_case("memcpy", "3x100", pitch=256, offset=200, warmup=1)
+    yield make_case("attention", "1x2x9x8", kv=30, causal=True, backend="manual")
+    yield sequence([make_case("linear", "8x4"), make_case("linear", "2x8"), make_case("softmax", 9)], feed=True)
+
+
+def run_scripts(scripts, prelude=""):
+    """In one process, for speed. Returns the exception that each raised, if any."""
+    driver = f"""{prelude}
+import contextlib, io
+raised = []
+for script in {scripts!r}:
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            exec(script, {{}})
+        raised.append(None)
+    except Exception as error:
+        raised.append(repr(error))
+print(raised)"""
+    return ast.literal_eval(subprocess.check_output([sys.executable, write("driver.py", driver)], text=True))
+
+
+def test_every_op_runs_and_its_check_raises_no_false_alarm():
+    cases = [case for case in every_case() if not catalogue.needs_gpu(case)]
+    raised = run_scripts([render(case, Scene(check=check)) for case in cases for check in (False, True)])
+    assert [(catalogue.describe(cases[n // 2]), error) for n, error in enumerate(raised) if error] == []
+
+
+@pytest.mark.parametrize("spoil", ["+= 1", "= float('nan')"])
+def test_the_check_sees_one_wrong_value_in_the_last_row_and_column(spoil):
+    ops = ("linear", "matmul", "attention", "softmax", "conv", "ffn", "memcpy")
+    cases = [make_case(op, SHAPES[op][-1], dtype=dtype) for op in ops for dtype in ("fp32", "fp16", "bf16")]
+    follow_up = '    print("[phase] follow-up"'
+    spoiled = f"    y[(-1,) * y.dim()] {spoil}\n{follow_up}"
+    raised = run_scripts([render(case, Scene(check=True)).replace(follow_up, spoiled) for case in cases])
+    assert all("wrong values" in (error or "") for error in raised)
+
+
+def test_scripts_for_a_gpu_are_python_3_8_too():
+    for case in every_case():
+        assert ast.parse(render(case, Scene("cuda:0", check=True)), feature_version=(3, 8))
+
+
+def test_a_case_is_rebuilt_from_its_spelling():
+    for case in filter(lambda case: not case.steps, every_case()):
+        shape, options = catalogue.spelled(case)
+        assert make_case(case.op, shape, **options) == case
+
+
+@pytest.mark.parametrize(
+    "shape",
+    ["3840x2560", "3840X2560", "3840×2560", "3840,2560", "(3840, 2560)", "torch.Size([3840, 2560])", [3840, 2560]],
+)
+def test_shapes_as_people_type_them(shape):
+    case = make_case("linear", shape, dtype="torch.float16")
+    assert (case.dims, case.choices["dtype"]) == ({"batch": 1, "tokens": 1024, "out": 3840, "in": 2560}, "fp16")
+
+
+@pytest.mark.parametrize(
+    "shape", ["", "x", "3840", "0x4", "-1x4", "1.5x4", "4x4x4", "3,840x2,560", "4KiBx4", "9" * 40]
+)
+def test_bad_shapes(shape):
+    with pytest.raises(UsageError, match="shape"):
+        make_case("linear", shape)
+
+
+def test_the_simulated_driver_end_to_end():
+    options = ("--setup", EXAMPLES / "simulated_driver.py", "--flag", "HSA_ENABLE_SDMA=0", "--out", "out")
+    ran = as_json("linear", "3840x2560", "--dtype", "fp16", "--tokens", 64, "--timeout", 5, *CPU, *options)
+    finding = ran.finding
+    assert (ran.code, finding["verdict"], finding["phase"]) == (1, "hang", "op")
+    assert finding["smallest"]["dims"] == {"batch": 1, "tokens": 1, "out": 2049, "in": 1}
+    assert [case["dims"]["out"] for case in finding["boundary"]] == [2048]
+    assert cures(finding) == [{"dtype": "fp32"}, {"dtype": "bf16"}, {"HSA_ENABLE_SDMA": "0"}]
+    assert finding["confirmed"] and finding["complete"] and "faulty_linear" in finding["stack"]
+    assert (finding["matters"], finding["does_not_matter"]) == (["out"], ["tokens", "in"])
+    probed = [case for case, _ in probes()]
+    assert all(case in probed for case in [finding["smallest"], finding["nearest_working"], *finding["boundary"]])
+    repro = Path(finding["repro"]).read_text()
+    assert repro == finding["script"] and "import hangbisect" not in repro
+
+
+def test_one_wrong_value_past_4096_rows():
+    setup = patched_linear("if x.shape[-2] > 4096: y[0, -1, -1] += 1")
+    finding = as_json(
+        "linear", "64x64", "--tokens", 5000, "--check", "--setup", setup, "--max-hangs", 3, *CPU
+    ).finding
+    assert (finding["verdict"], finding["smallest"]["dims"]["tokens"], finding["smallest"]["dims"]["out"]) == (
+        "wrong",
+        4097,
+        1,
+    )
+
+
+def test_leaving_early_with_exit_code_0_is_no_pass():
+    case = as_json("linear", "8x8", "--no-shrink", "--setup", patched_linear("os._exit(0)"), *CPU).case
+    assert (case["verdict"], case["phase"]) == ("error", "op")
+
+
+def test_a_hang_at_exit_is_searched_cold():
+    setup = write(
+        "setup.py", "from __future__ import annotations\nimport atexit, time\natexit.register(time.sleep, 600)"
+    )
+    options = ("--setup", setup, "--timeout", 2, "--max-hangs", 2, "--out", "out")
+    finding = as_json("softmax", "8x8", *options, *CPU).finding
+    assert (finding["phase"], finding["smallest"]["dims"], finding["confirmed"]) == (
+        "exit",
+        {"rows": 1, "cols": 1},
+        True,
+    )
+    assert not any(outcome.get("forked") for _, outcome in probes())
+
+
+def test_a_case_that_cannot_fit_is_refused_without_a_probe():
+    ran = as_json("linear", "9999999x9999999", *CPU)
+    assert (ran.code, ran.case["verdict"], ran.json["probes"]["total"]) == (125, "oom", 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (("--device", "cuda:99"), "torch cannot use cuda:99"),
+        (("--setup", "raises.py"), "the setup file failed: KeyError"),
+        (("--python", "bare"), "No module named 'torch'"),
+    ],
+)
+def test_what_keeps_everything_from_being_tested_is_named(options, cause):
+    write("raises.py", "{}[0]")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
+    ran = as_json("linear", "8x8", *options)
+    assert ran.code == 125 and cause in ran.err and ran.case["verdict"] is None
