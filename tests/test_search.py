@@ -92,7 +92,7 @@ def test_at_cost_one_it_is_binary_search(least):
         ({"m": 64, "k": 64}, lambda m, k: m == k > 42, 43 * 43, "when m equals k", None),
         ({"m": 64, "k": 64}, lambda m, k: m > 42 and k > 42, 43 * 43, "m from 43 up and k from 43 up", None),
         ({"m": 900, "k": 500}, lambda m, k: m > k, 2, "when m is greater than k", {"m": 500, "k": 500}),
-        ({"m": 60, "k": 60}, lambda m, k: m * k >= 1001, 1007, "when m x k reaches 1007", None),
+        ({"m": 60, "k": 60}, lambda m, k: m * k >= 1001, 1003, "when m x k reaches 1003", None),
     ],
 )
 def test_the_rule_is_put_in_words(start, rule, least, words, nearest):
@@ -101,6 +101,12 @@ def test_the_rule_is_put_in_words(start, rule, least, words, nearest):
     assert words in found.explanation.rule.words
     assert not rule(**found.explanation.nearest.dims)
     assert nearest in (None, found.explanation.nearest.dims)
+
+
+def test_an_assumed_failure_that_nothing_shows_is_dropped():
+    found = Investigation(case(n=20), Space(), lambda case, rigor: PASS, Effort(lambda: 75))
+    found.shrink()
+    assert found.evidence.target is None
 
 
 def test_a_different_failure_is_listed_and_not_followed():

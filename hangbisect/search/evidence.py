@@ -12,6 +12,8 @@ from hangbisect.search.space import Effort, Probe, Rigor, Space
 
 # Below this hang cost a pass is too dear to spend on long shots, and the search is plain bisection.
 THOROUGH_FROM = 4
+# From this one, a guess that will likely fail is not worth the words that it might add to a rule.
+TOO_DEAR_TO_GUESS = 500
 # A fault that shows half of the time gets past seven runs less than once in a hundred.
 BOUNDARY_RUNS = 7
 MOST_RUNS = 120
@@ -45,6 +47,10 @@ class Evidence:
     @property
     def thorough(self) -> bool:
         return self.effort.hang_cost() >= THOROUGH_FROM
+
+    @property
+    def may_guess(self) -> bool:
+        return self.effort.hang_cost() < TOO_DEAR_TO_GUESS
 
     def run(self, case: Case, rigor: Rigor | None = None) -> Outcome:
         """Run `case` once more. The first failure ever seen is the one that the search follows."""

@@ -9,15 +9,19 @@ from hangbisect.search.split import first_failing
 
 # Up to here landmarks lie closer than the rungs of a scan would.
 _SMALL = 256
+_DENSE_FROM = 64
 _SMALL_PRIMES = (2, 3, 5, 7)
 
 
 def landmarks() -> Iterator[int]:
-    """Four round sizes an octave. Kernels switch at such sizes, so islands and aligned faults show there."""
+    """Four round sizes an octave, and eight where tiles and batches mostly lie.
+
+    Kernels switch at such sizes, so islands and aligned faults show there.
+    """
     size = 1
     while True:
         yield size
-        size += max(1, 2 ** (size.bit_length() - 3)) if size >= 4 else 1
+        size += max(1, 2 ** size.bit_length() // (16 if _DENSE_FROM <= size < _SMALL else 8))
 
 
 class Line:
@@ -73,8 +77,8 @@ class Line:
         periods = {1}
         if self.evidence.thorough:
             sizes = (case.axes[self.dims[0]] for case in self._family() if self.evidence.failure(case))
-            common = math.gcd(*sizes)
-            periods |= {2, *_periods_within(common)}
+            # The top is one of them even where its failure is only assumed.
+            periods |= {2, *_periods_within(math.gcd(self.top, *sizes))}
         top = self.top
         return next((d for d in sorted(periods) if top - d >= self.floor and self.fails(top - d)), None)
 

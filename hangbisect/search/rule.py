@@ -76,7 +76,7 @@ class _Facts:
 def _guesses(facts: _Facts) -> Iterator[Rule]:
     """From the most particular rule to the most general."""
     yield from _relations(facts)
-    if padded := _misaligned(facts):
+    if facts.evidence.may_guess and (padded := _misaligned(facts)):
         yield padded
     bounds = _bounds(facts)
     if bounds:
@@ -161,7 +161,7 @@ def _bounds(facts: _Facts) -> Rule | None:
     for dim in needed:
         period = math.gcd(*(axes[dim] for axes in facts.failing()))
         # Failures that share a small divisor are chance, unless something between them has passed.
-        suspect = period >= 8 or (period > 1 and any(map(above, facts.passing())))
+        suspect = (period >= 8 and facts.evidence.may_guess) or (period > 1 and any(map(above, facts.passing())))
         beside = facts.origin.resized({dim: start[dim] - 1})
         if suspect and start[dim] > least[dim] and facts.evidence.passes(beside):
             period = _least_period(facts, dim, period)
