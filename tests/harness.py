@@ -1,6 +1,8 @@
 """Running hangbisect as a user does. Every fault that the tests plant is simulated."""
 
+import ast
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -10,10 +12,24 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from hangbisect import make_case
+from hangbisect.case import sequence
+from hangbisect.ops import catalogue
+
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 DATA = Path(__file__).parent / "data"
 COMMAND = [sys.executable, "-m", "hangbisect"]
+SHAPES = {
+    "linear": ["70x33", "1x1"],
+    "matmul": ["9x31x300", "3x9x31x17"],
+    "attention": ["2x3x40x16", "1x1x1x8"],
+    "softmax": ["5000", "2x3x7x50"],
+    "conv": ["2x4x9x11"],
+    "ffn": ["32x200"],
+    "memcpy": ["1001", "4x1KiB"],
+    "alloc": ["3x1KiB"],
+}
 
 
 @dataclass
@@ -131,3 +147,31 @@ def wait_until(condition, seconds=90):
 
 def cures(finding):
     return [cure["env"] | cure["choices"] for cure in finding["cures"]]
+
+
+def every_case():
+    """Each value of each choice, in each dtype."""
+    for op, dtype in itertools.product(catalogue.COMMANDS, ("fp32", "fp16", "bf16")):
+        choices = [{choice.name: value} for choice in op.choices for value in choice.values]
+        for shape, options in itertools.product(SHAPES[op.name], [*choices, {"inputs": "copied", "repeat": 2}]):
+            yield make_case(op.name, shape, dtype=dtype, **options)
+    yield make_case("conv", "1x4x20x9", kernel="5x1", stride=2, padding="0x1", dilation=2, groups=2, out_channels=6)
+    yield make_case("memcpy", "3x100", pitch=256, offset=200, warmup=1)
+    yield make_case("attention", "1x2x9x8", kv=30, causal=True, backend="manual")
+    yield sequence([make_case("linear", "8x4"), make_case("linear", "2x8"), make_case("softmax", 9)], feed=True)
+
+
+def run_scripts(scripts, prelude=""):
+    """In one process, for speed. Returns the exception that each raised, if any."""
+    driver = f"""{prelude}
+import contextlib, io
+raised = []
+for script in {scripts!r}:
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            exec(script, {{}})
+        raised.append(None)
+    except Exception as error:
+        raised.append(repr(error))
+print(raised)"""
+    return ast.literal_eval(subprocess.check_output([sys.executable, write("driver.py", driver)], text=True))

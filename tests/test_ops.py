@@ -1,59 +1,19 @@
 """Every op's script, run for real on the CPU, and the commands that are built on them."""
 
 import ast
-import itertools
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from harness import EXAMPLES, as_json, cures, patched_linear, probes, write
+from harness import EXAMPLES, SHAPES, as_json, cures, every_case, patched_linear, probes, run_scripts, write
 
 from hangbisect import UsageError, make_case
-from hangbisect.case import sequence
 from hangbisect.ops import catalogue
 from hangbisect.ops.script import render
 from hangbisect.ops.spec import Scene
 
-SHAPES = {
-    "linear": ["70x33", "1x1"],
-    "matmul": ["9x31x300", "3x9x31x17"],
-    "attention": ["2x3x40x16", "1x1x1x8"],
-    "softmax": ["5000", "2x3x7x50"],
-    "conv": ["2x4x9x11"],
-    "ffn": ["32x200"],
-    "memcpy": ["1001", "4x1KiB"],
-    "alloc": ["3x1KiB"],
-}
 CPU = ("--device", "cpu")
-
-
-def every_case():
-    """Each value of each choice, in each dtype."""
-    for op, dtype in itertools.product(catalogue.COMMANDS, ("fp32", "fp16", "bf16")):
-        choices = [{choice.name: value} for choice in op.choices for value in choice.values]
-        for shape, options in itertools.product(SHAPES[op.name], [*choices, {"inputs": "copied", "repeat": 2}]):
-            yield make_case(op.name, shape, dtype=dtype, **options)
-    yield make_case("conv", "1x4x20x9", kernel="5x1", stride=2, padding="0x1", dilation=2, groups=2, out_channels=6)
-    yield make_case("memcpy", "3x100", pitch=256, offset=200, warmup=1)
-    yield make_case("attention", "1x2x9x8", kv=30, causal=True, backend="manual")
-    yield sequence([make_case("linear", "8x4"), make_case("linear", "2x8"), make_case("softmax", 9)], feed=True)
-
-
-def run_scripts(scripts, prelude=""):
-    """In one process, for speed. Returns the exception that each raised, if any."""
-    driver = f"""{prelude}
-import contextlib, io
-raised = []
-for script in {scripts!r}:
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            exec(script, {{}})
-        raised.append(None)
-    except Exception as error:
-        raised.append(repr(error))
-print(raised)"""
-    return ast.literal_eval(subprocess.check_output([sys.executable, write("driver.py", driver)], text=True))
 
 
 def test_every_op_runs_and_its_check_raises_no_false_alarm():

@@ -111,7 +111,7 @@ def test_an_assumed_failure_that_nothing_shows_is_dropped():
 
 def test_a_different_failure_is_listed_and_not_followed():
     crash = Outcome("crash", "op", "SIGSEGV")
-    found = search(case(n=5000), lambda c: c.dims["n"] >= 3000 or (crash if 100 <= c.dims["n"] else PASS))
+    found = search(case(n=5000), lambda c: c.dims["n"] >= 3000 or (crash if c.dims["n"] >= 100 else PASS))
     assert found.dims == {"n": 3000}
     assert [outcome for _, outcome in found.other_failures()] == [crash]
     assert found.failures < 30
@@ -158,6 +158,12 @@ def test_a_flag_that_breaks_things_hides_no_cure(breakage, spoiler):
 
     found = search(case(n=100), rule, remedies=FLAGS)
     assert sorted(map(str, found.cure_search.cures)) == ["F3=1", "F8=1"]
+
+
+def test_a_flag_that_causes_the_same_hang_hides_no_cure_where_no_case_passes():
+    found = search(case(), lambda c: "F2" in c.env or "F7" not in c.env, remedies=FLAGS, double_edged=FLAGS[1:3])
+    assert list(map(str, found.cure_search.cures)) == ["F7=1"]
+    assert FLAGS[7] not in found.cure_search.useless
 
 
 def test_a_cure_must_reach_the_start():

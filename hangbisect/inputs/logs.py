@@ -35,7 +35,7 @@ def add_line(shapes: ShapeList, place: str, line: str) -> bool:
     return True
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=MOST_CASES)
 def _parse(command: str) -> _Call | str:
     """The call, or why it is left out."""
     words = command.partition("#")[0].split()

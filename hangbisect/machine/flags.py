@@ -1,7 +1,6 @@
 """The catalogue: every flag that is recorded, inherited from the shell, or may be set by a shape list."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hangbisect.case import Change
@@ -22,6 +21,8 @@ class Flag:
     backends: tuple[Backend, ...]
     # Values that differ from the default. With none, the flag is only ever tried unset.
     cures: tuple[str, ...] = ()
+    # It makes streams take turns, so code in which one stream waits for another deadlocks under it.
+    serialises: bool = False
 
 
 CATALOGUE = (
@@ -31,9 +32,9 @@ CATALOGUE = (
     Flag("HSA_NO_SCRATCH_RECLAIM", _ROCM, ("1",)),
     Flag("HSA_XNACK", _ROCM),
     Flag(gfx.OVERRIDE, _ROCM),  # its values depend on the card
-    Flag("GPU_MAX_HW_QUEUES", _ROCM, ("1",)),
-    Flag("AMD_SERIALIZE_KERNEL", _ROCM, ("3",)),
-    Flag("AMD_SERIALIZE_COPY", _ROCM, ("3",)),
+    Flag("GPU_MAX_HW_QUEUES", _ROCM, ("1",), serialises=True),
+    Flag("AMD_SERIALIZE_KERNEL", _ROCM, ("3",), serialises=True),
+    Flag("AMD_SERIALIZE_COPY", _ROCM, ("3",), serialises=True),
     Flag("HIP_LAUNCH_BLOCKING", _ROCM),  # AMD_SERIALIZE_KERNEL=3 covers it
     Flag("AMD_LOG_LEVEL", _ROCM),
     Flag("TORCH_BLAS_PREFER_HIPBLASLT", _ROCM, ("0", "1")),  # the default depends on the card
@@ -42,14 +43,14 @@ CATALOGUE = (
     Flag("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", _ROCM, ("1",)),
     Flag("PYTORCH_HIP_ALLOC_CONF", _ROCM, ("expandable_segments:True",)),
     Flag("PYTORCH_NO_HIP_MEMORY_CACHING", _ROCM),
-    Flag("PYTORCH_NO_CUDA_MEMORY_CACHING", _GPU, ("1",)),  # ROCm reads this spelling too
+    Flag("PYTORCH_NO_CUDA_MEMORY_CACHING", _GPU, ("1",), serialises=True),  # ROCm reads this spelling too
     Flag("PYTORCH_ALLOC_CONF", _GPU),
     Flag("PYTORCH_TUNABLEOP_ENABLED", _GPU),  # setting it is slow, and writes files
     Flag("DISABLE_ADDMM_CUDA_LT", _GPU, ("1",)),
     Flag("CUBLAS_WORKSPACE_CONFIG", _GPU, (":4096:8",)),
     Flag("TORCHDYNAMO_DISABLE", _GPU),
     Flag("PYTORCH_CUDA_ALLOC_CONF", _CUDA, ("expandable_segments:True",)),
-    Flag("CUDA_LAUNCH_BLOCKING", _CUDA, ("1",)),
+    Flag("CUDA_LAUNCH_BLOCKING", _CUDA, ("1",), serialises=True),
     Flag("CUDA_MODULE_LOADING", _CUDA, ("EAGER",)),
     Flag("OMP_NUM_THREADS", _CPU, ("1",)),
     Flag("OMP_THREAD_LIMIT", _CPU),
@@ -59,6 +60,7 @@ CATALOGUE = (
 )
 
 NAMES = frozenset({*SELECTORS, *(flag.name for flag in CATALOGUE)})
+SERIALISING = frozenset(flag.name for flag in CATALOGUE if flag.serialises)
 
 
 def is_selector(name: str) -> bool:
@@ -67,10 +69,6 @@ def is_selector(name: str) -> bool:
 
 def is_name(text: str) -> bool:
     return re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text) is not None
-
-
-def catalogued(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in sorted(env.items()) if name in NAMES}
 
 
 def remedies(machine: Machine) -> list[Change]:

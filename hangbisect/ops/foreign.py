@@ -116,6 +116,10 @@ def command_line(case: Case) -> list[str]:
     ]
 
 
+def is_foreign(case: Case) -> bool:
+    return case.op in (RUN, FUNCTION)
+
+
 def is_python(case: Case) -> bool:
     return case.op == FUNCTION or (case.op == RUN and case.params["command"][0].endswith(".py"))
 

@@ -12,6 +12,7 @@ from hangbisect.ops import foreign
 from hangbisect.ops.aten import ATEN
 from hangbisect.ops.catalogue import describe
 from hangbisect.ops.control import CONTROL, render_control
+from hangbisect.ops.foreign import is_foreign
 from hangbisect.ops.script import render
 from hangbisect.ops.spec import Scene
 from hangbisect.outcome import STARTUP_PHASES
@@ -22,10 +23,6 @@ _CLOCKS = {**dict.fromkeys(STARTUP_PHASES, "start-up"), "check": "check", "exit"
 # A healthy torch takes about a second to exit, and a reference on a slow CPU can take a minute.
 _LEAST_EXIT_SECONDS = 5.0
 _LEAST_CHECK_SECONDS = 300.0
-
-
-def is_foreign(case: Case) -> bool:
-    return case.op in (foreign.RUN, foreign.FUNCTION)
 
 
 def script_of(case: Case, scene: Scene) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hangbisect.case import sequence
 from hangbisect.errors import Untestable
-from hangbisect.pipeline.launch import is_foreign
+from hangbisect.ops.foreign import is_foreign
 from hangbisect.pipeline.station import Station
 from hangbisect.pipeline.survey import TOGETHER, Survey
 from hangbisect.settings import Stack

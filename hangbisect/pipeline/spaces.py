@@ -4,6 +4,7 @@ from hangbisect.case import Case, Change
 from hangbisect.machine import flags
 from hangbisect.machine.facts import Machine
 from hangbisect.ops import catalogue, spec
+from hangbisect.ops.foreign import is_foreign
 from hangbisect.outcome import Outcome
 from hangbisect.search.space import Space
 from hangbisect.settings import Settings
@@ -33,11 +34,14 @@ def space_of(start: Case, machine: Machine, settings: Settings, *, choices_matte
     named = [Change({name: value}, {}) for name, value in settings.flags]
     catalogued = [c for c in flags.remedies(machine) if not set(c.env) & set(settings.keep) and c not in named]
     switches, simplifications = _choice_changes(start) if choices_matter else ([], [])
+    # None of our own ops has one stream wait for another.
+    users_code = settings.setup is not None or is_foreign(start)
     return Space(
         floors=start.params.get("floors", {}),
         valid=lambda case: not catalogue.objection(case) and not obstacle(case, machine),
         remedies=(*switches, *named, *unsets, *catalogued),
         long_shots=tuple(catalogued),
+        double_edged=tuple(c for c in catalogued if users_code and flags.SERIALISING & c.env.keys()),
         extras=(*unsets, *simplifications),
     )
 

@@ -14,10 +14,11 @@ from hangbisect.journal import Facts, Wedge
 from hangbisect.machine import flags
 from hangbisect.machine.facts import Machine
 from hangbisect.ops.control import CONTROL
+from hangbisect.ops.foreign import is_foreign
 from hangbisect.ops.spec import Scene
 from hangbisect.outcome import STARTUP_PHASES, Outcome
 from hangbisect.pipeline.connection import Connection
-from hangbisect.pipeline.launch import control_case, environment, is_foreign, launch
+from hangbisect.pipeline.launch import control_case, environment, launch
 from hangbisect.pipeline.recovery import Recovery
 from hangbisect.pipeline.run import Run
 from hangbisect.settings import Stack

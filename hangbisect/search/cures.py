@@ -54,8 +54,16 @@ class CureSearch:
         def case_of(group: list[Change]) -> Case:
             return changed(subject, merged(group))
 
+        def ruled_out(group: list[Change]) -> bool:
+            """Part of a failing group fails too, unless what it lacks may have caused that failure."""
+            return any(
+                all(member in known for member in group)
+                and all(member in group for member in known if member in evidence.space.double_edged)
+                for known in failing
+            )
+
         def passes(group: list[Change]) -> bool:
-            if any(all(member in known for member in group) for known in failing):
+            if ruled_out(group):
                 return False
             if evidence.fails(case_of(group)) and not self._harmful(subject, group):
                 failing.append(group)
@@ -72,9 +80,10 @@ class CureSearch:
                     failing[:] = [[]]
                     spent = [] if evidence.flaky and evidence.failure(case_of(cure)) else cure
                     failing.append(cure)
-            elif any(all(member in known for member in group) for known in failing):
+            elif ruled_out(group):
                 # A flag with one value stays in, to be tried beside the next value of the others.
-                spent = [a for a in group if any(a != b and _name(a) == _name(b) for b in pool)] or group
+                replaced = [a for a in group if any(a != b and _name(a) == _name(b) for b in pool)]
+                spent = [a for a in group if a in replaced or a in evidence.space.double_edged] or group
             else:
                 spent = [self._spoiler(subject, group)]
             pool = [remedy for remedy in pool if remedy not in spent]

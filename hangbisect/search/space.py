@@ -29,6 +29,7 @@ class Space:
     valid: Callable[[Case], bool] = lambda case: True
     remedies: tuple[Change, ...] = ()  # one flag or choice each, to try as a cure
     long_shots: tuple[Change, ...] = ()  # the remedies that the user gave no reason to suspect
+    double_edged: tuple[Change, ...] = ()  # the remedies that can cause the very failure that is being followed
     extras: tuple[Change, ...] = ()  # each takes away something that the failure may not need
 
     def floor(self, dim: str) -> int:

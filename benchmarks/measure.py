@@ -1,0 +1,36 @@
+"""Running a command as a user would, with its time and its own peak memory."""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+TOOL = (sys.executable, "-m", "hangbisect")
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    megabytes: float  # of this one process: rusage would count its children too
+    out: str
+
+
+def measured(*argv, folder, code=0):
+    out, began, peak = Path(folder, "stdout"), time.monotonic(), 0
+    with out.open("w") as file, subprocess.Popen(list(map(str, argv)), stdout=file) as process:
+        while process.poll() is None:
+            with contextlib.suppress(OSError, TypeError):
+                peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0.05)
+    if process.returncode != code:
+        sys.exit(f"{argv} exited with {process.returncode}")
+    return Measured(time.monotonic() - began, peak * 1024 / 1e6, out.read_text())
+
+
+def journal(run):
+    return [json.loads(line) for line in Path(run, "journal.jsonl").read_text().splitlines()]
