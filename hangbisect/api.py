@@ -100,12 +100,14 @@ def scan(
     dtype: str | None = None,
     tokens: int | None = None,
     repeat: int | None = None,
+    warmup: int | None = None,
     inputs: str | None = None,
     backward: bool | None = None,
     observer: Observer = _SILENT,
 ) -> Result:
     """Run every case of a file or a shipped list. The keywords replace what its cases say."""
-    overrides = {"dtype": dtype, "tokens": tokens, "repeat": repeat, "inputs": inputs, "backward": backward}
+    sizes = {"tokens": tokens, "repeat": repeat, "warmup": warmup}
+    overrides = {"dtype": dtype, "inputs": inputs, "backward": backward, **sizes}
     return _start(requests.scan_job(os.fspath(source), overrides, settings, observer), observer, Result)
 
 

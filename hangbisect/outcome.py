@@ -39,7 +39,7 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     step: int | None = None  # the step of a sequence that was running, from 1
     seconds: float = 0.0  # under the deadline: start-up and exit are not counted
     wall: float = 0.0
-    op_seconds: float | None = None  # as the script timed its op and sync
+    op_seconds: float | None = None  # as the script timed its op and sync, over all steps
     timed_out: bool = False
     cut_short: bool = False  # timed out before the full timeout, so it is only presumed to hang
     forked: bool = False

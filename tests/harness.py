@@ -20,6 +20,8 @@ ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 DATA = Path(__file__).parent / "data"
 COMMAND = [sys.executable, "-m", "hangbisect"]
+# Each probe with other flags imports torch anew. Tests that are not about cures spare themselves those.
+NO_CPU_FLAGS = ("--keep=OMP_NUM_THREADS", "--keep=ATEN_CPU_CAPABILITY", "--keep=ONEDNN_MAX_CPU_ISA")
 SHAPES = {
     "linear": ["70x33", "1x1"],
     "matmul": ["9x31x300", "3x9x31x17"],

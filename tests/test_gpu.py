@@ -49,7 +49,7 @@ def test_a_simulated_spin_in_a_kernel_is_killed_and_shrunk():
 
 
 def test_the_lazy_loading_stall_is_cured_by_eager_loading():
-    (finding,) = shown("run", "--timeout", 6, "--", EXAMPLES / "lazy_loading_stall.py", code=1)["findings"]
+    (finding,) = shown("run", "--timeout", 3, "--", EXAMPLES / "lazy_loading_stall.py", code=1)["findings"]
     assert finding["verdict"] == "hang" and {"CUDA_MODULE_LOADING": "EAGER"} in cures(finding)
 
 

@@ -166,6 +166,13 @@ def test_a_flag_that_causes_the_same_hang_hides_no_cure_where_no_case_passes():
     assert FLAGS[7] not in found.cure_search.useless
 
 
+def test_a_cure_that_cannot_run_on_the_smallest_case_is_tried_on_the_start():
+    def rule(c):
+        return Outcome("unsupported") if "F4" in c.env and c.dims["n"] < 64 else c.dims["n"] > 10 and not c.env
+
+    assert "F4=1" in map(str, search(case(n=100), rule, remedies=FLAGS[3:6]).cure_search.cures)
+
+
 def test_a_cure_must_reach_the_start():
     def rule(c):
         return c.dims["n"] > 10 * 4 ** len({"F1", "F2"} & c.env.keys())

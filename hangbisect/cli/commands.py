@@ -45,7 +45,7 @@ _SCAN = Command(
         option("list", bool, "--list", "Print the cases and run nothing."),
         *(
             op_option(override, with_default=False)
-            for override in (spec.DTYPE, _TOKENS, spec.REPEAT, spec.INPUTS, spec.BACKWARD)
+            for override in (spec.DTYPE, _TOKENS, spec.REPEAT, catalogue.WARMUP, spec.INPUTS, spec.BACKWARD)
         ),
         *_TORCH,
         options.JUNIT,

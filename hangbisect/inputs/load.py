@@ -12,7 +12,7 @@ from hangbisect.inputs import gguf, safetensors, text, toml_list
 from hangbisect.inputs.shape_list import ShapeList
 from hangbisect.inputs.shipped import shipped
 from hangbisect.ops import spec
-from hangbisect.ops.catalogue import OPS, pick
+from hangbisect.ops.catalogue import WARMUP, pick
 from hangbisect.ops.shapes import parse_size
 from hangbisect.settings import Entry
 
@@ -21,7 +21,7 @@ _CHOICES = {choice.name: choice for choice in (spec.DTYPE, spec.INPUTS, spec.BAC
 
 
 def load(source: str, overrides: Mapping[str, Any]) -> ShapeList:
-    """`overrides` (dtype, inputs, backward, tokens, repeat) replace what each case says, where it has them."""
+    """`overrides` (dtype, inputs, backward, tokens, repeat, warmup) replace what each case says."""
     path = Path(source)
     try:
         if not path.exists() or path.is_dir():
@@ -36,15 +36,17 @@ def load(source: str, overrides: Mapping[str, Any]) -> ShapeList:
     if not shapes.entries:
         raise UsageError(" ".join([f"{source} has no case in it.", *shapes.skip_notes()]))
     given = {name: str(value) for name, value in overrides.items() if value is not None}
-    choices = {name: pick(_CHOICES[name], value) for name, value in given.items() if name in _CHOICES}
-    sizes = {name: parse_size(value) for name, value in given.items() if name not in _CHOICES}
+    choices = {name: pick(choice, given[name]) for name, choice in _CHOICES.items() if name in given}
+    sizes: dict[str, int] = {name: parse_size(given[name]) for name in ("tokens", "repeat") if name in given}
+    params = {WARMUP.name: WARMUP.parse(given[WARMUP.name])} if WARMUP.name in given else {}
     if given:
-        shapes.entries = [
-            Entry(e.name, _resized(changed(e.case, Change({}, choices)), sizes)) for e in shapes.entries
-        ]
+        change = Change({}, choices)
+        shapes.entries = [Entry(e.name, _with(changed(e.case, change), sizes, params)) for e in shapes.entries]
     return shapes
 
 
-def _resized(case: Case, sizes: Mapping[str, int]) -> Case:
-    own = {dim: size for dim, size in sizes.items() if dim in case.dims or (dim == "repeat" and case.op in OPS)}
-    return replace(case, dims=case.dims | own, steps=tuple(_resized(step, sizes) for step in case.steps))
+def _with(case: Case, sizes: Mapping[str, int], params: Mapping[str, int]) -> Case:
+    if case.steps:
+        return replace(case, steps=tuple(_with(step, sizes, params) for step in case.steps))
+    own = {dim: size for dim, size in sizes.items() if dim in (*case.dims, "repeat")}
+    return replace(case, dims=case.dims | own, params={**case.params, **params})

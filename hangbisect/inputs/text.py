@@ -22,7 +22,8 @@ _CROSSED = re.compile(
 )
 _LISTED = re.compile(r"(?<![\w.-])-?\d+(?:\s*[,;\t]\s*-?\d+)+(?![\w.])")
 _MODULE = re.compile(r"in_features=(\d+), out_features=(\d+)")
-_BROKEN = re.compile(r"[(\[]\s*\d[\d,\s]*$|(?<![\w.])\d+[xX×](?:\S|\s*$)|^[-\d\s.,]*\d[-\s.,]+\d[-\d\s.,]*$")
+_UNCLOSED = re.compile(r"[(\[]\s*\d[\d,\s]*$")
+_BROKEN = re.compile(r"(?<![\w.])\d+[xX×](?:\S|\s*$)|^[-\d\s.,]*\d[-\s.,]+\d[-\d\s.,]*$")
 _DTYPE = re.compile(r"\b(?:b?float16|float32|[bf][fp](?:16|32))\b")
 
 
@@ -70,7 +71,7 @@ def _add_plain(shapes: ShapeList, place: str, line: str) -> None:
         shapes.add_weight(place, name, parse_shape(f"{module[2]}x{module[1]}"), dtype)
         return
     found = _shapes_in(line)
-    if not found and _BROKEN.search(line):
+    if _UNCLOSED.search(line) or (not found and _BROKEN.search(line)):
         raise UsageError(f"{line!a:.80} is not a shape such as 3840x2560 or (3840, 2560)")
     if not found:
         shapes.skip(place, "has no shape in it")

@@ -49,7 +49,8 @@ class Observation(msgspec.Struct, frozen=True):
     forked: bool
     seconds: float
     wall: float
-    notes: dict[str, str]
+    op_seconds: float | None
+    facts: str  # JSON, as the control printed it
     stderr: str
     process: Process | None
     survivor: Process | None
@@ -72,10 +73,8 @@ class Expectation:
 def judge(seen: Observation, expected: Expectation) -> Outcome:
     verdict, message = _verdict(seen, expected)
     if verdict == "pass" and not seen.survivor:
-        took = seen.notes.get("seconds", "")
-        op_seconds = float(took) if re.fullmatch(r"\d+\.\d+(?:e-\d+)?", took) else None
-        timing = {"seconds": round(seen.seconds, 4), "wall": round(seen.wall, 4), "op_seconds": op_seconds}
-        return Outcome("pass", forked=seen.forked, **timing)  # type: ignore[arg-type]
+        seconds, wall = round(seen.seconds, 4), round(seen.wall, 4)
+        return Outcome("pass", seconds=seconds, wall=wall, op_seconds=seen.op_seconds, forked=seen.forked)
     if verdict == "pass":
         verdict, message = "hang", "it ended, but left a process that cannot be killed"
     return Outcome(

@@ -119,7 +119,8 @@ def _work(case: Case, scene: Scene, fed: bool = False) -> list[str]:
 def _stages(case: Case, body: Body, times: int) -> Sequence[str]:
     stages = dict(body.stages)
     if case.choices.get("backward") == "on":
-        stages["backward"] = ["y.backward(torch.randn_like(y) / y.numel() ** 0.5)"]
+        # Given a gradient, backward() first imports sympy, which takes as long as fifteen probes.
+        stages["backward"] = ["(y * torch.randn_like(y)).mean().backward()"]
 
     def repeated(lines: Sequence[str]) -> Sequence[str]:
         return lines if times == 1 else [f"for _ in range({times}):", *indented(lines)]

@@ -65,8 +65,9 @@ def record(station: Station, stdio: list[int], recording: Recording) -> Outcome:
     def verdict(seen: Observation) -> Outcome:
         if stopped_by == "interrupt":
             raise Interrupted("interrupted")
-        outcome = judge(seen, Expectation(settings.full_timeout, settings.full_timeout, foreign=True))
-        return replace(outcome, phase="op") if outcome.failed else outcome
+        # A program announces no phases, so all of it counts as its work.
+        expected = Expectation(settings.full_timeout, settings.full_timeout, foreign=True)
+        return judge(replace(seen, phase="op"), expected)
 
     argv = list(run.job.program)
     request = {"verb": "program", "waiting": waiting, "argv": argv, "env": env, "stdio": stdio}

@@ -163,7 +163,7 @@ class Station:
     def _facts_in(self, seen: Observation) -> Machine:
         known = msgspec.to_builtins(self.connection.system) | {"device": self._wanted_device()}
         with contextlib.suppress(msgspec.DecodeError):
-            return msgspec.convert(known | msgspec.json.decode(seen.notes.get("facts", "{}"), type=dict), Machine)
+            return msgspec.convert(known | msgspec.json.decode(seen.facts, type=dict), Machine)
         return msgspec.convert(known, Machine)
 
     def _wanted_device(self) -> str | None:

@@ -53,6 +53,9 @@ def _result(result: Result) -> list[str]:
         if result.command != "doctor":
             blocks.append(f"On {words.stack_name(result.machine)}")
         blocks.append(table(*words.cases(result), ("left", "left", "right", "right", "left")))
+        first_calls = any(row.op_seconds and not row.case.params.get("warmup") for row in result.cases)
+        if first_calls and result.machine.device != "cpu":
+            blocks.append("A time includes loading the op's kernels, unless its case has a warm-up (--warmup N).")
     for finding in result.findings:
         blocks += _finding(finding, result)
     if result.probes.total:

@@ -86,7 +86,13 @@ class CureSearch:
                 spent = [a for a in group if a in replaced or a in evidence.space.double_edged] or group
             else:
                 spent = [self._spoiler(subject, group)]
+                if subject != evidence.start and self._untestable(case_of(group)):
+                    # It cannot run on so small a case, as a fused kernel often cannot, but it may on the start.
+                    yield spent
             pool = [remedy for remedy in pool if remedy not in spent]
+
+    def _untestable(self, case: Case) -> bool:
+        return not any(outcome.failed for outcome in self.evidence.outcomes(case))
 
     def _witness(self, subject: Case) -> Case | None:
         """The smallest case like `subject` that passes."""

@@ -37,7 +37,7 @@ def explain(evidence: Evidence, origin: Case, smallest: Case) -> Explanation:
     facts = _Facts(evidence, origin, smallest)
     wrong_guesses = 0
     found = None
-    if evidence.thorough and smallest.steps == ():
+    if evidence.thorough and smallest.dims:
         for rule in _guesses(facts):
             if not facts.agree(rule):
                 continue

@@ -13,6 +13,7 @@ from .channel import Channel
 from .children import Child
 
 _MARKER = re.compile(rb"\[(phase|step|seconds|facts)\] ([^\n]{1,4000})\n")
+_SECONDS = re.compile(r"[0-9]{1,9}(?:\.[0-9]+)?(?:e-[0-9]+)?")
 _CARRY = 4096
 _TAIL = 32 * 1024
 _STACK_SECONDS = 0.3
@@ -36,7 +37,8 @@ class Watch:
         self.open = list(child.pipes)
         self.phase, self.step = "start", 0
         self.imported = False
-        self.notes: dict[str, str] = {}
+        self.facts = "{}"
+        self.op_seconds = 0.0
         self.spent: dict[str, float] = {}
         self.longest_work = 0.0
         self.ends_at = float("inf")
@@ -64,7 +66,8 @@ class Watch:
             "step": self.step or None,
             "imported": self.imported,
             "seconds": max(self.longest_work, self.spent.get("work", 0.0)),
-            "notes": dict(self.notes),
+            "op_seconds": self.op_seconds or None,
+            "facts": self.facts,
             "process": self._ask_for_stacks(spared) if timed_out else None,
             "survivor": processes.kill_descendants(spared),
         }
@@ -121,8 +124,10 @@ class Watch:
                 self.step += 1
                 self.longest_work = max(self.longest_work, self.spent.get("work", 0.0))
                 self.spent = {}
-            else:
-                self.notes[name] = value
+            elif name == "seconds" and _SECONDS.fullmatch(value):
+                self.op_seconds += float(value)
+            elif name == "facts":
+                self.facts = value
         self.carry = data[max(end, len(data) - _CARRY) :]
 
     def _ask_for_stacks(self, spared: set[int]) -> dict[str, Any] | None:

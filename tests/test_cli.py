@@ -1,0 +1,65 @@
+"""Usage, help and completion."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+from harness import hangbisect, write
+
+from hangbisect.cli import commands
+from hangbisect.cli.parser import parser
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("linear 3840", "OUTxIN"),
+        ("linear 8x4 --dtype int8", "fp32, fp16, bf16"),
+        ("linear 8x4 --tokens many", "tokens"),
+        ("linear 8x4 --timeout 0", "--timeout"),
+        ("linear 8x4 --env NOVALUE", "NAME=VALUE"),
+        ("linear 8x4 --device gpu", "--device"),
+        ("linear 8x4 --python missing", "no such program"),
+        ("linear 8x4 --setup missing.py", "No such file"),
+        ("linear 8x4 --setup file", "not valid Python"),
+        ("linear 8x4 --out file/run", "cannot make"),
+        ("linear 8x4 --format html", "rocm or pytorch"),
+        ("linear 8x4 --colour", "--colour"),
+        ("memcpy 1.5", "size in bytes"),
+        ("conv 1x1x1x1 --padding 0", "larger than"),
+        ("run --dim n=9..3 -- true {n}", "floor"),
+        ("run --dim n=9 -- true", "{n}"),
+        ("scan z-image", "z-image-turbo"),
+        ("versions --python a -- linear 8x4", "two stacks"),
+        ("versions --python a --python b -- lineal 8x4", "lineal"),
+        ("resume .", "not a run's folder"),
+        ("report .", "holds no result"),
+    ],
+)
+def test_bad_usage_is_exit_2_with_the_cause(words, cause):
+    write("file", "not python!")
+    ran = hangbisect(*words.split())
+    assert (ran.code, ran.out) == (2, "") and cause in ran.err and "Traceback" not in ran.err
+    assert not Path("hangbisect-runs").exists()
+
+
+@pytest.mark.parametrize("command", commands.ALL, ids=lambda command: command.name)
+def test_each_command_has_an_example_that_parses(command, capsys):
+    app = parser(commands.ALL, lambda name, values: name)
+    assert app([command.name, *shlex.split(command.example)], standalone_mode=False) == command.name
+    app([command.name, "--help"], standalone_mode=False)
+    assert f"Example: hangbisect {command.name} {command.example}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("li", "linear"),
+        ("scan z", "z-image-turbo"),
+        ("linear --dt", "--dtype"),
+        ("attention --backend fl", "flash"),
+    ],
+)
+def test_completion(typed, offered):
+    env = {"COMP_WORDS": f"hangbisect {typed}", "COMP_CWORD": str(len(typed.split()))}
+    assert hangbisect(env=env | {"_HANGBISECT_COMPLETE": "complete_bash"}).out.split() == [offered]

@@ -1,0 +1,151 @@
+"""Lists as people have them."""
+
+import json
+import struct
+from pathlib import Path
+
+import pytest
+from harness import as_json, hangbisect, write
+
+from hangbisect import UsageError
+from hangbisect.inputs import text
+from hangbisect.inputs.load import load
+from hangbisect.inputs.shipped import shipped
+from hangbisect.ops.catalogue import describe
+
+ROCBLAS = (
+    "./rocblas-bench -f gemm_ex --transposeA T --transposeB N -m 2048 -n 8 -k 512 --alpha 1 --a_type f16_r "
+    "--lda 512 --b_type f16_r --ldb 512 --beta 0 --c_type f16_r --ldc 2048 --compute_type f32_r --algo 0"
+)
+HIPBLASLT = (
+    "hipblaslt-bench --api_method c -m 2048 -n 8 -k 512 --lda 512 --alpha -1.000000 --transA T --transB N "
+    "--batch_count 1 --bias_vector --bias_source d --a_type bf16_r --b_type bf16_r --compute_type f32_r"
+)
+MIOPEN = (
+    "MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver convfp16 -n 1 -c 16 -H 64 -W 48 -k 32 "
+    "-y 3 -x 3 -p 1 -q 1 -u 2 -v 2 -l 1 -j 1 -m conv -g 1 -F 2 -t 1"
+)
+LIST = 'version = 1\n[[case]]\nop = "linear"\nshape = "8x4"\n'
+
+
+def cases(name, content, **overrides):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return [describe(entry.case) for entry in load(name, overrides).entries]
+
+
+def safetensors(header):
+    data = json.dumps(header).encode()
+    return struct.pack("<Q", len(data)) + data
+
+
+def gguf(*tensors):
+    def string(value):
+        return struct.pack("<Q", len(value)) + value
+
+    tokens = string(b"tokens") + struct.pack("<IIQ", 9, 8, 2) + string(b"a") + string(b"bc")
+    infos = (string(n) + struct.pack(f"<I{len(d)}QIQ", len(d), *d, kind, 0) for n, d, kind in tensors)
+    return b"GGUF" + struct.pack("<IQQ", 3, len(tensors), 1) + tokens + b"".join(infos)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "3840x2560",
+        "3840 × 2560  # the big one",
+        "3840,2560",
+        "(3840, 2560),",
+        "    ('to_q', (3840, 2560)),",
+        '("layers.0.w1", 3840, 2560),',
+        "layers.0.attn.qkv.weight torch.Size([3840, 2560])",
+        "blocks[3].fc1.weight: [3840, 2560]",
+        "fc1\t3840\t2560",
+        "conv1x1 3840X2560",
+        "  (fc): Linear(in_features=2560, out_features=3840, bias=True)",
+    ],
+)
+def test_a_weight_shape_in_any_spelling(line):
+    assert cases("list.txt", f"\ufeff# weights\r\n\r\n{line}\r\nbias torch.Size([3840])\r\n") == [
+        "linear 3840x2560 fp32"
+    ]
+
+
+def test_names_are_kept_and_what_is_left_out_is_counted():
+    write("list.txt", "name shape\nup.weight (8, 4)\nup.bias (8,)\nagain (8, 4)\nstem.weight (6, 3, 7, 7)")
+    ran = as_json("scan", "list.txt", "--list", "--dtype", "half", "--tokens", 7)
+    assert [case["name"] for case in ran.json["cases"]] == ["up.weight", "stem.weight"]
+    assert ran.json["cases"][0]["case"]["dims"] == {"batch": 1, "tokens": 7, "out": 8, "in": 4}
+    assert {case["case"]["choices"]["dtype"] for case in ran.json["cases"]} == {"fp16"}
+    assert ran.err.count("Skipped 1 line") == 3 and not Path("hangbisect-runs").exists()
+
+
+def test_logs_are_read_with_their_dims_swapped_back():
+    batched = "./rocblas-bench -f gemm_strided_batched -r f32_r --transposeA N --transposeB N"
+    batched += " -m 5 -n 6 -k 7 --batch_count 3"
+    lines = ["loading (3, 4", ROCBLAS, f"50%|#####| {ROCBLAS}", HIPBLASLT, MIOPEN, batched, ROCBLAS[:60]]
+    assert cases("run.log", "\n".join(lines).encode() + b"\n\xff\xfe") == [
+        "linear 2048x512 fp16 tokens=8 bias=off",
+        "linear 2048x512 bf16 tokens=8",
+        "conv 1x16x64x48 fp16 out_channels=32 bias=off backward=on stride=2x2",
+        "matmul 3x6x5x7 fp32",
+    ]
+    assert sorted(count for count, _ in load("run.log", {}).skipped.values()) == [1, 1, 2]
+
+
+def test_model_headers():
+    header = {
+        "__metadata__": {"format": "pt"},
+        "w": {"dtype": "BF16", "shape": [2048, 512], "data_offsets": [0, 2**21]},
+        "ids": {"dtype": "I64", "shape": [1, 512], "data_offsets": [0, 0]},
+    }
+    assert cases("m.safetensors", safetensors(header)) == ["linear 2048x512 bf16"]
+    assert cases("m.gguf", gguf((b"w", [512, 2048], 12), (b"norm", [512], 0))) == ["linear 2048x512 fp16"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.txt", "# nothing\n", "no case"),
+        ("a.txt", "8x4\n3840x\n", "line 2"),
+        ("a.txt", "8x4\n8x0\n", "line 2"),
+        ("a.txt", "8x4\nw (8, 4\n", "line 2"),
+        ("a.txt", "8x4".encode("utf-16"), "UTF-8"),
+        ("a.txt", "8" * 2**17, "limit"),
+        ("a.toml", LIST.replace("version = 1", ""), "no version"),
+        ("a.toml", LIST.replace("= 1", "= 2"), "version 2"),
+        ("a.toml", LIST + "tokns = 3", "case 1.*tokns"),
+        ("a.toml", LIST + "tokens = 0", "case 1.*tokens"),
+        ("a.toml", LIST + "shape\n", "line 5"),
+        ("a.toml", LIST.replace("8x4", "8x4); import os; (1"), "shape"),
+        ("a.toml", LIST + '[env]\nLD_PRELOAD = "x.so"', "not a catalogued flag"),
+        ("a.toml", LIST + '[env]\nHSA_XNACK = "\'; x"', "not a value"),
+        ("a.toml", 'version = 1\n[[case]]\nop = "aten"\ntarget = "sin.default(); x"', "not an aten op"),
+        ("a.toml", 'version = 1\n[[case]]\nop = "aten"\ntarget = "from_file.default"', "not an aten op"),
+        ("a.toml", 'version = 1\n[[case]]\nop = "aten"\ntarget = "sin.out"\nkwargs = {"a=1)#" = 1}', "argument"),
+        ("a.safetensors", "version https://git-lfs.example/spec/v1\n", "LFS"),
+        ("a.safetensors", safetensors({"w": {"dtype": "F16", "shape": "big"}}), "tensor 'w'"),
+        ("a.gguf", gguf((b"w", [4, 8], 0))[:-9], "cut short"),
+    ],
+    ids=lambda value: ascii(value)[-24:],
+)
+def test_a_broken_file_is_refused_with_the_place_and_the_cause(name, content, cause):
+    with pytest.raises(UsageError, match=f"{name}.*{cause}"):
+        cases(name, content)
+
+
+def test_a_file_past_the_limit_is_refused_unread():
+    with open("huge.log", "wb") as file:
+        file.truncate(text.LARGEST_FILE + 1)
+    assert "over the limit" in hangbisect("scan", "huge.log").err
+
+
+def test_a_name_never_becomes_code_or_drives_the_terminal():
+    write("a.toml", LIST + r'''name = "\"\"\"\nopen('owned', 'w')\u001b[2J"''')
+    ran = hangbisect("scan", "a.toml", "--device", "cpu")
+    assert ran.code == 0 and "\x1b" not in ran.out and not Path("owned").exists()
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_no_shipped_list_forces_a_flag(name):
+    entries = load(name, {"warmup": 2}).entries
+    assert entries and not any(entry.case.env for entry in entries)
+    assert {part.params["warmup"] for entry in entries for part in entry.case.parts} == {2}
