@@ -9,10 +9,12 @@ demo: .venv/installed
 	$(BIN)/hangbisect linear 3840x2560 --dtype fp16 --device cpu --timeout 4 --tokens 256 \
 		--setup examples/simulated_driver.py --flag HSA_ENABLE_SDMA=0; test $$? -eq 1
 
+# The tests start the tool hundreds of times, so it is compiled first even where Python writes no bytecode.
 test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python -m compileall -q hangbisect
 	$(BIN)/pytest -n 3 --dist worksteal
 
 .venv/installed: pyproject.toml requirements-dev.txt

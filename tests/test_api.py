@@ -46,7 +46,7 @@ torch.zeros(1000, 768, dtype=torch.float64).float()  # a plain fork would hang o
 table = torch.ones(32)
 def helper(n):
     return torch.zeros(1000, 768, dtype=torch.float64).float(), table[n - 1]
-result = hangbisect.bisect_function(lambda n: helper(n), dims={"n": 40})
+result = hangbisect.bisect_function(lambda n: helper(n), hangbisect.Settings(max_hangs=2), dims={"n": 40})
 print(result.verdict, result.findings[0].smallest.dims)
 """
     done = subprocess.run([sys.executable, "-"], input=cell, capture_output=True, text=True, timeout=300)

@@ -6,7 +6,18 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import EXAMPLES, SHAPES, as_json, cures, every_case, patched_linear, probes, run_scripts, write
+from harness import (
+    EXAMPLES,
+    NO_CPU_FLAGS,
+    SHAPES,
+    as_json,
+    cures,
+    every_case,
+    patched_linear,
+    probes,
+    run_scripts,
+    write,
+)
 
 from hangbisect import UsageError, make_case
 from hangbisect.ops import catalogue
@@ -62,7 +73,9 @@ def test_bad_shapes(shape):
 
 def test_the_simulated_driver_end_to_end():
     options = ("--setup", EXAMPLES / "simulated_driver.py", "--flag", "HSA_ENABLE_SDMA=0", "--out", "out")
-    ran = as_json("linear", "3840x2560", "--dtype", "fp16", "--tokens", 64, "--timeout", 5, *CPU, *options)
+    ran = as_json(
+        "linear", "3840x2560", "--dtype", "fp16", "--tokens", 64, "--timeout", 4, *CPU, *options, *NO_CPU_FLAGS
+    )
     finding = ran.finding
     assert (ran.code, finding["verdict"], finding["phase"]) == (1, "hang", "op")
     assert finding["smallest"]["dims"] == {"batch": 1, "tokens": 1, "out": 2049, "in": 1}
@@ -78,14 +91,10 @@ def test_the_simulated_driver_end_to_end():
 
 def test_one_wrong_value_past_4096_rows():
     setup = patched_linear("if x.shape[-2] > 4096: y[0, -1, -1] += 1")
-    finding = as_json(
-        "linear", "64x64", "--tokens", 5000, "--check", "--setup", setup, "--max-hangs", 3, *CPU
-    ).finding
-    assert (finding["verdict"], finding["smallest"]["dims"]["tokens"], finding["smallest"]["dims"]["out"]) == (
-        "wrong",
-        4097,
-        1,
-    )
+    options = ("--tokens", 5000, "--check", "--setup", setup, "--max-hangs", 2)
+    finding = as_json("linear", "64x64", *options, *CPU).finding
+    assert finding["verdict"] == "wrong"
+    assert finding["smallest"]["dims"] == {"batch": 1, "tokens": 4097, "out": 1, "in": 1}
 
 
 def test_leaving_early_with_exit_code_0_is_no_pass():
@@ -99,11 +108,8 @@ def test_a_hang_at_exit_is_searched_cold():
     )
     options = ("--setup", setup, "--timeout", 2, "--max-hangs", 2, "--out", "out")
     finding = as_json("softmax", "8x8", *options, *CPU).finding
-    assert (finding["phase"], finding["smallest"]["dims"], finding["confirmed"]) == (
-        "exit",
-        {"rows": 1, "cols": 1},
-        True,
-    )
+    assert (finding["phase"], finding["confirmed"]) == ("exit", True)
+    assert finding["smallest"]["dims"] == {"rows": 1, "cols": 1}
     assert not any(outcome.get("forked") for _, outcome in probes())
 
 

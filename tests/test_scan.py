@@ -2,7 +2,7 @@ import os
 from xml.etree import ElementTree
 
 import pytest
-from harness import as_json, hangbisect, patched_linear, probes, write
+from harness import NO_CPU_FLAGS, as_json, hangbisect, patched_linear, probes, write
 
 CPU = ("--device", "cpu")
 
@@ -13,7 +13,7 @@ def weights(*outs):
 
 def test_a_hang_that_needs_the_second_case_before_the_sixth():
     setup = patched_linear("seen.append(len(w))\nif len(w) == 6 and 2 in seen: time.sleep(600)")
-    options = ("--setup", setup, "--tokens", 4, "--timeout", 3, "--max-hangs", 5)
+    options = ("--setup", setup, "--tokens", 4, "--timeout", 3, "--max-hangs", 5, *NO_CPU_FLAGS)
     ran = as_json("scan", weights(*range(1, 9)), *options, *CPU)
     assert [case["verdict"] for case in ran.json["cases"]] == ["pass"] * 8 and ran.code == 1
     smallest = ran.finding["smallest"]
@@ -25,25 +25,8 @@ def test_a_hang_that_needs_the_second_case_before_the_sixth():
 
 def test_several_failures_are_each_shrunk_once_and_the_list_is_finished():
     setup = patched_linear("if len(w) > 32: time.sleep(600)\nif len(w) == 7: raise RuntimeError('seven')")
-    options = (
-        "--setup",
-        setup,
-        "--tokens",
-        1,
-        "--timeout",
-        2,
-        "--out",
-        "out",
-        "--junit",
-        "junit.xml",
-        "--no-confirm",
-    )
-    keep = [
-        word
-        for name in ("OMP_NUM_THREADS", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA")
-        for word in ("--keep", name)
-    ]
-    result = as_json("scan", weights(100, 50, 200, 7, 20), *options, *keep, *CPU).json
+    options = ("--setup", setup, "--tokens", 1, "--timeout", 2, "--no-confirm", *NO_CPU_FLAGS, *CPU)
+    result = as_json("scan", weights(100, 50, 200, 7, 20), *options, "--out", "out", "--junit", "junit.xml").json
     assert [(c["verdict"], c["assumed"], c["finding"]) for c in result["cases"]] == [
         ("hang", False, 0),
         ("hang", True, 0),  # between two hangs
