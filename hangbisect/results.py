@@ -69,7 +69,7 @@ class TracedOp(msgspec.Struct, frozen=True):
     op: str
     call: str  # the op with its shapes, dtypes and scalars
     line: str | None  # the innermost line outside torch
-    program_line: str | None  # the innermost line outside installed packages
+    callers: tuple[str, ...] = ()  # lines further out, as far as the first outside installed packages
 
 
 class Trace(msgspec.Struct, frozen=True, kw_only=True):

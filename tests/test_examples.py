@@ -30,9 +30,8 @@ def test_the_real_fork_hang():
 
 @two_cores
 def test_the_real_convolution_hang():
-    (finding,) = json.loads(
-        run(EXAMPLES / "conv_hang.sh", "--json", "--timeout=3", "--no-confirm", *NO_CPU_FLAGS).stdout
-    )["findings"]
+    options = ("--json", "--timeout=3", "--no-confirm", *NO_CPU_FLAGS)
+    (finding,) = json.loads(run(EXAMPLES / "conv_hang.sh", *options).stdout)["findings"]
     assert finding["verdict"] == "hang" and math.prod(finding["smallest"]["dims"].values()) <= 8
     assert {"OMP_THREAD_LIMIT": None} in cures(finding)
 

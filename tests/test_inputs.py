@@ -108,6 +108,7 @@ def test_model_headers():
         ("a.txt", "8x4\n3840x\n", "line 2"),
         ("a.txt", "8x4\n8x0\n", "line 2"),
         ("a.txt", "8x4\nw (8, 4\n", "line 2"),
+        ("a.txt", "4 096 x 1 024", "line 1.*space"),
         ("a.txt", "8x4".encode("utf-16"), "UTF-8"),
         ("a.txt", "8" * 2**17, "limit"),
         ("a.toml", LIST.replace("version = 1", ""), "no version"),

@@ -105,6 +105,7 @@ def test_a_healthy_program_keeps_its_input_output_and_sitecustomize_and_leaves_a
         print("to stderr", file=sys.stderr)
         x = torch.full([2, 3, 8, 8], 123456.0, requires_grad=True)
         torch.nn.Conv2d(3, 4, 3, stride=2)(x).flatten(1).softmax(-1).sum().backward()
+        torch.compile(lambda t: t.tan(), backend="eager", fullgraph=True)(x)
         for _ in range(3000):
             x.detach().transpose(1, 2)[:, ::2].abs()
     """

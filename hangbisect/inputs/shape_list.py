@@ -49,7 +49,7 @@ class ShapeList:
             image = (1, channels, _IMAGE_SIDE, _IMAGE_SIDE)
             self.add(place, name, "conv", image, {"dtype": dtype, "out_channels": out, **window})
         elif len(shape) < 2:
-            self.skip(place, "has fewer than two dims, as a bias or a norm has")
+            self.skip(place, "has fewer than two dims")
         else:
             self.skip(place, "is not the weight of a linear or a 2D convolution")
 
@@ -59,6 +59,6 @@ class ShapeList:
 
     def skip_notes(self) -> list[str]:
         return [
-            f"Skipped {count} {self.unit}{'s' * (count > 1)}, first {first!a}: {reason}.".replace("'", "")
+            f"Skipped {count} {self.unit}{'s' * (count > 1)}: {first} {reason}{', and so on' * (count > 1)}."
             for reason, (count, first) in self.skipped.items()
         ]

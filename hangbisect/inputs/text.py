@@ -24,6 +24,7 @@ _LISTED = re.compile(r"(?<![\w.-])-?\d+(?:\s*[,;\t]\s*-?\d+)+(?![\w.])")
 _MODULE = re.compile(r"in_features=(\d+), out_features=(\d+)")
 _UNCLOSED = re.compile(r"[(\[]\s*\d[\d,\s]*$")
 _BROKEN = re.compile(r"(?<![\w.])\d+[xX×](?:\S|\s*$)|^[-\d\s.,]*\d[-\s.,]+\d[-\d\s.,]*$")
+_SPACED_DIGITS = re.compile(r"\d\s0\d\d\s*[xX×*]|\d\s*[xX×*]\s*\d{1,2}\s\d{3}\b")
 _DTYPE = re.compile(r"\b(?:b?float16|float32|[bf][fp](?:16|32))\b")
 
 
@@ -70,6 +71,8 @@ def _add_plain(shapes: ShapeList, place: str, line: str) -> None:
         name = line.partition(":")[0].strip("()") if ":" in line else ""
         shapes.add_weight(place, name, parse_shape(f"{module[2]}x{module[1]}"), dtype)
         return
+    if _SPACED_DIGITS.search(line):
+        raise UsageError(f"{line!a:.80} may have a space within a number: write it as 3840x2560")
     found = _shapes_in(line)
     if _UNCLOSED.search(line) or (not found and _BROKEN.search(line)):
         raise UsageError(f"{line!a:.80} is not a shape such as 3840x2560 or (3840, 2560)")

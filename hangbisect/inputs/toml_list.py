@@ -63,21 +63,20 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def read(path: Path) -> ShapeList:
-    with path.open("rb") as file:
-        data = file.read(LARGEST_FILE + 1)
-    if len(data) > LARGEST_FILE:
+    if path.stat().st_size > LARGEST_FILE:
         raise UsageError("over the limit of 16 MiB for a TOML list")
     try:
-        tables = msgspec.toml.decode(data.decode("utf-8-sig"))
+        text = path.read_text("utf-8-sig")
+        tables = msgspec.toml.decode(text)
         if tables.get("version") != VERSION:
             found = f"has version {tables['version']!r}" if "version" in tables else "has no version"
-            raise UsageError(f"it {found}, and this hangbisect reads lists that begin with `version = {VERSION}`")
+            raise UsageError(f"it {found}, and this hangbisect reads `version = {VERSION}`, without quotes")
         listed = msgspec.convert(tables, _File)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"line {line} is not UTF-8: save the file as UTF-8") from None
     except (msgspec.DecodeError, RecursionError) as error:
-        raise UsageError(_counted_from_one(str(error))) from None
+        raise UsageError(_in_context(str(error), text)) from None
     if listed.slow_after and listed.timeout and listed.slow_after >= listed.timeout:
         raise UsageError("slow_after must be less than timeout")
     env = _flags(listed.env)
@@ -90,7 +89,13 @@ def read(path: Path) -> ShapeList:
     return shapes
 
 
-def _counted_from_one(message: str) -> str:
+def _in_context(message: str, text: str) -> str:
+    """The library's message, with the line that it means, or the case's number counted from one."""
+    if line := re.search(r"at line (\d+)", message):
+        quoted = text.split("\n")[int(line[1]) - 1]
+        return f"not valid TOML: {message}: {quoted!a:.80}"
+    if message.endswith(".op`"):
+        message += f". The ops are {', '.join([*catalogue.OPS, SEQUENCE])}"
     index = re.search(r"`\$\.case\[(\d+)\]", message)
     return f"case {int(index[1]) + 1}: {message}" if index else message
 

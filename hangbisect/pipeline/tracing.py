@@ -91,7 +91,7 @@ def _summary(
 
 
 def _traced(call: Call) -> TracedOp:
-    return TracedOp(call.op, spelled_call(call), call.line, call.program_line)
+    return TracedOp(call.op, spelled_call(call), call.line, call.lines[1:])
 
 
 def _replay(survey: Survey, recording: Recording, calls: list[Call], suspect: Call) -> None:

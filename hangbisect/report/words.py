@@ -110,6 +110,8 @@ def stacks(comparison: Comparison) -> Table:
         verdict = "skipped" if target.skipped else result.verdict or result.status
         failed = next((row for row in result.cases if row.verdict == verdict != "pass"), None)
         detail = f"{failed.message[:120]}{where(failed.phase)}" if failed else result.reason
+        if verdict == "pass" and (untested := sum(row.verdict != "pass" for row in result.cases)):
+            detail = f"{untested} of its {len(result.cases)} cases could not be tested"
         rows.append([target.name, machine.torch or "", machine.runtime or "", verdict, detail])
     return ["stack", "torch", "runtime", "verdict", ""], rows
 
@@ -146,7 +148,7 @@ def traced(trace: Trace) -> list[tuple[str, str]]:
         ("Program", ending + (", outside any torch op" if outside else "")),
         ("In op", suspect and suspect.call),
         ("Called at", suspect and suspect.line),
-        ("Called from", suspect and suspect.program_line != suspect.line and suspect.program_line),
+        *(("Called from", line) for line in (suspect.callers if suspect else ())),
         *(("Last ops", _op_line(op)) for op in trace.last_ops if outside or (suspect and not trace.reproduced)),
     ]
     return [(name, text) for name, text in lines if text]

@@ -28,14 +28,17 @@ class Call(msgspec.Struct, frozen=True):
 
     op: str
     launches: bool = False
-    line: str | None = None
-    program_line: str | None = None
+    lines: tuple[str, ...] = ()  # that called it, innermost first
     args: list[Any] | None = None
     kwargs: dict[str, Any] = {}
     backends: list[str] = []  # of attention, that were switched on
     state: int = ring.DONE
     began: float = 0.0
     error: str | None = None
+
+    @property
+    def line(self) -> str | None:
+        return self.lines[0] if self.lines else None
 
 
 class Program(msgspec.Struct, frozen=True):

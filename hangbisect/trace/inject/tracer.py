@@ -6,18 +6,20 @@ import json
 import math
 import os
 import sys
+import threading
 import time
 from types import FrameType
 from typing import Any, Callable
 
 import torch as torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
 
 from . import ring
 
 MOST_CASES = 20_000
 _LARGEST_CASES_FILE = 16 * 2**20
 _MOST_CACHED = 4096
+_LIBRARY_LINES = 2
 # These may return a view, says their schema, but they can also copy.
 _MAY_COPY = {"to", "reshape", "contiguous", "flatten", "pin_memory", "reshape_as"}
 _NO_KERNEL = (
@@ -95,11 +97,14 @@ class Recorder:
         self.cache: dict[Any, tuple[bytes, Any, int | None]] = {}
         self.known: set[int] = set()
         self.files: dict[str, int] = {}
+        self.threads = threading.local()
         self.cases = os.open(os.path.join(folder, ring.CASES), os.O_WRONLY | os.O_APPEND)
         os.register_at_fork(after_in_child=lambda: setattr(self, "ring", None))
 
     def enter_mode(self) -> None:
         _Mode(self).__enter__()
+        if threading.current_thread() is not threading.main_thread():
+            self.threads.exit = _ThreadExit()
 
     def run(self, func: Any, args: Any, kwargs: Any) -> Any:
         if not hasattr(func, "_schema"):  # a higher-order op, such as cond
@@ -134,17 +139,13 @@ class Recorder:
             "kwargs": {k: _encoded(v, devices) for k, v in kwargs.items()},
         }
         gpu = next((device for device in devices if device.type == "cuda"), None)
-        lines = [f"{place[0]}:{place[1]}" if place else None for place in where]
-        head = {"op": str(func), "launches": launches, "line": lines[0], "program_line": lines[1]}
+        head = {"op": str(func), "launches": launches, "lines": [f"{path}:{line}" for path, line in where]}
         if "scaled_dot_product" in str(func):
             switches = {"math": "math", "flash": "flash", "efficient": "mem_efficient", "cudnn": "cudnn"}
             enabled = {k: getattr(torch.backends.cuda, f"{v}_sdp_enabled", bool)() for k, v in switches.items()}
             call["backends"] = [name for name in enabled if enabled[name]]
-        for attempt in (
-            {**head, **call},
-            head,
-            {"op": head["op"]},
-        ):  # as much as fits, with room for an error
+        # As much as fits, with room for an error.
+        for attempt in ({**head, **call}, head, {"op": head["op"]}):
             record = json.dumps(attempt, separators=(",", ":")).encode()
             if len(record) <= ring.ROOM - 200:
                 break
@@ -165,21 +166,24 @@ class Recorder:
         os.fdatasync(self.cases)
         return True
 
-    def _where(self) -> tuple[tuple[str, int] | None, tuple[str, int] | None]:
-        """The innermost line outside torch, and the innermost one outside all installed packages."""
+    def _where(self) -> tuple[tuple[str, int], ...]:
+        """The innermost lines outside torch, out to the first that is outside all installed packages.
+
+        A library's innermost line is often that of a general layer, and the next tells which layer it is.
+        """
         frame: FrameType | None = sys._getframe(3)
-        inner = None
+        places: list[tuple[str, int]] = []
         while frame:
             path = frame.f_code.co_filename
             kind = self.files.get(path)
             if kind is None:
                 kind = self.files[path] = _kind(path)
-            if kind:
-                inner = inner or (path, frame.f_lineno)
-                if kind == _PROGRAM:
-                    return inner, (path, frame.f_lineno)
+            if kind == _PROGRAM:
+                return (*places, (path, frame.f_lineno))
+            if kind == _LIBRARY and len(places) < _LIBRARY_LINES:
+                places.append((path, frame.f_lineno))
             frame = frame.f_back
-        return inner, None
+        return tuple(places)
 
 
 def _kind(path: str) -> int:
@@ -187,6 +191,17 @@ def _kind(path: str) -> int:
     if path.startswith(_HIDDEN) or (path.startswith(_STDLIB) and not installed):
         return _OURS
     return _LIBRARY if installed else _PROGRAM
+
+
+class _ThreadExit:
+    """Leaves the mode as its thread ends. torch would free it later, and abort if Python had begun to exit."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+
+    def __del__(self, current: Callable[[], int] = threading.get_ident) -> None:
+        if current() == self.thread:  # a daemon thread's, or after a fork any, is freed by another thread
+            _pop_mode()
 
 
 class _Mode(TorchDispatchMode):  # type: ignore[misc]
@@ -197,8 +212,8 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         self.recorder = recorder
 
     @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch wraps every op in a guard that first imports the compiler
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch.compile would fall back to eager, and the program would not be the same
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.recorder.run(func, args, kwargs or {})
