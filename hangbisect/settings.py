@@ -12,6 +12,8 @@ from hangbisect.errors import UsageError
 from hangbisect.machine import flags
 
 DEFAULT_TIMEOUT = 30.0
+_SECONDS = ("timeout", "startup_timeout", "slow_after", "max_time", "recover_timeout")
+_POSITIVE = (*_SECONDS, "tries", "max_hangs", "hang_cost")
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -42,16 +44,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     out: str | None = None
 
     def __post_init__(self) -> None:
-        positive = (
-            "timeout",
-            "startup_timeout",
-            "slow_after",
-            "tries",
-            "max_hangs",
-            "max_time",
-            "recover_timeout",
-        )
-        for name in (*positive, "hang_cost"):
+        for name in _POSITIVE:
             value = getattr(self, name)
             if value is not None and not (math.isfinite(value) and value > 0):
                 raise UsageError(f"--{name.replace('_', '-')} must be a number above 0, not {value}")

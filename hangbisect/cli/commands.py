@@ -62,7 +62,7 @@ _RUN_COMMAND = Command(
     "Search any command over its own dims and choices. Exit 0 passes, and 125 is untestable.",
     "--dim m=8..1024 --choice dtype=fp16,fp32 -- bench.py {m} {dtype}",
     (
-        argument("command", list[str], "-- COMMAND...", "No shell. A .py file runs under --python."),
+        argument("command", list[str], "COMMAND", "After --. No shell. A .py file runs under --python."),
         option("dims", list[str], "--dim", "A size to shrink, and its floor if not 1.", "NAME=[FLOOR..]START"),
         option("choices", list[str], "--choice", "A choice, which starts at its first value.", "NAME=A,B"),
         options.CONTROL,
@@ -76,14 +76,18 @@ _TRACE = Command(
     "trace",
     "Find the op that hangs inside an unmodified program, and shrink it.",
     "-- python main.py --listen",
-    (argument("program", list[str], "-- PROGRAM...", "The program and its arguments."), options.ASSUME, *_COMMON),
+    (
+        argument("program", list[str], "PROGRAM", "After --, the program and its arguments."),
+        options.ASSUME,
+        *_COMMON,
+    ),
 )
 _VERSIONS = Command(
     "versions",
     "Run one case or list on several stacks, oldest first, and shrink on the first that fails.",
     "--python rocm6.2/bin/python --python rocm6.4/bin/python -- linear 3840x2560",
     (
-        argument("command", list[str], "-- COMMAND...", "A case's command, or scan, with its options."),
+        argument("command", list[str], "COMMAND", "After --, a case's command, or scan, with its options."),
         option("pythons", list[str], "--python", "A stack: an interpreter or a venv.", "PATH"),
         option("hosts", list[str], "--launcher", "A stack: a container or a host, such as 'ssh box'.", "PREFIX"),
         option("all", bool, "--all", "Test every stack. Otherwise more than four are bisected."),

@@ -21,7 +21,8 @@ def option(name: str, kind: Any, flag: str, help: str, metavar: str | None = Non
 
 
 def argument(name: str, kind: Any, metavar: str, help: str, **more: Any) -> Parameter:
-    info = typer.Argument(metavar=metavar, help=help, show_default=False, **more)
+    # The command's own text describes it: Typer's list of arguments would show its Python type.
+    info = typer.Argument(metavar=metavar, help=help, hidden=True, **more)
     return Parameter(name, Parameter.KEYWORD_ONLY, annotation=Annotated[kind, info])
 
 

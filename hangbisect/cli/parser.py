@@ -37,10 +37,16 @@ def parser(commands: Iterable[Command], act: Callable[[str, Values], Any], **mor
         app.command(
             command.name,
             cls=_Command,
-            help=f"{command.summary}\n\n\b\nExample: hangbisect {command.name} {command.example}",
+            help=_help(command),
             short_help=command.summary.partition(". ")[0].rstrip(".") + ".",
         )(_callback(command, act))
     return app
+
+
+def _help(command: Command) -> str:
+    infos = (parameter.annotation.__metadata__[0] for parameter in command.parameters)
+    arguments = [f"{info.metavar}: {info.help}" for info in infos if info.hidden]
+    return "\n\n".join([command.summary, *arguments, f"\b\nExample: hangbisect {command.name} {command.example}"])
 
 
 def _callback(command: Command, act: Callable[[str, Values], Any]) -> Callable[..., Any]:

@@ -70,7 +70,7 @@ def _objection(case: Case) -> str | None:
 
 CONV = Op(
     "conv",
-    summary="F.conv2d. The shape is the input's.",
+    summary="A 2D convolution, F.conv2d. The shape is the input's.",
     example="8x64x56x56 --backward",
     usage="NxCxHxW",
     shapes=(("batch", "channels", "height", "width"),),

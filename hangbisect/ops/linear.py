@@ -35,7 +35,7 @@ def _memory(case: Case) -> int:
 
 LINEAR = Op(
     "linear",
-    summary="F.linear. The shape is the weight's.",
+    summary="A linear layer, F.linear. The shape is the weight's.",
     example="3840x2560 --dtype fp16",
     usage="OUTxIN",
     shapes=(("out", "in"),),

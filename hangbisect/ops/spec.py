@@ -103,7 +103,7 @@ class Op:
         return case.params.get(name, next(param.default for param in self.params if param.name == name))
 
 
-DTYPE = Choice("dtype", tuple(DTYPES), "fp32, fp16, bf16, or torch's own spelling")
+DTYPE = Choice("dtype", tuple(DTYPES), "The tensors' type. torch's own spellings work too")
 INPUTS = Choice("inputs", ("device", "copied"), "Make inputs on the device, or copy them to it", extra=True)
 BACKWARD = Choice("backward", SWITCH, "Run the backward pass too", extra=True)
 REPEAT = Dim("repeat", None, "Run the op this many times in its process")

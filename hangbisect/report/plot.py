@@ -14,13 +14,14 @@ from hangbisect.results import Finding
 # Shape as well as colour tells them apart.
 _STYLES: dict[str, dict[str, Any]] = {
     "passed": {"marker": "o", "s": 14, "color": "#0072b2", "alpha": 0.6},
+    "passed with other settings": {"marker": "+", "s": 60, "color": "#009e73"},
     "not testable": {"marker": "s", "s": 14, "color": "#999999"},
     "failed otherwise": {"marker": "^", "s": 40, "color": "#cc79a7"},
     "failed": {"marker": "x", "s": 50, "color": "#d55e00", "zorder": 3},
 }
 _MARKS: dict[str, dict[str, Any]] = {
     "start": {"marker": "s", "s": 170, "edgecolors": "black"},
-    "boundary": {"marker": "D", "s": 110, "edgecolors": "#009e73"},
+    "boundary": {"marker": "D", "s": 260, "edgecolors": "#0072b2"},
     "smallest": {"marker": "*", "s": 420, "edgecolors": "black"},
 }
 
@@ -34,9 +35,8 @@ def plot_png(findings: Sequence[Finding], probes: Sequence[Sequence[tuple[Case, 
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 4.8 * len(findings)), layout="constrained")
-    for axes, finding, own in zip(
-        figure.subplots(len(findings), squeeze=False)[:, 0], findings, probes, strict=True
-    ):
+    panels = figure.subplots(len(findings), squeeze=False)[:, 0]
+    for axes, finding, own in zip(panels, findings, probes, strict=True):
         _draw(axes, finding, own)
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=110)
@@ -53,7 +53,7 @@ def _draw(axes: Any, finding: Finding, probes: Sequence[tuple[Case, Outcome]]) -
         across = [case.axes[dims[0]] if dims else 1 for _, case in shown]
         return across, [case.axes[dims[1]] if len(dims) > 1 else n for n, case in shown]
 
-    numbered = [(n, case, _kind(outcome, finding)) for n, (case, outcome) in enumerate(probes, 1)]
+    numbered = [(n, case, _kind(case, outcome, finding)) for n, (case, outcome) in enumerate(probes, 1)]
     for kind, style in _STYLES.items():
         if own := [(n, case) for n, case, its in numbered if its == kind]:
             axes.scatter(*points(own), label=f"{kind} ({len(own)})", **style)
@@ -74,8 +74,11 @@ def _draw(axes: Any, finding: Finding, probes: Sequence[tuple[Case, Outcome]]) -
     axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, labelspacing=1.2)
 
 
-def _kind(outcome: Outcome, finding: Finding) -> str:
+def _kind(case: Case, outcome: Outcome, finding: Finding) -> str:
+    if outcome.passed:
+        alike = any((case.env, case.choices) == (own.env, own.choices) for own in (finding.start, finding.smallest))
+        return "passed" if alike else "passed with other settings"
     if not outcome.failed:
-        return "passed" if outcome.passed else "not testable"
+        return "not testable"
     same = outcome.verdict == finding.verdict or (finding.verdict == "slow" and outcome.timed_out)
     return "failed" if same else "failed otherwise"

@@ -101,7 +101,11 @@ class CureSearch:
     def _harmful(self, subject: Case, group: list[Change]) -> bool:
         """Whether the group brings a failure of its own, which would hide a cure within it."""
         witness = self._witness(subject)
-        return bool(witness and len(group) > 1 and self.evidence.fails(changed(witness, merged(group))))
+        if not witness or len(group) == 1:
+            return False
+        # Apart, for a cold start with the same flags then vouches for them in every later group.
+        kinds = [member for member in group if member.env], [member for member in group if member.choices]
+        return any(self.evidence.fails(changed(witness, merged(kind))) for kind in kinds)
 
     def _spoiler(self, subject: Case, group: list[Change]) -> Change:
         """The member that breaks things in a new way. It is sought on a passing case if it shows there."""
