@@ -150,12 +150,7 @@ def resume(
     observer: Observer = _SILENT,
 ) -> Result | Comparison:
     """Go on with the run in this folder. A keyword that is given replaces the run's own setting."""
-    changes = {
-        "max_hangs": max_hangs,
-        "max_time": max_time,
-        "recover": recover,
-        "recover_timeout": recover_timeout,
-    }
+    changes = {"max_hangs": max_hangs, "max_time": max_time, "recover": recover, "recover_timeout": recover_timeout}
     return _unless_interrupted(jobs.resume(Path(run), observer, retry_last=retry_last, changes=changes))
 
 

@@ -18,7 +18,7 @@ class Case(msgspec.Struct, frozen=True, omit_defaults=True):
     choices: dict[str, str]
     env: dict[str, str]
     params: dict[str, Any] = {}
-    steps: tuple["Case", ...] = ()
+    steps: "tuple[Case, ...]" = ()  # quoted whole, or Python 3.10 leaves the name unresolved
 
     @property
     def key(self) -> bytes:

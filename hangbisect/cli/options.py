@@ -50,11 +50,7 @@ def op_option(given: spec.Dim | spec.Choice | spec.Param, *, with_default: bool 
 
 PROBING = (
     option(
-        "device",
-        str,
-        "--device",
-        "cpu, cuda or cuda:N. Default: the GPU, or the CPU if there is none.",
-        "DEVICE",
+        "device", str, "--device", "cpu, cuda or cuda:N. Default: the GPU, or the CPU if there is none.", "DEVICE"
     ),
     option("timeout", float, "--timeout", "Seconds after which a case has hung. Default: 30.", "S"),
     option(

@@ -22,8 +22,7 @@ def obstacle(case: Case, machine: Machine) -> Outcome | None:
     for needed, there, place in needs:
         if there and needed > there:
             return Outcome(
-                "oom",
-                message=f"needs {needed / 2**30:.3g} GiB of memory, and {place} has {there / 2**30:.3g}",
+                "oom", message=f"needs {needed / 2**30:.3g} GiB of memory, and {place} has {there / 2**30:.3g}"
             )
     return None
 

@@ -88,11 +88,7 @@ class Versions:
         # Until every earlier stack is known or ruled out, it is only a bad stack, not the first.
         first_bad = None if first is None or self._undecided() else self.stacks[first].title
         comparison = Comparison(
-            run=str(self.run.folder),
-            status=status,
-            reason=reason,
-            targets=tuple(targets),
-            first_bad=first_bad,
+            run=str(self.run.folder), status=status, reason=reason, targets=tuple(targets), first_bad=first_bad
         )
         folder.write(self.run.folder / folder.RESULT, to_json(comparison) + "\n")
         folder.write(self.run.folder / folder.REPORT, bug_report(comparison))

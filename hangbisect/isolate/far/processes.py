@@ -62,12 +62,7 @@ def describe(pid: int) -> dict[str, Any] | None:
         return None
     state, task = min(live, key=lambda thread: thread[0] != "D")
     wchan = read(f"{task}/wchan")
-    return {
-        "pid": pid,
-        "born": int(leader[19]),
-        "state": state,
-        "wchan": None if wchan == "0" else wchan or None,
-    }
+    return {"pid": pid, "born": int(leader[19]), "state": state, "wchan": None if wchan == "0" else wchan or None}
 
 
 def descendants(spared: Iterable[int] = ()) -> list[int]:

@@ -22,18 +22,7 @@ _MOST_CACHED = 4096
 _LIBRARY_LINES = 2
 # These may return a view, says their schema, but they can also copy.
 _MAY_COPY = {"to", "reshape", "contiguous", "flatten", "pin_memory", "reshape_as"}
-_NO_KERNEL = (
-    "empty",
-    "new_empty",
-    "_unsafe_view",
-    "set_",
-    "resize_",
-    "lift",
-    "is_",
-    "sym_",
-    "detach",
-    "record_",
-)
+_NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "set_", "resize_", "lift", "is_", "sym_", "detach", "record_")
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 _OURS, _LIBRARY, _PROGRAM = range(3)
 _HIDDEN = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<frozen")
@@ -134,10 +123,7 @@ class Recorder:
             self.on_first_op = None
         devices: list[Any] = []
         launches = _launches(func)
-        call = {
-            "args": _encoded(args, devices),
-            "kwargs": {k: _encoded(v, devices) for k, v in kwargs.items()},
-        }
+        call = {"args": _encoded(args, devices), "kwargs": {k: _encoded(v, devices) for k, v in kwargs.items()}}
         gpu = next((device for device in devices if device.type == "cuda"), None)
         head = {"op": str(func), "launches": launches, "lines": [f"{path}:{line}" for path, line in where]}
         if "scaled_dot_product" in str(func):
