@@ -23,7 +23,8 @@ class Case(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def key(self) -> bytes:
         """Equal for equal cases, and hashable."""
-        return msgspec.json.encode(self, order="deterministic")
+        fields = (self.op, self.dims, self.choices, self.env, self.params)
+        return msgspec.json.encode(fields, order="deterministic") + b"".join(step.key for step in self.steps)
 
     @property
     def parts(self) -> tuple["Case", ...]:
@@ -76,7 +77,8 @@ def changed(case: Case, change: Change) -> Case:
         case,
         env={name: value for name, value in {**case.env, **change.env}.items() if value is not None},
         choices={name: change.choices.get(name, value) for name, value in case.choices.items()},
-        steps=tuple(changed(step, Change({}, change.choices)) for step in case.steps),
+        # On Python 3.10 an empty generator makes a new empty tuple, which the JSON would not omit.
+        steps=tuple(changed(step, Change({}, change.choices)) for step in case.steps) or (),
     )
 
 
