@@ -160,6 +160,24 @@ def test_a_flag_that_breaks_things_hides_no_cure(breakage, spoiler):
     assert sorted(map(str, found.cure_search.cures)) == ["F3=1", "F8=1"]
 
 
+@pytest.mark.parametrize("slow", ["F0", "F3", "F11"])
+def test_a_flag_that_outlasts_the_short_deadline_is_no_hang(slow):
+    times = [0.2]
+
+    def rule(c, rigor):
+        deadline = 30 if rigor.patient else min(30, 8 * max(times))
+        seconds = math.inf if c.dims["n"] > 10 and "F3" not in c.env else 3 if slow in c.env else 0.2
+        if seconds > deadline:
+            return Outcome("hang", timed_out=True, cut_short=deadline < 30, seconds=deadline)
+        times.append(seconds)
+        return Outcome("pass", seconds=seconds)
+
+    found = search(case(n=100), rule, remedies=FLAGS)
+    assert list(map(str, found.cure_search.cures)) == ["F3=1"]
+    assert found.cure_search.useless == [flag for flag in FLAGS if flag != FLAGS[3]]
+    assert not found.evidence.flaky
+
+
 def test_a_flag_that_causes_the_same_hang_hides_no_cure_where_no_case_passes():
     found = search(case(), lambda c: "F2" in c.env or "F7" not in c.env, remedies=FLAGS, double_edged=FLAGS[1:3])
     assert list(map(str, found.cure_search.cures)) == ["F7=1"]

@@ -7,7 +7,20 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import COMMAND, alive, as_json, calls, cures, journal, probes, program, started, wait_until, write
+from harness import (
+    COMMAND,
+    NO_CPU_FLAGS,
+    alive,
+    as_json,
+    calls,
+    cures,
+    journal,
+    probes,
+    program,
+    started,
+    wait_until,
+    write,
+)
 
 ESCAPES = """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -121,6 +134,14 @@ def test_a_short_deadline_that_was_wrong_is_taken_back():
     ran = as_json("run", "--dim", "n=35", "--timeout", 6, "--max-hangs", 4, "--out", "out", "--", fault, "{n}")
     assert (ran.finding["verdict"], ran.finding["smallest"]["dims"]) == ("hang", {"n": 35})
     assert any(outcome.get("cut_short") for _, outcome in probes())
+
+
+@pytest.mark.parametrize("failure", ["time.sleep(600)", "sys.exit(1)"])
+def test_a_cure_that_is_slower_than_the_short_deadline_is_found(failure):
+    fault = program(f"time.sleep(2) if 'SAFE' in os.environ else n > 8 and {failure}")
+    options = ("--dim", "n=9", "--timeout", 5, "--flag", "SAFE=1", *NO_CPU_FLAGS)
+    finding = as_json("run", *options, "--", fault, "{n}").finding
+    assert cures(finding) == [{"SAFE": "1"}] and not finding["also_seen"]
 
 
 def test_a_smooth_climb_is_slow():

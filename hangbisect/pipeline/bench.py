@@ -29,8 +29,9 @@ class Bench:
         self.station, self.entry = station, entry
         self.served: list[int] = []
         self._used: set[int] = set()
-        self._passes: list[tuple[int, Outcome]] = []
+        self._passes: list[tuple[Case, Outcome]] = []
         self._failure: Outcome | None = None
+        self._hangs = station.run.settings.assume_hangs
 
     def probe(self, case: Case, rigor: Rigor) -> Outcome:
         station, run = self.station, self.station.run
@@ -41,10 +42,17 @@ class Bench:
                 return self.serve(case, probe)
             station.require_health()
             run.check_budget()
-            timeout = run.settings.full_timeout
-            deadline = timeout if rigor.patient else min(timeout, short_deadline(case.size, self._passes))
-            station.probe(case, self.entry, deadline, rigor.cold)
+            station.probe(case, self.entry, self._deadline(case, rigor), rigor.cold)
         raise Wedged("the connection is lost each time that this case runs")
+
+    def _deadline(self, case: Case, rigor: Rigor) -> float:
+        timeout = self.station.run.settings.full_timeout
+        # A search that follows another failure never confirms a hang, so the first must have had the whole timeout.
+        if rigor.patient or not self._hangs:
+            return timeout
+        alike = [(known, outcome) for known, outcome in self._passes if known.env == case.env]
+        passes = alike if len(alike) >= _PASSES_TO_KNOW_NORMAL else self._passes
+        return min(timeout, short_deadline(case.size, [(known.size, outcome) for known, outcome in passes]))
 
     def serve(self, case: Case, probe: int) -> Outcome:
         run = self.station.run
@@ -54,9 +62,10 @@ class Bench:
             self._used.add(probe)
         run.wedged |= outcome.wedged or outcome.fatal
         if outcome.passed:
-            self._passes.append((case.size, outcome))
+            self._passes.append((case, outcome))
         elif outcome.failed:
             self._failure = outcome
+            self._hangs |= outcome.verdict == "hang"
         return outcome
 
     def _recorded(self, case: Case, rigor: Rigor) -> int | None:

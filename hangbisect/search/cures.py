@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 
 from hangbisect.case import Case, Change, changed, merged, order
 from hangbisect.search.evidence import RISK_AT_THE_END, Evidence
-from hangbisect.search.space import Rigor
 from hangbisect.search.split import first_failing
 
 # A fault that comes and goes, unnoticed so far, must not make a cure of whatever was tried when it went.
 _CLEAN_RUNS = 2
+# A short deadline was unfair if a passing case, with the same remedies, takes this share of it.
+_MUCH_OF_A_DEADLINE = 0.25
 
 
 class CureSearch:
@@ -39,11 +40,7 @@ class CureSearch:
 
     def _cures_start(self, cure: list[Change]) -> bool:
         evidence, case = self.evidence, changed(self.evidence.start, merged(cure))
-        if not evidence.space.valid(case):
-            return False
-        if all(outcome.cut_short for outcome in evidence.outcomes(case)):
-            # No pass tells how long the start takes, so a short deadline means nothing here.
-            evidence.run(case, Rigor(cold=evidence.rigor.cold, patient=True))
+        evidence.run_patiently(case)  # no pass tells how long the start takes
         return evidence.passes(case, evidence.runs_for(RISK_AT_THE_END))
 
     def _least_cures(self, subject: Case, remedies: list[Change]) -> Iterator[list[Change]]:
@@ -65,7 +62,7 @@ class CureSearch:
         def passes(group: list[Change]) -> bool:
             if ruled_out(group):
                 return False
-            if evidence.fails(case_of(group)) and not self._harmful(subject, group):
+            if self._no_help(subject, group):
                 failing.append(group)
                 self.useless += [member for member in group if member not in self.useless]
             return evidence.passed(case_of(group))
@@ -98,23 +95,36 @@ class CureSearch:
         """The smallest case like `subject` that passes."""
         return min(filter(self.evidence.passed, self.evidence.family(subject)), key=order, default=None)
 
-    def _harmful(self, subject: Case, group: list[Change]) -> bool:
-        """Whether the group brings a failure of its own, which would hide a cure within it."""
+    def _no_help(self, subject: Case, group: list[Change]) -> bool:
+        """Whether the subject still fails. A group that is harmful, or only slow, may hide a cure."""
+        evidence, case = self.evidence, changed(subject, merged(group))
+        failure = evidence.failure(case) if evidence.fails(case) else None
         witness = self._witness(subject)
-        if not witness or len(group) == 1:
-            return False
-        # Apart, for a cold start with the same flags then vouches for them in every later group.
-        kinds = [member for member in group if member.env], [member for member in group if member.choices]
-        return any(self.evidence.fails(changed(witness, merged(kind))) for kind in kinds)
+        if not failure or not witness:
+            return failure is not None
+        control = self._timed(witness, group)
+        if evidence.fails(control):
+            return len(group) == 1
+        # A flag can add seconds to any case, as when it makes a library load all of its kernels.
+        took = max((outcome.seconds for outcome in evidence.outcomes(control)), default=0)
+        if failure.cut_short and took > _MUCH_OF_A_DEADLINE * failure.seconds:
+            evidence.run_patiently(case)
+        return evidence.fails(case)
+
+    def _timed(self, witness: Case, group: list[Change]) -> Case:
+        """The witness with the group's changes, once it has had all the time that they may need."""
+        case = changed(witness, merged(group))
+        self.evidence.run_patiently(case)
+        return case
 
     def _spoiler(self, subject: Case, group: list[Change]) -> Change:
         """The member that breaks things in a new way. It is sought on a passing case if it shows there."""
         evidence, witness = self.evidence, self._witness(subject)
-        if witness and not evidence.passes(changed(witness, merged(group))):
+        if witness and not evidence.passes(self._timed(witness, group)):
             cost = evidence.effort.hang_cost()
 
             def spoiled(count: int) -> bool:
-                return not evidence.passes(changed(witness, merged(group[:count])))
+                return not evidence.passes(self._timed(witness, group[:count]))
         else:
             cost = 1
 

@@ -67,6 +67,13 @@ class Evidence:
         self.after_run()
         return outcome
 
+    def run_patiently(self, case: Case) -> None:
+        """See that `case` has had the whole timeout. A run of it that was cut short no longer counts."""
+        outcomes = self.outcomes(case)
+        outcomes[:] = [outcome for outcome in outcomes if not outcome.cut_short]
+        if not outcomes and self.space.valid(case):
+            self.run(case, Rigor(cold=self.rigor.cold, patient=True))
+
     def fails(self, case: Case, runs: int = 1) -> bool:
         """Whether `case` shows the failure that is being followed, within at least `runs` runs."""
         if not self.space.valid(case):
