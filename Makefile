@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Against a simulated driver. Exit code 1 means that the hang was found.
 demo: .venv/installed
 	@echo "This hang is SIMULATED, by examples/simulated_driver.py. No GPU is used."
-	$(BIN)/hangbisect linear 3840x2560 --dtype fp16 --device cpu --timeout 4 --tokens 256 \
+	$(BIN)/hangbisect linear 3840x2560 --dtype fp16 --device cpu --timeout 3 --tokens 64 \
 		--setup examples/simulated_driver.py --flag HSA_ENABLE_SDMA=0; test $$? -eq 1
 
 # The tests start the tool hundreds of times, so it is compiled first even where Python writes no bytecode.
