@@ -1,7 +1,5 @@
 """A simulated device that stays bad, and a process that really outlives SIGKILL."""
 
-import ctypes
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -61,7 +59,7 @@ def test_a_process_that_outlives_sigkill_ends_the_run():
         with subprocess.Popen([sys.executable, "-c", HOLDER, str(victim)], stdout=subprocess.PIPE) as holder:
             try:
                 if holder.stdout.readline() != b"0\n":
-                    pytest.skip(f"ptrace is not allowed here: {os.strerror(ctypes.get_errno())}")
+                    pytest.skip("ptrace is not allowed here")
                 _, err = tool.communicate(timeout=120)
                 assert tool.returncode == 3 and f"process {victim} outlives SIGKILL" in err
                 assert alive(victim) and as_json("resume", "out").code == 3

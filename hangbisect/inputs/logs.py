@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from hangbisect.errors import UsageError
-from hangbisect.inputs.shape_list import MOST_CASES, ShapeList
+from hangbisect.inputs.shape_list import MOST_CASES, OTHER_DTYPE, ShapeList
 from hangbisect.ops.matmul import LAYOUTS
 
 _COMMAND = re.compile(r"(?:rocblas-bench|hipblaslt-bench|MIOpenDriver) ")
@@ -54,7 +54,7 @@ def _product(after: dict[str, str]) -> _Call | str:
     a, b = ((after.get(f"--transpose{side}") or after[f"--trans{side}"]) != "N" for side in "AB")
     dtype = _BLAS_TYPES.get(after.get("--a_type") or after["-r"])
     if dtype is None:
-        return "has a dtype other than fp16, bf16 and fp32"
+        return OTHER_DTYPE
     # BLAS is column-major, so its A is torch's second matrix, its m torch's columns and its n torch's rows.
     if a and not b and batch == 1:
         return "linear", (m, k), {"tokens": n, "dtype": dtype, "bias": "--bias_vector" in after}
@@ -66,7 +66,7 @@ def _convolution(after: dict[str, str]) -> _Call | str:
     if not kind.startswith("conv") or after.get("-m") == "trans" or after.get("--spatial_dim", "2") != "2":
         return "is not a plain 2D convolution"
     if kind not in _CONV_TYPES:
-        return "has a dtype other than fp16, bf16 and fp32"
+        return OTHER_DTYPE
     pairs = {"kernel": ("-y", "-x"), "padding": ("-p", "-q"), "stride": ("-u", "-v"), "dilation": ("-l", "-j")}
     options = {
         "dtype": _CONV_TYPES[kind],

@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 
 from hangbisect.errors import UsageError
-from hangbisect.inputs.shape_list import ShapeList
+from hangbisect.inputs.shape_list import OTHER_DTYPE, ShapeList
 
 _LARGEST_HEADER = 100 * 10**6  # the format's own limit
 _DTYPES = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}
@@ -42,7 +42,7 @@ def _add(shapes: ShapeList, name: str, tensor: _Tensor) -> None:
     # An 8-bit float is widened before it is multiplied, on the cards that this tool is for.
     dtype = "fp16" if tensor.dtype.startswith("F8") else _DTYPES.get(tensor.dtype)
     if dtype is None:
-        shapes.skip(name[:80], "has a dtype other than fp16, bf16 and fp32")
+        shapes.skip(name[:80], OTHER_DTYPE)
     elif 0 in tensor.shape:
         shapes.skip(name[:80], "is empty")
     else:

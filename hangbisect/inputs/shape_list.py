@@ -9,6 +9,7 @@ from hangbisect.ops.catalogue import build, label
 from hangbisect.settings import Entry
 
 MOST_CASES = 20_000
+OTHER_DTYPE = "has a dtype other than fp16, bf16 and fp32"
 # A weight does not say how large its image is.
 _IMAGE_SIDE = 64
 _LARGEST_KERNEL = 32

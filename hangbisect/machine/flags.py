@@ -1,6 +1,7 @@
 """The catalogue: every flag that is recorded, inherited from the shell, or may be set by a shape list."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hangbisect.case import Change
@@ -61,6 +62,11 @@ CATALOGUE = (
 
 NAMES = frozenset({*SELECTORS, *(flag.name for flag in CATALOGUE)})
 SERIALISING = frozenset(flag.name for flag in CATALOGUE if flag.serialises)
+
+
+def recorded(named: Iterable[str]) -> frozenset[str]:
+    """All that a run reads of the environment: the catalogue, and the flags that the user named."""
+    return NAMES.union(named)
 
 
 def is_selector(name: str) -> bool:

@@ -76,7 +76,7 @@ CONV = Op(
     shapes=(("batch", "channels", "height", "width"),),
     dims=(Dim("out_channels", "channels", "Channels of the result"),),
     choices=(
-        spec.Choice("bias", ("on", "off"), "Add a bias"),
+        spec.BIAS,
         spec.layout("channels-last", help="How the input and the weight lie in memory"),
         spec.BACKWARD,
     ),

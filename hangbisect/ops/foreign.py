@@ -13,6 +13,7 @@ from hangbisect.ops.spec import Scene
 
 RUN = "run"
 FUNCTION = "function"
+PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 _COMMAND = """\
 import os, signal, sys
@@ -111,8 +112,7 @@ def command_line(case: Case) -> list[str]:
     """Only declared names are replaced, and in one pass, so a value is never read as a name."""
     values = {**case.dims, **case.choices}
     return [
-        re.sub(r"\{(\w+)\}", lambda name: str(values.get(name[1], name[0])), word)
-        for word in case.params["command"]
+        PLACEHOLDER.sub(lambda name: str(values.get(name[1], name[0])), word) for word in case.params["command"]
     ]
 
 

@@ -3,7 +3,7 @@ import math
 from hangbisect.case import Case
 from hangbisect.ops import spec
 from hangbisect.ops.source import random
-from hangbisect.ops.spec import Body, Choice, Dim, Op, Reference, Scene
+from hangbisect.ops.spec import Body, Dim, Op, Reference, Scene
 
 
 def _sizes(case: Case) -> tuple[int, int, int, int]:
@@ -41,7 +41,7 @@ LINEAR = Op(
     shapes=(("out", "in"),),
     dims=(Dim("batch", 1, "Batch size"), Dim("tokens", 1024, "Rows of the input")),
     choices=(
-        Choice("bias", ("on", "off"), "Add a bias"),
+        spec.BIAS,
         spec.layout("transposed", help="How the weight lies in memory"),
         spec.BACKWARD,
     ),

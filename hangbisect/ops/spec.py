@@ -105,6 +105,7 @@ class Op:
 
 DTYPE = Choice("dtype", tuple(DTYPES), "The tensors' type. torch's own spellings work too")
 INPUTS = Choice("inputs", ("device", "copied"), "Make inputs on the device, or copy them to it", extra=True)
+BIAS = Choice("bias", ("on", "off"), "Add a bias")
 BACKWARD = Choice("backward", SWITCH, "Run the backward pass too", extra=True)
 REPEAT = Dim("repeat", None, "Run the op this many times in its process")
 

@@ -27,8 +27,7 @@ class Bench:
 
     def __init__(self, station: Station, entry: int) -> None:
         self.station, self.entry = station, entry
-        self.served: list[int] = []
-        self._used: set[int] = set()
+        self.served: dict[int, None] = {}  # the probes, as an ordered set
         self._passes: list[tuple[Case, Outcome]] = []
         self._failure: Outcome | None = None
         self._hangs = station.run.settings.assume_hangs
@@ -57,9 +56,7 @@ class Bench:
     def serve(self, case: Case, probe: int) -> Outcome:
         run = self.station.run
         outcome = run.journal.history.outcomes[probe]
-        if probe not in self._used:
-            self.served.append(probe)
-            self._used.add(probe)
+        self.served[probe] = None
         run.wedged |= outcome.wedged or outcome.fatal
         if outcome.passed:
             self._passes.append((case, outcome))
@@ -73,7 +70,7 @@ class Bench:
         for probe in history.runs_of(self.station.index, case):
             outcome = history.outcomes[probe]
             # What took the machine down is never run again, so its one outcome answers every request.
-            if outcome.fatal or (probe not in self._used and rigor.allows(outcome)):
+            if outcome.fatal or (probe not in self.served and rigor.allows(outcome)):
                 return probe
         return None
 

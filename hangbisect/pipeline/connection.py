@@ -26,7 +26,7 @@ _NOT_FOUND = (2, 126, 127)  # srun, docker and a shell, for a program that is no
 class Connection:
     def __init__(self, run: Run, index: int, stack: Stack, keep_fds: Sequence[int] = ()) -> None:
         self.run, self.index, self.stack = run, index, stack
-        self.names = flags.NAMES | set(run.settings.named_flags)
+        self.names = flags.recorded(run.settings.named_flags)
         self.link: Link | None = None
         self.system = Machine()
         self.seat = Seat("", stack.launcher, False, {})

@@ -65,7 +65,7 @@ def _completed(job: Job) -> Job:
     if not job.compare and job.kind != "scan" and len(settings.launchers) > 1:
         raise UsageError("only scan and versions take more than one --launcher")
     stacks = job.stacks or [Stack(python=settings.python, launcher=each) for each in settings.launchers or [None]]
-    names = flags.NAMES | set(settings.named_flags)
+    names = flags.recorded(settings.named_flags)
     return replace(
         job,
         stacks=tuple(_located(stack, must_exist=not job.compare) for stack in stacks),

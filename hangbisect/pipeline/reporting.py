@@ -1,4 +1,4 @@
-"""A stored run, rendered again. Nothing is run."""
+"""A result, written into its folder as JSON, a report and a plot. Nothing is run."""
 
 from pathlib import Path
 
@@ -6,9 +6,14 @@ from hangbisect.journal import read_history
 from hangbisect.pipeline import folder
 from hangbisect.report.markdown import Form, bug_report
 from hangbisect.report.plot import plot_png, require_matplotlib
-from hangbisect.results import Comparison, Result
+from hangbisect.results import Comparison, Result, to_json
 
 PLOT = "plot.png"
+
+
+def write_result(path: Path, result: Result | Comparison) -> None:
+    folder.write(path / folder.RESULT, to_json(result) + "\n")
+    write_report(path, result, "rocm")
 
 
 def write_report(path: Path, result: Result | Comparison, form: Form) -> str:

@@ -2,7 +2,6 @@
 
 import base64
 import os
-import re
 import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -39,7 +38,7 @@ def command_job(
         raise UsageError(f"{program}: no such {'file' if is_file else 'program'}")
     if settings.setup and not is_file:
         raise UsageError("--setup is Python, so it needs a command that is a .py file")
-    used = {name for word in command for name in re.findall(r"\{(\w+)\}", word)}
+    used = {name for word in command for name in foreign.PLACEHOLDER.findall(word)}
     if unused := [name for name in (*dims, *choices) if name not in used]:
         raise UsageError(f"the command has no {{{unused[0]}}} in it, so {unused[0]} would change nothing")
     name = os.path.basename(program)

@@ -13,7 +13,6 @@ from hangbisect.isolate.verdict import Observation
 from hangbisect.journal import Facts, Wedge
 from hangbisect.machine import flags
 from hangbisect.machine.facts import Machine
-from hangbisect.ops.control import CONTROL
 from hangbisect.ops.foreign import is_foreign
 from hangbisect.ops.spec import Scene
 from hangbisect.outcome import STARTUP_PHASES, Outcome
@@ -108,7 +107,7 @@ class Station:
 
     def check_health(self, after: int | None) -> None:
         def mark_wedge() -> None:
-            last = after or max(self._finished(), default=None)
+            last = after or self._last_finished(control=False)
             if last is not None:
                 self.run.journal.append(Wedge(last))
 
@@ -117,10 +116,11 @@ class Station:
         except Stop as stop:
             self._blocked = stop
 
-    def _finished(self) -> list[int]:
+    def _last_finished(self, *, control: bool) -> int | None:
+        """The latest control on this stack, or the latest probe that was not one."""
         history = self.run.journal.history
         starts = (history.starts[probe] for probe in list(history.outcomes))
-        return [start.id for start in starts if start.stack == self.index and start.entry is not None]
+        return max((s.id for s in starts if s.stack == self.index and (s.entry is None) == control), default=None)
 
     def _ailment(self) -> str | None:
         history = self.run.journal.history
@@ -170,14 +170,9 @@ class Station:
         device = self.run.settings.device or ("cuda" if self.connection.system.vendor else None)
         return "cuda:0" if device == "cuda" else device
 
-    def _last_control(self) -> int | None:
-        history = self.run.journal.history
-        starts = (history.starts[probe] for probe in list(history.outcomes))
-        return max((s.id for s in starts if s.stack == self.index and s.entry is None), default=None)
-
     def _take_baseline(self) -> None:
         """The first control tells whether anything can be tested here, and on what."""
-        journal, last = self.run.journal, self._last_control()
+        journal, last = self.run.journal, self._last_finished(control=True)
         try:
             if last is not None and journal.history.outcomes[last].fatal:
                 outcome, machine = journal.history.outcomes[last], self.machine
@@ -189,13 +184,13 @@ class Station:
         if not outcome.passed and not outcome.failed:
             raise Untestable(_why_untestable(outcome, machine))
         at_startup = outcome.phase in STARTUP_PHASES or outcome.fatal
-        journal.append(Facts(self.index, machine, self._last_control() if at_startup else None))
+        journal.append(Facts(self.index, machine, self._last_finished(control=True) if at_startup else None))
         if outcome.failed and not outcome.fatal:
             self.check_health(None)
         if isinstance(self._blocked, Wedged) and not self._foreign and not outcome.survivor and not at_startup:
             # Wedged, or a stack on which every copy hangs? A cure for the control would tell.
             self._blocked = None
-            journal.append(Facts(self.index, machine, self._last_control()))
+            journal.append(Facts(self.index, machine, self._last_finished(control=True)))
 
     def _warm_for(self, case: Case) -> bool:
         """Whether this case may run in a fork. The host has to earn that on each connection."""
@@ -217,7 +212,7 @@ class Station:
                 self.run.observer.note(f"Every probe will start a new Python: {objection}.")
                 return False
             self._host = self.connection.link
-        return case.op != CONTROL
+        return True
 
 
 def _why_untestable(outcome: Outcome, machine: Machine) -> str:

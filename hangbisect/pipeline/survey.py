@@ -17,10 +17,10 @@ from hangbisect.outcome import STARTUP_PHASES
 from hangbisect.pipeline import folder
 from hangbisect.pipeline.inquiry import Inquiry
 from hangbisect.pipeline.launch import control_case
+from hangbisect.pipeline.reporting import write_result
 from hangbisect.pipeline.run import Run
 from hangbisect.pipeline.station import Station
-from hangbisect.report.markdown import bug_report
-from hangbisect.results import CaseResult, Counts, Finding, Result, Trace, to_json
+from hangbisect.results import CaseResult, Counts, Finding, Result, Trace
 from hangbisect.settings import Entry
 
 # The journal's numbers for what is not one of the job's own cases.
@@ -120,13 +120,12 @@ class Survey:
             for finding in result.findings:
                 if finding.repro:
                     folder.write(Path(finding.repro), finding.script)
-            if status != "running":
+            if status == "finished":
                 kept = {finding.repro for finding in result.findings}
                 for stale in map(self._repro_path, range(len(self._followed) + 1)):
-                    if str(stale) not in kept and status == "finished":
+                    if str(stale) not in kept:
                         stale.unlink(missing_ok=True)
-            folder.write(self.path / folder.RESULT, to_json(result) + "\n")
-            folder.write(self.path / folder.REPORT, bug_report(result))
+            write_result(self.path, result)
             return result
 
     def result(self, status: Status, reason: str = "") -> Result:
@@ -134,7 +133,7 @@ class Survey:
         found = {inquiry: finding for inquiry in list(self._followed) if (finding := inquiry.finding())}
         findings = [replace(f, repro=str(self._repro_path(n))) for n, f in enumerate(found.values())]
         inquiries = {*self._followed, *(row.inquiry for row in self.rows.values() if row.inquiry)}
-        served = {probe for inquiry in inquiries for probe in inquiry.bench.served}
+        served = {probe for inquiry in inquiries for probe in list(inquiry.bench.served)}
         outcomes = [history.outcomes[probe] for probe in served]
         machine = next((s.machine for s in self.stations if s.index in history.facts), None)
         machine = machine or next((station.machine for station in self.stations), Machine())

@@ -5,13 +5,12 @@ from collections.abc import Iterable
 
 from hangbisect.errors import Status, Stop, Untestable
 from hangbisect.outcome import FAILURES
-from hangbisect.pipeline import folder
+from hangbisect.pipeline.reporting import write_result
 from hangbisect.pipeline.run import Run
 from hangbisect.pipeline.scanning import scan
 from hangbisect.pipeline.station import Unreachable
 from hangbisect.pipeline.survey import Survey
-from hangbisect.report.markdown import bug_report
-from hangbisect.results import Comparison, Result, Target, to_json
+from hangbisect.results import Comparison, Result, Target
 
 # Up to so many stacks, a whole table is worth more than the hang that bisection might spare.
 FEW_STACKS = 4
@@ -90,6 +89,5 @@ class Versions:
         comparison = Comparison(
             run=str(self.run.folder), status=status, reason=reason, targets=tuple(targets), first_bad=first_bad
         )
-        folder.write(self.run.folder / folder.RESULT, to_json(comparison) + "\n")
-        folder.write(self.run.folder / folder.REPORT, bug_report(comparison))
+        write_result(self.run.folder, comparison)
         return comparison

@@ -33,7 +33,7 @@ def bug_report(found: Result | Comparison, form: Form = "rocm") -> str:
     else:
         result = found
     problem = [*preface, *_problem(result)]
-    steps = [block for finding in result.findings for block in _steps(finding, result)] or ["Nothing to reproduce."]
+    steps = [block for finding in result.findings for block in _steps(finding)] or ["Nothing to reproduce."]
     evidence = [block for finding in result.findings for block in _evidence(finding, result)]
     machine = result.machine
     facts = _fenced("\n".join(f"{name}: {text}" for name, text in words.facts(machine)))
@@ -102,7 +102,7 @@ def _problem(result: Result) -> list[str | None]:
     return blocks + [f"Warning: {_text(warning)}." for warning in result.warnings]
 
 
-def _steps(finding: Finding, result: Result) -> list[str]:
+def _steps(finding: Finding) -> list[str]:
     if not finding.script:
         return []
     name = (finding.repro or "repro.py").rpartition("/")[2]

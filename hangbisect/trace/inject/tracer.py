@@ -102,11 +102,10 @@ class Recorder:
         key = (func, where, _key(args), tuple(kwargs), _key(tuple(kwargs.values())))
         record, gpu, identity = self.cache.get(key) or self._describe(key, func, args, kwargs, where)
         last = self.ring = self.ring or ring.Ring(self.folder)
-        if identity is not None and identity not in self.known and not self._list(identity, record):
-            slot = last.begin(record)
+        unlisted = identity is not None and identity not in self.known and not self._list(identity, record)
+        slot = last.begin(record)
+        if unlisted:
             last.memory.flush()
-        else:
-            slot = last.begin(record)
         try:
             result = func(*args, **kwargs)
             if gpu is not None and not torch.cuda.is_current_stream_capturing():
