@@ -109,6 +109,14 @@ def test_an_assumed_failure_that_nothing_shows_is_dropped():
     assert found.evidence.target is None
 
 
+def test_the_evidence_can_be_read_while_the_search_adds_to_it():
+    evidence = search(case(n=100), lambda c: c.dims["n"] > 10).evidence
+    before, reading = list(evidence.everything()), evidence.everything()
+    first = next(reading)
+    evidence.run(case(n=12345))
+    assert [first, *reading] == before
+
+
 def test_a_different_failure_is_listed_and_not_followed():
     crash = Outcome("crash", "op", "SIGSEGV")
     found = search(case(n=5000), lambda c: c.dims["n"] >= 3000 or (crash if c.dims["n"] >= 100 else PASS))

@@ -121,12 +121,12 @@ class Evidence:
         return not self.failure(case) and any(outcome.failed for outcome in self.outcomes(case))
 
     def everything(self) -> Iterator[tuple[Case, Outcome]]:
-        return ((trials.case, outcome) for trials in self._trials.values() for outcome in trials.outcomes)
+        return ((trials.case, outcome) for trials in _now(self._trials) for outcome in trials.outcomes)
 
     def family(self, case: Case) -> list[Case]:
         """The cases run so far that differ from `case` in dims alone."""
         kind = _without_sizes(case)
-        return [trials.case for trials in self._trials.values() if _without_sizes(trials.case) == kind]
+        return [trials.case for trials in _now(self._trials) if _without_sizes(trials.case) == kind]
 
     def take_back(self, rigor: Rigor) -> None:
         """Forget every run that took a shortcut which `rigor` rules out, and all that rested on them."""
@@ -146,7 +146,7 @@ class Evidence:
     @property
     def rate(self) -> tuple[int, int]:
         """Failures and runs, over the cases that have failed since the fault was seen to come and go."""
-        outcomes = [outcome for trials in self._rate_sample.values() for outcome in trials.outcomes]
+        outcomes = [outcome for trials in _now(self._rate_sample) for outcome in trials.outcomes]
         return sum(map(self.is_target, outcomes)), len(outcomes)
 
     def runs_for(self, risk: float) -> int:
@@ -161,6 +161,11 @@ class Evidence:
     @property
     def boundary_runs(self) -> int:
         return max(BOUNDARY_RUNS if self.thorough else 2, self.effort.tries, self.runs_for(RISK_AT_THE_END))
+
+
+def _now(trials: dict[bytes, Trials]) -> list[Trials]:
+    """A copy, because a scan on several launchers saves every search from the thread of any one."""
+    return list(trials.values())
 
 
 def _without_sizes(case: Case) -> Case:
