@@ -16,8 +16,8 @@ from pathlib import Path
 from benchmarks.measure import TOOL, measured
 from benchmarks.search import midpoint
 from hangbisect import make_case
-from hangbisect.ops.script import render
 from hangbisect.ops.spec import Scene
+from hangbisect.scripts.op_script import render
 
 SETUP = """\
 import time, torch
@@ -45,7 +45,7 @@ def main():
 
         @functools.cache
         def hangs(dims):
-            script.write_text(render(make_case("linear", dims[1:], tokens=dims[0]), Scene(setup=setup)))
+            script.write_text(render(make_case("linear", dims[1:], tokens=dims[0]), Scene(setup=setup)).text)
             try:
                 subprocess.run([sys.executable, script], capture_output=True, timeout=30, check=True)
             except subprocess.TimeoutExpired:

@@ -13,13 +13,14 @@ from hangbisect.case import Case, Change
 from hangbisect.errors import UsageError
 from hangbisect.machine.facts import Machine
 from hangbisect.ops.catalogue import build
-from hangbisect.pipeline import folder, jobs, reporting, requests
-from hangbisect.pipeline.requests import Dims
-from hangbisect.pipeline.run import Observer, Progress
 from hangbisect.report.junit import junit_xml
 from hangbisect.report.markdown import Form
 from hangbisect.results import CaseResult, Comparison, Finding, Result, Target, Trace, to_json
 from hangbisect.settings import Job, Settings, Stack
+from hangbisect.store import folder
+from hangbisect.workflows import jobs, reporting, requests
+from hangbisect.workflows.requests import Dims
+from hangbisect.workflows.run import Observer, Progress
 
 __all__ = [
     "Case",

@@ -1,5 +1,6 @@
 """A case, the changes that can be made to one, and the one definition of "smaller"."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,10 +9,14 @@ import msgspec
 from msgspec.structs import replace
 
 SEQUENCE = "sequence"
+# Params that say where a search may go, or what a case is called. Cases that differ only in these are one case.
+_NOT_IDENTITY = ("floors", "alternatives", "name")
+
+SwitchValue = bool | int | str
 
 
 class Case(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One thing to run. `params` are fixed facts of the op, such as a stride: the search never varies them."""
+    """One thing to run. Its kind declares its `params`: fixed facts, such as a stride, that no search varies."""
 
     op: str
     dims: dict[str, int]
@@ -19,12 +24,26 @@ class Case(msgspec.Struct, frozen=True, omit_defaults=True):
     env: dict[str, str]
     params: dict[str, Any] = {}
     steps: "tuple[Case, ...]" = ()  # quoted whole, or Python 3.10 leaves the name unresolved
+    switches: dict[str, SwitchValue] = {}  # torch's global settings, by their names in machine/switches.py
+    files: dict[str, str] = {}  # that lie beside its script: each name, and the digest under which it is stored
 
     @property
     def key(self) -> bytes:
         """Equal for equal cases, and hashable."""
-        fields = (self.op, self.dims, self.choices, self.env, self.params)
-        return msgspec.json.encode(fields, order="deterministic") + b"".join(step.key for step in self.steps)
+        params = {name: value for name, value in self.params.items() if name not in _NOT_IDENTITY}
+        fields = (self.op, self.dims, self.choices, self.env, params, self.switches, self.files)
+        own = msgspec.json.encode(fields, order="deterministic")
+        return hashlib.blake2b(own + b"".join(step.key for step in self.steps), digest_size=16).digest()
+
+    @property
+    def floors(self) -> dict[str, int]:
+        """The least size of each dim whose least size is not 1."""
+        return dict(self.params.get("floors", {}))
+
+    @property
+    def alternatives(self) -> dict[str, list[str]]:
+        """The values of each choice that the user declared."""
+        return dict(self.params.get("alternatives", {}))
 
     @property
     def parts(self) -> tuple["Case", ...]:
@@ -52,24 +71,28 @@ class Case(msgspec.Struct, frozen=True, omit_defaults=True):
         return replace(self, steps=tuple(steps))
 
 
-class Change(msgspec.Struct, frozen=True):
-    """Flags to set (None unsets one) and choices to switch. In a sequence a choice switches in every step."""
+class Change(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Flags and switches to set (None unsets one), and choices to make. A sequence makes them in every step."""
 
     env: dict[str, str | None]
     choices: dict[str, str]
+    switches: dict[str, SwitchValue | None] = {}
 
     def __str__(self) -> str:
-        flags = [f"{name} unset" if value is None else f"{name}={value}" for name, value in self.env.items()]
+        settings = {**self.env, **self.switches}
+        flags = [f"{name} unset" if value is None else f"{name}={value}" for name, value in settings.items()]
         return " and ".join([*flags, *(f"{name} {value}" for name, value in self.choices.items())])
 
 
 def merged(changes: Iterable[Change]) -> Change:
     env: dict[str, str | None] = {}
     choices: dict[str, str] = {}
+    switches: dict[str, SwitchValue | None] = {}
     for change in changes:
         env |= change.env
         choices |= change.choices
-    return Change(env, choices)
+        switches |= change.switches
+    return Change(env, choices, switches)
 
 
 def changed(case: Case, change: Change) -> Case:
@@ -77,17 +100,19 @@ def changed(case: Case, change: Change) -> Case:
         case,
         env={name: value for name, value in {**case.env, **change.env}.items() if value is not None},
         choices={name: change.choices.get(name, value) for name, value in case.choices.items()},
+        switches={name: value for name, value in {**case.switches, **change.switches}.items() if value is not None},
         # On Python 3.10 an empty generator makes a new empty tuple, which the JSON would not omit.
         steps=tuple(changed(step, Change({}, change.choices)) for step in case.steps) or (),
     )
 
 
 def sequence(steps: Iterable[Case], **params: Any) -> Case:
-    """Cases run in order in one process, which has one environment: that of the first."""
+    """Cases run in order in one process, which has the flags and switches of the first."""
     parts = [part for step in steps for part in step.parts]
-    return Case(SEQUENCE, {}, {}, parts[0].env, params, tuple(replace(part, env={}) for part in parts))
+    bare = tuple(replace(part, env={}, switches={}) for part in parts)
+    return Case(SEQUENCE, {}, {}, parts[0].env, params, bare, parts[0].switches)
 
 
 def order(case: Case) -> tuple[int, int, int]:
     """Smaller sorts first. A step is harder to read than a big dim, and a big dim than a flag."""
-    return len(case.steps), case.size, len(case.env)
+    return len(case.steps), case.size, len(case.env) + len(case.switches)

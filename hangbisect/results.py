@@ -47,7 +47,9 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     confirmed: bool = False
     complete: bool = False
     repro: str | None = None
+    workaround: str | None = None
     rule: str | None = None
+    condition: str | None = None  # the rule as a Python expression over `dims`
     matters: tuple[str, ...] = ()
     does_not_matter: tuple[str, ...] = ()
     nearest_working: Case | None = None

@@ -15,6 +15,7 @@ from pathlib import Path
 from hangbisect import make_case
 from hangbisect.case import sequence
 from hangbisect.ops import catalogue
+from hangbisect.scripts.kinds import script_of
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -161,6 +162,10 @@ def every_case():
     yield make_case("memcpy", "3x100", pitch=256, offset=200, warmup=1)
     yield make_case("attention", "1x2x9x8", kv=30, causal=True, backend="manual")
     yield sequence([make_case("linear", "8x4"), make_case("linear", "2x8"), make_case("softmax", 9)], feed=True)
+
+
+def render(case, scene):
+    return script_of(case, scene).text
 
 
 def run_scripts(scripts, prelude=""):

@@ -8,7 +8,7 @@ from harness import DATA, as_json, cures, hangbisect, probes
 
 from hangbisect import load_result, to_json
 from hangbisect.inputs.load import load
-from hangbisect.ops.catalogue import describe
+from hangbisect.scripts.kinds import describe
 
 
 def holds(new, old):

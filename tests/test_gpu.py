@@ -5,12 +5,11 @@ import json
 from pathlib import Path
 
 import pytest
-from harness import EXAMPLES, cures, every_case, hangbisect, patched_linear, probes, run_scripts, write
+from harness import EXAMPLES, cures, every_case, hangbisect, patched_linear, probes, render, run_scripts, write
 
 from hangbisect.inputs.shipped import shipped
-from hangbisect.ops.catalogue import describe
-from hangbisect.ops.script import render
 from hangbisect.ops.spec import Scene
+from hangbisect.scripts.kinds import describe
 
 pytestmark = pytest.mark.skipif(not glob.glob("/dev/nvidia[0-9]*"), reason="needs an NVIDIA GPU")
 

@@ -11,7 +11,7 @@ from hangbisect import UsageError
 from hangbisect.inputs import text
 from hangbisect.inputs.load import load
 from hangbisect.inputs.shipped import shipped
-from hangbisect.ops.catalogue import describe
+from hangbisect.scripts.kinds import describe
 
 ROCBLAS = (
     "./rocblas-bench -f gemm_ex --transposeA T --transposeB N -m 2048 -n 8 -k 512 --alpha 1 --a_type f16_r "

@@ -14,15 +14,19 @@ LAYERS = [
     "outcome",
     "machine",
     "ops",
+    "scripts",
     "settings",
     "results",
-    "isolate",
-    "journal",
+    "supervisor",
+    "tracer",
     "search",
     "inputs",
+    "workarounds",
     "trace",
     "report",
-    "pipeline",
+    "store",
+    "probing",
+    "workflows",
     "api",
     "cli",
     "__init__",
@@ -50,7 +54,7 @@ def test_imports_point_down():
     assert upward == []
 
 
-@pytest.mark.parametrize(("folder", "allowed"), [("isolate/far", set()), ("trace/inject", {"torch"})])
+@pytest.mark.parametrize(("folder", "allowed"), [("supervisor", set()), ("tracer", {"torch"})])
 def test_what_runs_in_the_python_under_test_needs_nothing_of_ours(folder, allowed):
     used = {name[0] for path in SOURCES if path.is_relative_to(folder) for name in imports(path)}
     assert used - sys.stdlib_module_names == allowed

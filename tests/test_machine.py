@@ -6,14 +6,13 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from harness import as_json, program, write
+from harness import as_json, program, render, write
 
 from hangbisect import Machine, make_case
-from hangbisect.isolate.far import system
-from hangbisect.isolate.far.kernel_log import KernelLog
 from hangbisect.machine import flags, gfx
-from hangbisect.ops.script import render
 from hangbisect.ops.spec import Scene
+from hangbisect.supervisor import system
+from hangbisect.supervisor.kernel_log import KernelLog
 
 
 def amd(*versions, **more):

@@ -15,14 +15,15 @@ from harness import (
     every_case,
     patched_linear,
     probes,
+    render,
     run_scripts,
     write,
 )
 
 from hangbisect import UsageError, make_case
 from hangbisect.ops import catalogue
-from hangbisect.ops.script import render
 from hangbisect.ops.spec import Scene
+from hangbisect.scripts.kinds import describe
 
 CPU = ("--device", "cpu")
 
@@ -30,7 +31,7 @@ CPU = ("--device", "cpu")
 def test_every_op_runs_and_its_check_raises_no_false_alarm():
     cases = [case for case in every_case() if not catalogue.needs_gpu(case)]
     raised = run_scripts([render(case, Scene(check=check)) for case in cases for check in (False, True)])
-    assert [(catalogue.describe(cases[n // 2]), error) for n, error in enumerate(raised) if error] == []
+    assert [(describe(cases[n // 2]), error) for n, error in enumerate(raised) if error] == []
 
 
 @pytest.mark.parametrize("spoil", ["+= 1", "= float('nan')"])

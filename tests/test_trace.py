@@ -6,8 +6,8 @@ from pathlib import Path
 from harness import NO_CPU_FLAGS, as_json, hangbisect, simulate_reboot, started, wait_until, write
 
 from hangbisect.inputs.load import load
-from hangbisect.ops.catalogue import describe
-from hangbisect.trace.inject import ring
+from hangbisect.scripts.kinds import describe
+from hangbisect.tracer import ring
 
 TRACE = (*NO_CPU_FLAGS, "--device", "cpu", "--out", "out", "--timeout", 2)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from harness import as_json, hangbisect, program, write
 
-from hangbisect.pipeline.seats import Seat
+from hangbisect.workflows.seats import Seat
 
 BY_RELEASE = """
     release = os.environ["RELEASE"]

@@ -9,11 +9,12 @@ from hangbisect.cli.options import Values
 from hangbisect.cli.parser import parser
 from hangbisect.cli.values import given_settings, job_of, stacks_of
 from hangbisect.errors import UsageError
-from hangbisect.ops.catalogue import describe
-from hangbisect.pipeline import folder, jobs, reporting, requests
 from hangbisect.report import terminal, words
 from hangbisect.results import SCHEMA, to_json
+from hangbisect.scripts.kinds import describe
 from hangbisect.settings import Job
+from hangbisect.store import folder
+from hangbisect.workflows import jobs, reporting, requests
 
 
 def perform(command: str, values: Values) -> int:

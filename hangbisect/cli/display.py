@@ -8,12 +8,13 @@ from pathlib import Path
 
 from hangbisect.cli.options import FORMS, Values
 from hangbisect.errors import UsageError
-from hangbisect.pipeline import folder, reporting
-from hangbisect.pipeline.run import Observer, Progress
 from hangbisect.report import terminal, words
 from hangbisect.report.junit import junit_xml
 from hangbisect.report.plot import require_matplotlib
 from hangbisect.results import Comparison, Result, to_json
+from hangbisect.store import folder
+from hangbisect.workflows import reporting
+from hangbisect.workflows.run import Observer, Progress
 
 _ERASE_LINE = "\r\x1b[K"
 

@@ -7,9 +7,9 @@ from hangbisect.cli.options import OWN, Values
 from hangbisect.errors import UsageError
 from hangbisect.ops import catalogue
 from hangbisect.ops.shapes import parse_size
-from hangbisect.pipeline import requests
-from hangbisect.pipeline.run import Observer
 from hangbisect.settings import Job, Settings, Stack
+from hangbisect.workflows import requests
+from hangbisect.workflows.run import Observer
 
 
 def job_of(command: str, values: Values, observer: Observer) -> Job:

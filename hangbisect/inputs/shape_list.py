@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hangbisect.errors import UsageError
-from hangbisect.ops.catalogue import build, label
+from hangbisect.ops.catalogue import build
+from hangbisect.scripts.kinds import label
 from hangbisect.settings import Entry
 
 MOST_CASES = 20_000

@@ -1,1 +1,1 @@
-"""The ops: one small file each. `catalogue` registers them, and `script` turns a case into its repro."""
+"""The ops: one small file each, registered in `catalogue`."""

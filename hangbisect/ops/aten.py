@@ -137,6 +137,7 @@ ATEN = Op(
     example="",
     usage="",
     shapes=(),
+    recorded=("target", "args", "kwargs", "error"),
     body=_body,
     memory=lambda case: _Call(case, Scene()).memory,
     objection=_objection,

@@ -1,10 +1,10 @@
-"""The ops by name, and what can be said of any case."""
+"""The ops by name, and what can be said of the ops in a case."""
 
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hangbisect.case import SEQUENCE, Case
+from hangbisect.case import Case
 from hangbisect.errors import UsageError
 from hangbisect.ops import alloc, aten, attention, conv, ffn, linear, matmul, memcpy, softmax, spec
 from hangbisect.ops.shapes import find_dtype, parse_shape, parse_size
@@ -49,7 +49,7 @@ def build(name: str, shape: str | int | Sequence[int], options: Mapping[str, Any
     defaults = {param.name: param.default for param in (*op.params, WARMUP)}
     case = Case(name, dims, choices, {}, {key: value for key, value in params.items() if value != defaults[key]})
     if objection := op.objection(case):
-        raise UsageError(f"{label(case)}: {objection}")
+        raise UsageError(f"{name} {spelled(case)[0]}: {objection}")
     return case
 
 
@@ -107,29 +107,6 @@ def spelled(case: Case) -> tuple[str, dict[str, Any]]:
 def _in_units(size: int) -> str:
     units = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
     return next((f"{size // unit}{name}" for name, unit in units if size % unit == 0), str(size))
-
-
-def label(case: Case) -> str:
-    """The short name of a case, such as `linear 3840x2560`."""
-    if case.op == SEQUENCE:
-        return " then ".join(map(label, case.steps)) if len(case.steps) <= 3 else f"{len(case.steps)} steps"
-    if case.op in OPS and OPS[case.op].shapes:
-        return f"{case.op} {spelled(case)[0]}"
-    name = f"aten.{case.params['target']}" if case.op == aten.ATEN.name else case.params.get("name", case.op)
-    return " ".join([name, *(f"{dim}={size}" for dim, size in case.dims.items())])
-
-
-def describe(case: Case) -> str:
-    """The label, with everything else that sets the case apart."""
-    if case.op == SEQUENCE:
-        words = ["; then ".join(map(describe, case.steps)) if len(case.steps) <= 6 else label(case)]
-    elif case.op in OPS:
-        options = spelled(case)[1] if OPS[case.op].shapes else {}
-        others = (f"{name}={value}" for name, value in options.items() if name != "dtype")
-        words = [label(case), case.choices["dtype"], *others]
-    else:
-        words = [label(case), *(f"{name}={value}" for name, value in case.choices.items())]
-    return " ".join([*words, *(f"{name}={value}" for name, value in case.env.items())])
 
 
 def memory(case: Case) -> tuple[int, int]:

@@ -20,6 +20,8 @@ class Scene:
     unset: tuple[str, ...] = ()  # flags that a case runs without, unless it sets them
     check: bool = False
     function: str | None = None  # a pickled callable
+    backend: str = "cpu"
+    process_settings: bool = True  # off only in a run that goes on with the scripts of format 1
 
     @property
     def sync(self) -> list[str]:
@@ -92,6 +94,7 @@ class Op:
     dims: tuple[Dim, ...] = ()
     choices: tuple[Choice, ...] = ()
     params: tuple[Param, ...] = ()
+    recorded: tuple[str, ...] = ()  # params that come from a trace, and are no options
     in_bytes: bool = False
     on_host: Callable[[Case], int] = lambda case: 0  # the part of them that stays off the device
     flops: Callable[[Case], int] = lambda case: 0

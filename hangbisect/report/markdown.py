@@ -7,10 +7,10 @@ from typing import Literal
 
 from tabulate import tabulate
 
-from hangbisect.isolate.far.system import without_identity
-from hangbisect.ops.catalogue import describe
 from hangbisect.report import words
 from hangbisect.results import Comparison, Finding, Result
+from hangbisect.scripts.kinds import describe
+from hangbisect.supervisor.system import without_identity
 from hangbisect.version import VERSION
 
 Form = Literal["rocm", "pytorch"]

@@ -7,9 +7,9 @@ from typing import Any
 
 from hangbisect.case import Case
 from hangbisect.errors import UsageError
-from hangbisect.ops.catalogue import describe
 from hangbisect.outcome import Outcome
 from hangbisect.results import Finding
+from hangbisect.scripts.kinds import describe
 
 # Shape as well as colour tells them apart.
 _STYLES: dict[str, dict[str, Any]] = {

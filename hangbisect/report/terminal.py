@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
-from hangbisect.ops.catalogue import describe
 from hangbisect.report import words
 from hangbisect.results import Comparison, Finding, Result
+from hangbisect.scripts.kinds import describe
 
 
 def render(result: Result | Comparison) -> str:

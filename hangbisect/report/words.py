@@ -4,9 +4,9 @@ import re
 
 from hangbisect.case import Case
 from hangbisect.machine.facts import Machine
-from hangbisect.ops.catalogue import describe
 from hangbisect.outcome import KernelLog
 from hangbisect.results import CaseResult, Comparison, Finding, Result, Trace, TracedOp
+from hangbisect.scripts.kinds import describe
 
 Table = tuple[list[str], list[list[str]]]
 

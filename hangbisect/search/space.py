@@ -13,12 +13,17 @@ class Rigor:
 
     cold: bool = False  # no fork of the warm host
     patient: bool = False  # no short deadline
+    fresh: bool = False  # no process that cases share
 
     def allows(self, outcome: Outcome) -> bool:
-        return not (self.cold and outcome.forked) and not (self.patient and outcome.cut_short)
+        return not (
+            (self.cold and outcome.forked)
+            or (self.patient and outcome.cut_short)
+            or ((self.fresh or self.cold) and outcome.shared)
+        )
 
 
-STRICT = Rigor(cold=True, patient=True)
+STRICT = Rigor(cold=True, patient=True, fresh=True)
 
 Probe = Callable[[Case, Rigor], Outcome]
 
@@ -42,3 +47,4 @@ class Effort:
     time_limit: float = float("inf")  # where a slow case stops passing
     tries: int = 1
     confirm: bool = True
+    passes_share_a_process: bool = False  # so a pass costs next to nothing, unless it is asked to be fresh

@@ -13,9 +13,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from hangbisect.isolate.far import processes
-from hangbisect.journal import cannot_write, sync_folder
-from hangbisect.trace.inject import ring
+from hangbisect.store.journal import cannot_write, sync_folder
+from hangbisect.supervisor import processes
+from hangbisect.tracer import ring
 
 _STARTUP = Path(ring.__file__).parent / "startup"
 _MOST_IDLE_RINGS = 8

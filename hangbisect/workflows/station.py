@@ -8,19 +8,19 @@ from msgspec.structs import replace
 
 from hangbisect.case import Case
 from hangbisect.errors import Stop, Untestable, UsageError, Wedged
-from hangbisect.isolate.link import Link, LinkLost
-from hangbisect.isolate.verdict import Observation
-from hangbisect.journal import Facts, Wedge
 from hangbisect.machine import flags
 from hangbisect.machine.facts import Machine
-from hangbisect.ops.foreign import is_foreign
 from hangbisect.ops.spec import Scene
 from hangbisect.outcome import STARTUP_PHASES, Outcome
-from hangbisect.pipeline.connection import Connection
-from hangbisect.pipeline.launch import control_case, environment, launch
-from hangbisect.pipeline.recovery import Recovery
-from hangbisect.pipeline.run import Run
+from hangbisect.probing.link import Link, LinkLost
+from hangbisect.probing.verdict import Observation
+from hangbisect.scripts.kinds import kind_of
 from hangbisect.settings import Stack
+from hangbisect.store.journal import Facts, Wedge
+from hangbisect.workflows.connection import Connection
+from hangbisect.workflows.launch import control_case, environment, launch
+from hangbisect.workflows.recovery import Recovery
+from hangbisect.workflows.run import Run
 
 
 class Unreachable(Untestable):
@@ -33,7 +33,7 @@ class Station:
         self.run, self.index = run, index
         self.connection = Connection(run, index, stack, keep_fds)
         self.first = first
-        self._foreign = is_foreign(first)
+        self._foreign = kind_of(first).judged_by_exit_code
         self._recovery = Recovery(run)
         self._blocked: Stop | None = None  # held back until a probe is needed, so that results come first
         self._host: Link | None = None  # the link on which the warm host has been started

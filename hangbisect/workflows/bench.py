@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from hangbisect.case import Case
 from hangbisect.errors import Wedged
 from hangbisect.outcome import Outcome
-from hangbisect.pipeline.spaces import obstacle
-from hangbisect.pipeline.station import Station
 from hangbisect.search.space import Rigor
+from hangbisect.workflows.spaces import obstacle
+from hangbisect.workflows.station import Station
 
 _PASSES_TO_KNOW_NORMAL = 3
 _PASSES_TO_KNOW_COST = 15

@@ -4,8 +4,8 @@ from hangbisect.case import Case, Change
 from hangbisect.machine import flags
 from hangbisect.machine.facts import Machine
 from hangbisect.ops import catalogue, spec
-from hangbisect.ops.foreign import is_foreign
 from hangbisect.outcome import Outcome
+from hangbisect.scripts.kinds import kind_of
 from hangbisect.search.space import Space
 from hangbisect.settings import Settings
 
@@ -34,7 +34,7 @@ def space_of(start: Case, machine: Machine, settings: Settings, *, choices_matte
     catalogued = [c for c in flags.remedies(machine) if not set(c.env) & set(settings.keep) and c not in named]
     switches, simplifications = _choice_changes(start) if choices_matter else ([], [])
     # None of our own ops has one stream wait for another.
-    users_code = settings.setup is not None or is_foreign(start)
+    users_code = settings.setup is not None or kind_of(start).judged_by_exit_code
     return Space(
         floors=start.params.get("floors", {}),
         valid=lambda case: not catalogue.objection(case) and not obstacle(case, machine),

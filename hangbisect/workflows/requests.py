@@ -13,10 +13,10 @@ from hangbisect.case import Case
 from hangbisect.errors import UsageError
 from hangbisect.inputs.load import load
 from hangbisect.inputs.shipped import shipped
-from hangbisect.ops import foreign
-from hangbisect.ops.catalogue import label
-from hangbisect.pipeline.run import Observer
+from hangbisect.scripts import user_code
+from hangbisect.scripts.kinds import label
 from hangbisect.settings import DEFAULT_TIMEOUT, Entry, Job, Settings, Stack
+from hangbisect.workflows.run import Observer
 
 Dims = Mapping[str, int | tuple[int, int]]
 
@@ -38,12 +38,12 @@ def command_job(
         raise UsageError(f"{program}: no such {'file' if is_file else 'program'}")
     if settings.setup and not is_file:
         raise UsageError("--setup is Python, so it needs a command that is a .py file")
-    used = {name for word in command for name in foreign.PLACEHOLDER.findall(word)}
+    used = {name for word in command for name in user_code.PLACEHOLDER.findall(word)}
     if unused := [name for name in (*dims, *choices) if name not in used]:
         raise UsageError(f"the command has no {{{unused[0]}}} in it, so {unused[0]} would change nothing")
     name = os.path.basename(program)
     return case_job(
-        foreign.foreign_case(foreign.RUN, dims, choices, command=[program, *arguments], name=name), settings
+        user_code.user_case(user_code.RUN, dims, choices, command=[program, *arguments], name=name), settings
     )
 
 
@@ -62,9 +62,9 @@ def function_job(
         raise UsageError(f"the function cannot be sent to another process: {error}") from None
     path = [os.path.abspath(entry) for entry in sys.path if not entry.startswith((sys.prefix, sys.base_prefix))]
     payload = base64.b64encode(ForkingPickler.dumps((path, pickled))).decode()
-    name = getattr(function, "__name__", foreign.FUNCTION)
-    case = foreign.foreign_case(
-        foreign.FUNCTION, dims, {key: list(texts) for key, texts in values.items()}, name=name
+    name = getattr(function, "__name__", user_code.FUNCTION)
+    case = user_code.user_case(
+        user_code.FUNCTION, dims, {key: list(texts) for key, texts in values.items()}, name=name
     )
     return replace(case_job(case, settings), function=payload)
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import tenacity
 
 from hangbisect.errors import Wedged
-from hangbisect.isolate.far.processes import run_bounded
-from hangbisect.pipeline.run import Run
+from hangbisect.supervisor.processes import run_bounded
+from hangbisect.workflows.run import Run
 
 _RECOVER_SECONDS = 300
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 from hangbisect.errors import Status, Stop, Untestable
 from hangbisect.outcome import FAILURES
-from hangbisect.pipeline.reporting import write_result
-from hangbisect.pipeline.run import Run
-from hangbisect.pipeline.scanning import scan
-from hangbisect.pipeline.station import Unreachable
-from hangbisect.pipeline.survey import Survey
 from hangbisect.results import Comparison, Result, Target
+from hangbisect.workflows.reporting import write_result
+from hangbisect.workflows.run import Run
+from hangbisect.workflows.scanning import scan
+from hangbisect.workflows.station import Unreachable
+from hangbisect.workflows.survey import Survey
 
 # Up to so many stacks, a whole table is worth more than the hang that bisection might spare.
 FEW_STACKS = 4

@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 
 from hangbisect.case import Case
 from hangbisect.errors import UsageError
-from hangbisect.ops.script import preamble, setup_lines
 from hangbisect.ops.shapes import LARGEST_SIZE
 from hangbisect.ops.source import phase
 from hangbisect.ops.spec import Scene
+from hangbisect.scripts.opening import Script, preamble, setup_lines
 
 RUN = "run"
 FUNCTION = "function"
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+_STACKS_IN_ANY_PYTHON = 'import os\nos.environ["PYTHONFAULTHANDLER"] = "1"  # for any Python below\n'
 
 _COMMAND = """\
 import os, signal, sys
@@ -83,7 +85,7 @@ print("[phase] exit", flush=True)
 """
 
 
-def foreign_case(
+def user_case(
     op: str,
     dims: Mapping[str, int | tuple[int, int]],
     choices: Mapping[str, Sequence[str]],
@@ -116,22 +118,24 @@ def command_line(case: Case) -> list[str]:
     ]
 
 
-def is_foreign(case: Case) -> bool:
-    return case.op in (RUN, FUNCTION)
-
-
 def is_python(case: Case) -> bool:
     return case.op == FUNCTION or (case.op == RUN and case.params["command"][0].endswith(".py"))
 
 
-def render_foreign(case: Case, scene: Scene) -> str:
-    if case.op == FUNCTION:
-        rows = textwrap.wrap(scene.function or "", 100)
-        payload = "\n".join(f'    "{row}"' for row in rows)
-        main = _FUNCTION.format(payload=payload, dims=ascii(case.dims), choices=ascii(case.choices))
-        title = "A function, pickled by multiprocess. Written by hangbisect."
+def render_command(case: Case, scene: Scene) -> Script:
+    work = (_FILE if is_python(case) else _COMMAND).format(argv=ascii(command_line(case)))
+    return Script(_opening("A command. Written by hangbisect.", case, scene), work)
+
+
+def render_function(case: Case, scene: Scene) -> Script:
+    payload = "\n".join(f'    "{row}"' for row in textwrap.wrap(scene.function or "", 100))
+    work = _FUNCTION.format(payload=payload, dims=ascii(case.dims), choices=ascii(case.choices))
+    return Script(_opening("A function, pickled by multiprocess. Written by hangbisect.", case, scene), work)
+
+
+def _opening(title: str, case: Case, scene: Scene) -> str:
+    if is_python(case):
+        start = [_TIMED_IMPORT, phase("setup")]
     else:
-        main = (_FILE if is_python(case) else _COMMAND).format(argv=ascii(command_line(case)))
-        title = "A command. Written by hangbisect."
-    start = [_TIMED_IMPORT, phase("setup")] if is_python(case) else []
-    return "\n".join([*preamble(title, case, scene), *start, *setup_lines(scene), main])
+        start = [_STACKS_IN_ANY_PYTHON] if scene.process_settings else []
+    return "\n".join([*preamble(title, case, scene), *start, *setup_lines(scene)])

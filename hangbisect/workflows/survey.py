@@ -12,16 +12,17 @@ from msgspec.structs import replace
 from hangbisect.case import Case
 from hangbisect.errors import Status, Wedged
 from hangbisect.machine.facts import Machine
-from hangbisect.ops.catalogue import describe, rates
+from hangbisect.ops.catalogue import rates
 from hangbisect.outcome import STARTUP_PHASES
-from hangbisect.pipeline import folder
-from hangbisect.pipeline.inquiry import Inquiry
-from hangbisect.pipeline.launch import control_case
-from hangbisect.pipeline.reporting import write_result
-from hangbisect.pipeline.run import Run
-from hangbisect.pipeline.station import Station
 from hangbisect.results import CaseResult, Counts, Finding, Result, Trace
+from hangbisect.scripts.kinds import describe
 from hangbisect.settings import Entry
+from hangbisect.store import folder
+from hangbisect.workflows.inquiry import Inquiry
+from hangbisect.workflows.launch import control_case
+from hangbisect.workflows.reporting import write_result
+from hangbisect.workflows.run import Run
+from hangbisect.workflows.station import Station
 
 # The journal's numbers for what is not one of the job's own cases.
 TOGETHER = -1

@@ -7,14 +7,14 @@ from msgspec.structs import replace
 from hangbisect.case import Case
 from hangbisect.ops.catalogue import OPS
 from hangbisect.outcome import Outcome, same_failure
-from hangbisect.pipeline.bench import Bench
-from hangbisect.pipeline.findings import finding_of
-from hangbisect.pipeline.launch import script_of
-from hangbisect.pipeline.spaces import space_of
-from hangbisect.pipeline.station import Station
 from hangbisect.results import Finding
+from hangbisect.scripts.kinds import script_of
 from hangbisect.search.investigation import Investigation
 from hangbisect.search.space import Effort, Rigor
+from hangbisect.workflows.bench import Bench
+from hangbisect.workflows.findings import finding_of
+from hangbisect.workflows.spaces import space_of
+from hangbisect.workflows.station import Station
 
 
 class Inquiry:
@@ -63,7 +63,7 @@ class Inquiry:
         return replace(finding, script=self.script(finding.smallest), probe_ids=tuple(self.bench.served))
 
     def script(self, case: Case) -> str:
-        return script_of(case, self.station.scene)
+        return script_of(case, self.station.scene).text
 
     def predicts(self, case: Case) -> bool:
         """Whether `case` is so like the hangs seen here that running it would only cost another."""

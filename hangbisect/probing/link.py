@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from hangbisect.errors import Interrupted
-from hangbisect.isolate.far import processes
-from hangbisect.isolate.far.channel import MARK
+from hangbisect.supervisor import processes
+from hangbisect.supervisor.channel import MARK
 
 # ssh passes its command through a shell, while docker and srun do not. Python reads this as `0` and
 # `exec(input())` either way: a shell only removes the two quotes, which are comments to Python.

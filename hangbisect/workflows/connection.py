@@ -10,15 +10,15 @@ import msgspec
 
 from hangbisect.case import Case
 from hangbisect.errors import Interrupted, UsageError
-from hangbisect.isolate.link import Link, LinkLost, Message
-from hangbisect.isolate.verdict import Observation
-from hangbisect.journal import End, Void
 from hangbisect.machine import flags
 from hangbisect.machine.facts import Machine
 from hangbisect.outcome import KernelLog, Outcome, Process
-from hangbisect.pipeline.run import Run
-from hangbisect.pipeline.seats import PLACEMENT, Seat
+from hangbisect.probing.link import Link, LinkLost, Message
+from hangbisect.probing.verdict import Observation
 from hangbisect.settings import Stack
+from hangbisect.store.journal import End, Void
+from hangbisect.workflows.run import Run
+from hangbisect.workflows.seats import PLACEMENT, Seat
 
 _NOT_FOUND = (2, 126, 127)  # srun, docker and a shell, for a program that is not there
 

@@ -1,9 +1,9 @@
 """The control: a fixed, tiny copy and add. It also prints the facts that only torch knows."""
 
 from hangbisect.case import Case
-from hangbisect.ops.script import preamble, setup_lines
 from hangbisect.ops.source import phase
 from hangbisect.ops.spec import Scene
+from hangbisect.scripts.opening import Script, preamble, setup_lines
 
 CONTROL = "control"
 
@@ -45,7 +45,7 @@ control()
 """
 
 
-def render_control(case: Case, scene: Scene) -> str:
+def render(case: Case, scene: Scene) -> Script:
     """With no device in the scene it takes the GPU, if torch has one."""
     lines = [
         *preamble("The control: a tiny copy and add. Written by hangbisect; it needs only torch.", case, scene),
@@ -53,6 +53,5 @@ def render_control(case: Case, scene: Scene) -> str:
         "import torch",
         *setup_lines(scene),
         "",
-        _CONTROL.format(device=scene.device),
     ]
-    return "\n".join(lines)
+    return Script("\n".join(lines), _CONTROL.format(device=scene.device))

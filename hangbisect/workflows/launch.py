@@ -5,19 +5,17 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from hangbisect.case import Case
-from hangbisect.isolate.link import Message
-from hangbisect.isolate.verdict import Expectation, Observation, judge
 from hangbisect.machine import flags
-from hangbisect.ops import foreign
 from hangbisect.ops.aten import ATEN
-from hangbisect.ops.catalogue import describe
-from hangbisect.ops.control import CONTROL, render_control
-from hangbisect.ops.foreign import is_foreign
-from hangbisect.ops.script import render
 from hangbisect.ops.spec import Scene
 from hangbisect.outcome import STARTUP_PHASES
-from hangbisect.pipeline.connection import Connection
-from hangbisect.pipeline.run import Progress
+from hangbisect.probing.link import Message
+from hangbisect.probing.verdict import Expectation, Observation, judge
+from hangbisect.scripts import user_code
+from hangbisect.scripts.control import CONTROL
+from hangbisect.scripts.kinds import describe, kind_of, script_of
+from hangbisect.workflows.connection import Connection
+from hangbisect.workflows.run import Progress
 
 _CLOCKS = {**dict.fromkeys(STARTUP_PHASES, "start-up"), "check": "check", "exit": "exit"}
 # A healthy torch takes about a second to exit, and a reference on a slow CPU can take a minute.
@@ -25,16 +23,10 @@ _LEAST_EXIT_SECONDS = 5.0
 _LEAST_CHECK_SECONDS = 300.0
 
 
-def script_of(case: Case, scene: Scene) -> str:
-    if is_foreign(case):
-        return foreign.render_foreign(case, scene)
-    return render_control(case, scene) if case.op == CONTROL else render(case, scene)
-
-
 def control_case(command: str | None, env: Mapping[str, str]) -> Case:
     if command is None:
         return Case(CONTROL, {}, {}, dict(env))
-    return replace(foreign.foreign_case(foreign.RUN, {}, {}, command=["sh", "-c", command]), env=dict(env))
+    return replace(user_code.user_case(user_code.RUN, {}, {}, command=["sh", "-c", command]), env=dict(env))
 
 
 def environment(connection: Connection, env: Mapping[str, str]) -> dict[str, str | None]:
@@ -52,7 +44,7 @@ def launch(
         timeout,
         deadline,
         settings.slow_after if entry is not None else None,
-        foreign=is_foreign(case),
+        foreign=kind_of(case).judged_by_exit_code,
         invented_inputs=bool(traced),
         traced_error=next((part.params["error"] for part in traced if "error" in part.params), None),
     )
@@ -66,7 +58,7 @@ def launch(
     request = {
         "verb": "script",
         "waiting": waiting,
-        "script": script_of(case, scene),
+        "script": script_of(case, scene).text,
         "env": environment(connection, case.env),
         "fork": fork,
         "steps": len(case.steps),

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from hangbisect.case import sequence
 from hangbisect.errors import Untestable
-from hangbisect.ops.foreign import is_foreign
-from hangbisect.pipeline.station import Station
-from hangbisect.pipeline.survey import TOGETHER, Survey
+from hangbisect.scripts.kinds import kind_of
 from hangbisect.settings import Stack
+from hangbisect.workflows.station import Station
+from hangbisect.workflows.survey import TOGETHER, Survey
 
 
 def scan(survey: Survey, stacks: Sequence[tuple[int, Stack]]) -> None:
@@ -56,7 +56,7 @@ def scan(survey: Survey, stacks: Sequence[tuple[int, Stack]]) -> None:
 
 def _introduce(station: Station) -> None:
     run, machine = station.run, station.machine
-    if machine.device == "cpu" and run.settings.device is None and not is_foreign(station.first):
+    if machine.device == "cpu" and run.settings.device is None and kind_of(station.first).uses_device:
         run.observer.note("No GPU was found, so this tests the CPU.")
     for warning in machine.warnings():
         run.observer.note(f"Warning: {warning}.")

@@ -1,20 +1,18 @@
-"""A case as a script. This text is what every probe runs, and it is the repro."""
+"""An op's case, or a sequence of them, as a script."""
 
-import ast
-import re
 from collections.abc import Sequence
 
 from hangbisect.case import Case
-from hangbisect.ops.catalogue import OPS, label
-from hangbisect.ops.check import check_lines
+from hangbisect.machine import switches
+from hangbisect.ops.catalogue import OPS
+from hangbisect.ops.naming import steps_label
 from hangbisect.ops.source import indented, phase
 from hangbisect.ops.spec import Body, Scene
+from hangbisect.scripts.check import check_lines
+from hangbisect.scripts.opening import Script, preamble, setup_lines
 
-# The loader and the interpreter read these before a script can set them.
-_READ_AT_EXEC = re.compile(r"LD_|PYTHON|MALLOC_|GLIBC_")
 
-
-def render(case: Case, scene: Scene) -> str:
+def render(case: Case, scene: Scene) -> Script:
     functions: list[str] = []
     if case.steps:
         work = []
@@ -29,12 +27,23 @@ def render(case: Case, scene: Scene) -> str:
         work = _work(case, scene)
     device = [f'device = torch.device("{scene.device}")']
     start = ["torch.cuda.set_device(device)", *scene.sync] if scene.sync else []
-    main = [phase("init"), *device, *start, "torch.manual_seed(0)", "", *work, phase("exit")]
-    lines = [
-        *preamble(f"{label(case)}. Written by hangbisect; it needs only torch.", case, scene),
+    main = [
+        phase("init"),
+        *switches.statements(case.switches),
+        *device,
+        *start,
+        "torch.manual_seed(0)",
+        "",
+        *work,
+        phase("exit"),
+    ]
+    opening = [
+        *preamble(f"{steps_label(case)}. Written by hangbisect; it needs only torch.", case, scene),
         phase("import"),
         "import torch",
         *setup_lines(scene),
+    ]
+    lines = [
         "from time import perf_counter",
         "",
         "",
@@ -46,35 +55,7 @@ def render(case: Case, scene: Scene) -> str:
         "",
         "repro()",
     ]
-    return "\n".join(lines) + "\n"
-
-
-def preamble(title: str, case: Case, scene: Scene) -> list[str]:
-    """The lines that come before torch is imported: the title and the flags."""
-    future = sorted(_split_setup(scene.setup or "")[0])
-    flags = [f"os.environ[{name!r}] = {value!a}" for name, value in case.env.items()]
-    flags += [f"os.environ.pop({name!r}, None)" for name in scene.unset if name not in case.env]
-    if any(map(_READ_AT_EXEC.match, (*case.env, *scene.unset))):
-        again = "    os.execv(sys.executable, [sys.executable, *sys.argv])  # some flags are read at start-up"
-        flags = ["import sys", "before = dict(os.environ)", *flags, "if os.environ != before:", again]
-    return [f"# {title!a}".replace("'", ""), *future, *(["import os", "", *flags] if flags else []), ""]
-
-
-def setup_lines(scene: Scene) -> list[str]:
-    if scene.setup is None:
-        return []
-    return ["", phase("setup"), _split_setup(scene.setup)[1].strip("\n"), "# End of the setup file.", ""]
-
-
-def _split_setup(setup: str) -> tuple[list[str], str]:
-    """Its `__future__` imports, which are legal only at the top of a script, and the rest."""
-    if "__future__" not in setup:
-        return [], setup
-    lines = setup.split("\n")
-    futures = [n for n in ast.parse(setup).body if isinstance(n, ast.ImportFrom) and n.module == "__future__"]
-    for node in reversed(futures):
-        del lines[node.lineno - 1 : node.end_lineno]
-    return list(map(ast.unparse, futures)), "\n".join(lines)
+    return Script("\n".join(opening), "\n".join(lines) + "\n")
 
 
 def _is_fed(chain: Case, number: int) -> bool:

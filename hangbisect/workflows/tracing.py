@@ -9,22 +9,22 @@ from hangbisect.case import Case, sequence
 from hangbisect.errors import Untestable
 from hangbisect.inputs import toml_list
 from hangbisect.inputs.shape_list import MOST_CASES
-from hangbisect.isolate.far.system import without_identity
-from hangbisect.isolate.verdict import stack_in
 from hangbisect.ops.aten import ATEN
-from hangbisect.ops.catalogue import label
 from hangbisect.outcome import Outcome
-from hangbisect.pipeline import folder
-from hangbisect.pipeline.recording import STACK, program_station, record
-from hangbisect.pipeline.run import Run
-from hangbisect.pipeline.spaces import obstacle
-from hangbisect.pipeline.station import Station
-from hangbisect.pipeline.survey import Survey
+from hangbisect.probing.verdict import stack_in
 from hangbisect.results import Finding, Trace, TracedOp
+from hangbisect.scripts.kinds import label
 from hangbisect.settings import Entry, Stack
+from hangbisect.store import folder
+from hangbisect.supervisor.system import without_identity
 from hangbisect.trace.generic import as_aten, device_of, spelled_call
 from hangbisect.trace.known_ops import as_known
 from hangbisect.trace.record import Call, Recording
+from hangbisect.workflows.recording import STACK, program_station, record
+from hangbisect.workflows.run import Run
+from hangbisect.workflows.spaces import obstacle
+from hangbisect.workflows.station import Station
+from hangbisect.workflows.survey import Survey
 
 _LAST_OPS = 12
 _MOST_EARLIER_CASES = 300

@@ -15,18 +15,18 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from hangbisect.errors import Status, Stop, UsageError
-from hangbisect.journal import FORMAT, Header, Journal, Void
 from hangbisect.machine import flags
-from hangbisect.pipeline import folder
-from hangbisect.pipeline.run import Observer, Run
-from hangbisect.pipeline.scanning import scan
-from hangbisect.pipeline.survey import Survey
-from hangbisect.pipeline.tracing import trace
-from hangbisect.pipeline.versions import Versions
 from hangbisect.report.terminal import resume_command
 from hangbisect.results import Comparison, Result
 from hangbisect.settings import Job, Settings, Stack
+from hangbisect.store import folder
+from hangbisect.store.journal import FORMAT, Header, Journal, Void
 from hangbisect.version import VERSION
+from hangbisect.workflows.run import Observer, Run
+from hangbisect.workflows.scanning import scan
+from hangbisect.workflows.survey import Survey
+from hangbisect.workflows.tracing import trace
+from hangbisect.workflows.versions import Versions
 
 _LARGEST_SETUP = 2**20
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from hangbisect.journal import read_history
-from hangbisect.pipeline import folder
 from hangbisect.report.markdown import Form, bug_report
 from hangbisect.report.plot import plot_png, require_matplotlib
 from hangbisect.results import Comparison, Result, to_json
+from hangbisect.store import folder
+from hangbisect.store.journal import read_history
 
 PLOT = "plot.png"
 

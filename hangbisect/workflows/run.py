@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hangbisect.errors import BudgetSpent, Interrupted, Stop, UsageError
-from hangbisect.journal import Journal
-from hangbisect.pipeline.seats import Seats
 from hangbisect.settings import Job, Settings
+from hangbisect.store.journal import Journal
+from hangbisect.workflows.seats import Seats
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from hangbisect.errors import Interrupted, Wedged
-from hangbisect.isolate.link import LinkLost, Message
-from hangbisect.isolate.verdict import Expectation, Observation, judge
-from hangbisect.ops import foreign
 from hangbisect.outcome import Outcome
-from hangbisect.pipeline.launch import environment
-from hangbisect.pipeline.run import Run
-from hangbisect.pipeline.station import Station
+from hangbisect.probing.link import LinkLost, Message
+from hangbisect.probing.verdict import Expectation, Observation, judge
+from hangbisect.scripts import user_code
 from hangbisect.settings import Stack
 from hangbisect.trace.record import Recording
+from hangbisect.workflows.launch import environment
+from hangbisect.workflows.run import Run
+from hangbisect.workflows.station import Station
 
 # In the journal: the stack that runs the program, and the entry that the program is.
 STACK = 0
@@ -29,7 +29,7 @@ def program_station(run: Run) -> Iterator[tuple[Station, list[int]]]:
     """A station whose supervisor holds copies of our stdin, stdout and stderr."""
     stdio = [os.dup(fd) for fd in (0, run.observer.program_stdout, 2)]
     try:
-        program = foreign.foreign_case(foreign.RUN, {}, {}, command=list(run.job.program))
+        program = user_code.user_case(user_code.RUN, {}, {}, command=list(run.job.program))
         station = Station(run, STACK, Stack(), program, stdio)
         with station.at_work():
             yield station, stdio

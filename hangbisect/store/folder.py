@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from hangbisect.errors import UsageError
-from hangbisect.journal import JOURNAL, cannot_write, sync_folder
 from hangbisect.results import SCHEMA, Comparison, Result
+from hangbisect.store.journal import JOURNAL, cannot_write, sync_folder
 
 RESULT = "result.json"
 REPORT = "report.md"

@@ -1,1 +1,0 @@
-"""Running a script in a process of its own, here or behind a launcher, and saying how it ended."""

@@ -1,0 +1,41 @@
+"""What a person calls an op's case, or a sequence of them."""
+
+from hangbisect.case import Case
+from hangbisect.ops.catalogue import OPS, spelled
+
+_MOST_STEPS_IN_A_LABEL = 3
+_MOST_STEPS_DESCRIBED = 6
+
+
+def op_name(case: Case) -> str:
+    """Such as `linear`, or `aten.cumsum.default`."""
+    return f"{case.op}.{case.params['target']}" if "target" in case.params else case.op
+
+
+def with_dims(name: str, case: Case) -> str:
+    return " ".join([name, *(f"{dim}={size}" for dim, size in case.dims.items())])
+
+
+def op_label(case: Case) -> str:
+    if OPS[case.op].shapes:
+        return f"{case.op} {spelled(case)[0]}"
+    return with_dims(op_name(case), case)
+
+
+def op_description(case: Case) -> str:
+    options = spelled(case)[1] if OPS[case.op].shapes else {}
+    others = (f"{name}={value}" for name, value in options.items() if name != "dtype")
+    return " ".join([op_label(case), case.choices["dtype"], *others])
+
+
+def steps_label(case: Case) -> str:
+    """An op alone is a sequence of one step."""
+    if len(case.parts) > _MOST_STEPS_IN_A_LABEL:
+        return f"{len(case.parts)} steps"
+    return " then ".join(map(op_label, case.parts))
+
+
+def steps_description(case: Case) -> str:
+    if len(case.parts) > _MOST_STEPS_DESCRIBED:
+        return steps_label(case)
+    return "; then ".join(map(op_description, case.parts))

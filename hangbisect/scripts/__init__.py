@@ -1,0 +1,1 @@
+"""A case as the script that is run, which is also its repro. `kinds` has one entry for each kind of case."""

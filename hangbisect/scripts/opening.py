@@ -1,0 +1,63 @@
+"""How every script begins: its title, what it changes about its process, its flags and the setup file."""
+
+import ast
+import re
+from dataclasses import dataclass
+
+from hangbisect.case import Case
+from hangbisect.ops.source import phase
+from hangbisect.ops.spec import Scene
+
+# The loader and the interpreter read these before a script can set them.
+_READ_AT_EXEC = re.compile(r"LD_|PYTHON|MALLOC_|GLIBC_")
+_PROCESS_SETTINGS = """\
+import faulthandler, resource
+
+faulthandler.enable()  # SIGABRT then prints the stack
+# Under any other limit, ROCm spends minutes on a core dump, and aborts where it would have raised.
+resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+"""
+
+
+@dataclass(frozen=True)
+class Script:
+    opening: str  # up to the end of the setup file. A process that cases share runs it once
+    work: str
+
+    @property
+    def text(self) -> str:
+        return f"{self.opening}\n{self.work}"
+
+
+def preamble(title: str, case: Case, scene: Scene) -> list[str]:
+    """The lines that come before torch is imported."""
+    future = sorted(_split_setup(scene.setup or "")[0])
+    flags = [f"os.environ[{name!r}] = {value!a}" for name, value in case.env.items()]
+    flags += [f"os.environ.pop({name!r}, None)" for name in scene.unset if name not in case.env]
+    if any(map(_READ_AT_EXEC.match, (*case.env, *scene.unset))):
+        again = "    os.execv(sys.executable, [sys.executable, *sys.argv])  # some flags are read at start-up"
+        flags = ["import sys", "before = dict(os.environ)", *flags, "if os.environ != before:", again]
+    return [
+        f"# {title!a}".replace("'", ""),
+        *future,
+        *([_PROCESS_SETTINGS] if scene.process_settings else []),
+        *(["import os", "", *flags] if flags else []),
+        "",
+    ]
+
+
+def setup_lines(scene: Scene) -> list[str]:
+    if scene.setup is None:
+        return []
+    return ["", phase("setup"), _split_setup(scene.setup)[1].strip("\n"), "# End of the setup file.", ""]
+
+
+def _split_setup(setup: str) -> tuple[list[str], str]:
+    """Its `__future__` imports, which are legal only at the top of a script, and the rest."""
+    if "__future__" not in setup:
+        return [], setup
+    lines = setup.split("\n")
+    futures = [n for n in ast.parse(setup).body if isinstance(n, ast.ImportFrom) and n.module == "__future__"]
+    for node in reversed(futures):
+        del lines[node.lineno - 1 : node.end_lineno]
+    return list(map(ast.unparse, futures)), "\n".join(lines)
