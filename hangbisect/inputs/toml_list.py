@@ -38,7 +38,7 @@ class _Aten(_Table, tag=ATEN.name, kw_only=True):
 
 
 def _table_of(op: spec.Op) -> type:
-    options = [(option.name, str | int | bool | None, None) for option in catalogue.options_of(op)]
+    options = [(option.name, str | int | bool | list[int] | None, None) for option in catalogue.options_of(op)]
     fields: list[Any] = [("shape", str | int | list[int]), *options]
     return msgspec.defstruct(op.name, fields, bases=(_Table,), tag=op.name, kw_only=True)
 

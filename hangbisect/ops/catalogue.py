@@ -7,7 +7,7 @@ from typing import Any
 from hangbisect.case import Case
 from hangbisect.errors import UsageError
 from hangbisect.ops import alloc, aten, attention, conv, ffn, linear, matmul, memcpy, softmax, spec
-from hangbisect.ops.shapes import find_dtype, parse_shape, parse_size
+from hangbisect.ops.shapes import SWITCHES, find_dtype, parse_shape, parse_size
 from hangbisect.ops.spec import Choice, Dim, Op, Param
 
 # Each of these is a command, and a kind of case in a shape list.
@@ -24,7 +24,6 @@ COMMANDS = (
 OPS = {op.name: op for op in (*COMMANDS, aten.ATEN)}
 
 WARMUP = Param("warmup", 0, "Untimed runs before the timed ones", functools.partial(parse_size, least=0))
-_SWITCHES = {"true": "on", "yes": "on", "false": "off", "no": "off"}
 
 
 def choices_of(op: Op) -> tuple[Choice, ...]:
@@ -45,9 +44,7 @@ def build(name: str, shape: str | int | Sequence[int], options: Mapping[str, Any
         raise UsageError(f"{name} has no option {min(unknown)!r}")
     dims = _dims(op, shape if isinstance(shape, str | int) else "x".join(map(str, shape)), given)
     choices = {c.name: pick(c, given.get(c.name, c.values[0])) for c in choices_of(op)}
-    params = {p.name: _named(p.name, p.parse, given[p.name]) for p in (*op.params, WARMUP) if p.name in given}
-    defaults = {param.name: param.default for param in (*op.params, WARMUP)}
-    case = Case(name, dims, choices, {}, {key: value for key, value in params.items() if value != defaults[key]})
+    case = Case(name, dims, choices, {}, _params(op, dims, given))
     if objection := op.objection(case):
         raise UsageError(f"{name} {spelled(case)[0]}: {objection}")
     return case
@@ -74,6 +71,19 @@ def _dims(op: Op, shape: str | int, given: Mapping[str, str]) -> dict[str, int]:
     return {**before, **shaped, **after}
 
 
+def _params(op: Op, dims: Mapping[str, int], given: Mapping[str, str]) -> dict[str, Any]:
+    """Those that are not at their default."""
+    params = {}
+    for param in (*op.params, WARMUP):
+        if param.name in given:
+            value, default = _named(param.name, param.parse, given[param.name]), param.default
+            if isinstance(param, conv.PerSide):
+                value, default = param.spelled(value, dims), param.spelled([default], dims)
+            if value != default:
+                params[param.name] = value
+    return params
+
+
 def _named(name: str, parse: Any, text: str) -> Any:
     try:
         return parse(text)
@@ -83,7 +93,7 @@ def _named(name: str, parse: Any, text: str) -> Any:
 
 def pick(choice: Choice, text: str) -> str:
     spelling = text.strip().lower().replace("_", "-")
-    value = find_dtype(spelling) if choice is spec.DTYPE else _SWITCHES.get(spelling, spelling)
+    value = find_dtype(spelling) if choice is spec.DTYPE else SWITCHES.get(spelling, spelling)
     if value is None or value not in choice.values:
         raise UsageError(f"{choice.name} cannot be {text!r}: it is one of {', '.join(choice.values)}")
     return value
@@ -118,6 +128,14 @@ def memory(case: Case) -> tuple[int, int]:
             device = max(device, op.memory(part) * gradients - op.on_host(part))
             host = max(host, op.on_host(part))
     return device, host
+
+
+def floors(case: Case) -> dict[str, int]:
+    """The least size of each of the case's axes whose least size is not 1."""
+    if case.steps:
+        return {f"{n}.{dim}": size for n, step in enumerate(case.steps, 1) for dim, size in floors(step).items()}
+    least = conv.floors(case) if case.op == conv.CONV.name else case.floors
+    return {dim: size for dim, size in least.items() if size > 1}
 
 
 def objection(case: Case) -> str | None:

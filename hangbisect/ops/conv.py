@@ -1,79 +1,122 @@
 import functools
 import math
+from collections.abc import Mapping, Sequence
 
 from hangbisect.case import Case
 from hangbisect.errors import UsageError
 from hangbisect.ops import spec
-from hangbisect.ops.shapes import parse_shape, parse_size
+from hangbisect.ops.conv_reference import Shape, reference
+from hangbisect.ops.shapes import parse_shape, parse_size, parse_switch
 from hangbisect.ops.source import random
-from hangbisect.ops.spec import Body, Dim, Op, Param, Reference, Scene
+from hangbisect.ops.spec import Body, Dim, Op, Param, Scene
+from hangbisect.ops.window import Window
 
-_WINDOW = ("kernel", "stride", "padding", "dilation")
-
-
-def _pair(text: str, least: int = 1) -> str:
-    sizes = parse_shape(text, least=least)
-    if len(sizes) > 2:
-        raise UsageError(f"{text!r} is neither one size nor HxW")
-    return f"{sizes[0]}x{sizes[-1]}"
+_SIDES = (("length",), ("height", "width"), ("depth", "height", "width"))
+# torch's own defaults, which a script leaves out.
+_UNSAID = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1}
 
 
-def _window(case: Case) -> list[tuple[int, ...]]:
-    return [parse_shape(CONV.param(case, name), least=0) for name in _WINDOW]
+class PerSide(Param):
+    """A size for each side of the input. One size stands for all of them."""
+
+    def spelled(self, sizes: Sequence[int], dims: Mapping[str, int]) -> str:
+        count = len(_sides(dims))
+        if len(sizes) not in (1, count):
+            raise UsageError(f"{self.name} has {len(sizes)} sizes, but the shape is that of a {count}D convolution")
+        return "x".join(map(str, sizes if len(sizes) == count else [*sizes] * count))
 
 
-def _shapes(case: Case) -> list[tuple[int, ...]]:
+_from_zero = functools.partial(parse_shape, least=0)
+_PER_SIDE = (
+    PerSide("kernel", 3, "Kernel size: one, or one for each side, as 1x3x3", parse_shape),
+    PerSide("stride", 1, "Stride, likewise", parse_shape),
+    PerSide("padding", 1, "Padding, likewise", _from_zero),
+    PerSide("dilation", 1, "Dilation, likewise", parse_shape),
+    PerSide("output_padding", 0, "Added to one end of a transposed result, likewise", _from_zero),
+)
+
+
+def _sides(dims: Mapping[str, int]) -> tuple[str, ...]:
+    return next(sides for sides in reversed(_SIDES) if sides[0] in dims)
+
+
+def _is_transposed(case: Case) -> bool:
+    return bool(CONV.param(case, "transposed") == "on")
+
+
+def _windows(case: Case) -> list[Window]:
+    spelled = (case.params.get(p.name) or p.spelled([p.default], case.dims) for p in _PER_SIDE)
+    return [
+        Window(kernel, stride, padding, dilation, output_padding, _is_transposed(case))
+        for kernel, stride, padding, dilation, output_padding in zip(*map(_from_zero, spelled), strict=True)
+    ]
+
+
+def _shapes(case: Case) -> list[Shape]:
     """The input's, the weight's and the result's."""
-    batch, channels, out, *image = (case.dims[d] for d in ("batch", "channels", "out_channels", "height", "width"))
-    window = _window(case)
-    sides = [(size + 2 * p - d * (k - 1) - 1) // s + 1 for size, k, s, p, d in zip(image, *window, strict=True)]
-    weight = (out, channels // CONV.param(case, "groups"), *window[0])
-    return [(batch, channels, *image), weight, (batch, out, *sides)]
+    batch, channels, out, *image = (case.dims[d] for d in ("batch", "channels", "out_channels", *_sides(case.dims)))
+    windows, groups = _windows(case), CONV.param(case, "groups")
+    filters = (channels, out // groups) if _is_transposed(case) else (out, channels // groups)
+    result = (window.result(size) for window, size in zip(windows, image, strict=True))
+    return [(batch, channels, *image), (*filters, *(window.kernel for window in windows)), (batch, out, *result)]
 
 
 def _body(case: Case, scene: Scene) -> Body:
-    image, weight, (batch, out, height, width) = _shapes(case)
-    kernel, stride, padding, dilation = _window(case)
-    groups, fan_in = CONV.param(case, "groups"), math.prod(weight[1:])
-    order = (0, 2, 3, 1) if case.choices["layout"] == "channels-last" else ()
+    image, weight, result = shapes = _shapes(case)
+    windows, groups = _windows(case), CONV.param(case, "groups")
+    taps = (math.ceil(w.kernel / w.stride) if w.transposed else w.kernel for w in windows)
+    fan_in = image[1] // groups * math.prod(taps)
+    order = (0, *range(2, len(image)), 1) if case.choices["layout"] == "channels-last" else ()
     bias = case.choices["bias"] == "on"
     alloc = [
         f"x = {random(case, scene, image, order=order)}",
         f"w = {random(case, scene, weight, order=order, fan_in=fan_in if scene.check else 1)}",
-        *([f"b = {random(case, scene, (out,))}"] if bias else []),
+        *([f"b = {random(case, scene, (result[1],))}"] if bias else []),
     ]
     inputs = ["x", "w", "b"] if bias else ["x", "w"]
-    settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    plain = {"stride": (1, 1), "padding": (0, 0), "dilation": (1, 1), "groups": 1}
-    arguments = inputs + [f"{name}={value}" for name, value in settings.items() if value != plain[name]]
-    reach = dilation[0] * (kernel[0] - 1) + 1
-    want = [
-        f"band = torch.nn.functional.pad(x[some], {(padding[1], padding[1], padding[0], padding[0])})",
-        f"band = band[:, :, rows.start * {stride[0]} : (rows.stop - 1) * {stride[0]} + {reach}].double()",
-        f"patches = torch.nn.functional.unfold(band, {kernel}, {dilation}, 0, {stride})",
-        f"patches, filters = patches.unflatten(1, ({groups}, -1)), w.double().reshape({groups}, -1, {fan_in})",
-        f'want = torch.einsum("ngkl,gok->ngol", patches, filters).reshape(len(band), {out}, -1, {width})',
-        f"want = want.transpose(1, 2){' + b[:, None]' if bias else ''}",
+    settings = {name: tuple(getattr(window, name) for window in windows) for name in _UNSAID}
+    arguments = [
+        *inputs,
+        *(f"{name}={sizes}" for name, sizes in settings.items() if set(sizes) != {_UNSAID[name]}),
+        *([f"groups={groups}"] if groups > 1 else []),
     ]
-    row_values = width * max(out, fan_in * groups)
-    tf32 = "torch.backends.cudnn.allow_tf32"
-    reference = Reference(inputs, "y.transpose(1, 2)", batch, height, row_values, want, tf32=tf32)
-    return Body(alloc, {"op": [f"y = torch.nn.functional.conv2d({', '.join(arguments)})"]}, reference)
+    function = f"conv{'_transpose' * _is_transposed(case)}{len(windows)}d"
+    call = f"y = torch.nn.functional.{function}({', '.join(arguments)})"
+    return Body(alloc, {"op": [call]}, reference(inputs, shapes, windows, groups))
+
+
+def _flops(case: Case) -> int:
+    image, weight, result = _shapes(case)
+    return 2 * math.prod(image if _is_transposed(case) else result) * math.prod(weight[1:])
+
+
+def floors(case: Case) -> dict[str, int]:
+    """The least sizes that the groups and the kernel allow."""
+    sides = {side: window.least_size for side, window in zip(_sides(case.dims), _windows(case), strict=True)}
+    return dict.fromkeys(("channels", "out_channels"), CONV.param(case, "groups")) | sides
 
 
 def _objection(case: Case) -> str | None:
-    groups = CONV.param(case, "groups")
+    groups, windows = CONV.param(case, "groups"), _windows(case)
     if case.dims["channels"] % groups or case.dims["out_channels"] % groups:
         return f"the channels are not a multiple of the {groups} groups"
-    return "the kernel is larger than the padded image" if min(_shapes(case)[2]) < 1 else None
+    if any(w.output_padding and not w.transposed for w in windows):
+        return "only a transposed convolution has output_padding"
+    if any(w.output_padding >= max(w.stride, w.dilation) for w in windows):
+        return "output_padding must be less than the stride or the dilation"
+    if any(w.result(case.dims[side]) < 1 for side, w in zip(_sides(case.dims), windows, strict=True)):
+        return (
+            "the padding leaves no result" if _is_transposed(case) else "the kernel is larger than the padded image"
+        )
+    return None
 
 
 CONV = Op(
     "conv",
-    summary="A 2D convolution, F.conv2d. The shape is the input's.",
+    summary="A convolution in 1D, 2D or 3D, plain or transposed. The shape is the input's.",
     example="8x64x56x56 --backward",
-    usage="NxCxHxW",
-    shapes=(("batch", "channels", "height", "width"),),
+    usage="NxCxL|NxCxHxW|NxCxDxHxW",
+    shapes=tuple(("batch", "channels", *sides) for sides in _SIDES),
     dims=(Dim("out_channels", "channels", "Channels of the result"),),
     choices=(
         spec.BIAS,
@@ -81,14 +124,12 @@ CONV = Op(
         spec.BACKWARD,
     ),
     params=(
-        Param("kernel", "3x3", "Kernel size, N or HxW", _pair),
-        Param("stride", "1x1", "Stride, N or HxW", _pair),
-        Param("padding", "1x1", "Padding, N or HxW", functools.partial(_pair, least=0)),
-        Param("dilation", "1x1", "Dilation, N or HxW", _pair),
+        *_PER_SIDE,
         Param("groups", 1, "Groups of channels", parse_size),
+        Param("transposed", "off", "A transposed convolution", parse_switch),
     ),
     body=_body,
     memory=lambda case: sum(map(math.prod, _shapes(case))) * spec.item_size(case),
-    flops=lambda case: 2 * math.prod(_shapes(case)[2]) * math.prod(_shapes(case)[1][1:]),
+    flops=_flops,
     objection=_objection,
 )

@@ -6,6 +6,7 @@ from decimal import Decimal
 from hangbisect.errors import UsageError
 
 LARGEST_SIZE = 2**62
+SWITCHES = {"on": "on", "true": "on", "yes": "on", "off": "off", "false": "off", "no": "off"}
 _UNITS = {"": 1, "b": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _SIZE = re.compile(r"([0-9]{1,30}(?:_[0-9]{3})*(?:\.[0-9]{1,9})?)\s*([a-z]*)")
 _WRAPPED = re.compile(r"(?:torch\.size)?\s*(?:\(\s*\[(.*)\]\s*\)|\((.*)\)|\[(.*)\])")
@@ -39,6 +40,12 @@ def parse_shape(text: str, *, in_bytes: bool = False, least: int = 1) -> tuple[i
         return tuple(parse_size(size, in_bytes=in_bytes, least=least) for size in re.split("[x×*,]", bare))
     except UsageError as error:
         raise UsageError(f"shape {text!r}: {error}") from None
+
+
+def parse_switch(text: str) -> str:
+    if (value := SWITCHES.get(text.strip().lower())) is None:
+        raise UsageError(f"{text.strip()!r} is neither on nor off")
+    return value
 
 
 def find_dtype(text: str) -> str | None:
