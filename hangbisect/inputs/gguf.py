@@ -1,16 +1,22 @@
 """The header of a .gguf file, versions 2 and 3. The weights are never read."""
 
+import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from hangbisect.errors import UsageError
-from hangbisect.inputs.shape_list import ShapeList
+from hangbisect.inputs.reading import OTHER_DTYPE, Reading
+from hangbisect.inputs.weights import read_narrow_weight, read_weight
 
 _STRING, _ARRAY = 8, 9
 _VALUE_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
-# A quantised weight is multiplied in fp16.
-_DTYPES = {0: "fp32", 30: "bf16"}
+_WHOLE_NUMBERS = (4, 5, 10, 11)
+_DTYPES = {0: "fp32", 1: "fp16", 30: "bf16"}
+_INTEGERS_AND_FP64 = range(24, 29)  # every other type is quantised
+# A file for ComfyUI stores some weights in rows of 256, and keeps each one's own shape under this and its name.
+_TRUE_SHAPE = "comfy.gguf.orig_shape."
 _MOST_ITEMS = 5_000_000
 _MOST_DIMS = 8
 _LONGEST_NAME = 2**12
@@ -44,6 +50,29 @@ class _Header:
             raise self.broken(f"over the limit of {_MOST_ITEMS} items in a header")
         return range(count)
 
+    def name(self) -> str:
+        if (length := self.number(8)) > _LONGEST_NAME:
+            raise self.broken(f"a name of {length} bytes")
+        return self.take(length).decode(errors="replace")
+
+    def sizes(self, rank: int, width: int) -> list[int]:
+        if rank > _MOST_DIMS:
+            raise self.broken(f"a tensor of {rank} dims")
+        return [self.number(width) for _ in range(rank)]
+
+    def true_shapes(self, count: int) -> dict[str, list[int]]:
+        """Goes through the metadata."""
+        shapes = {}
+        for _ in self.items(count):
+            key, kind = self.name(), self.number(4)
+            if not key.startswith(_TRUE_SHAPE):
+                self.skip_values(kind, 1)
+            elif kind == _ARRAY and (item := self.number(4)) in _WHOLE_NUMBERS:
+                shapes[key.removeprefix(_TRUE_SHAPE)] = self.sizes(self.number(8), _VALUE_BYTES[item])
+            else:
+                raise self.broken(f"{key!a:.80} is not a list of sizes")
+        return shapes
+
     def skip_values(self, kind: int, count: int, depth: int = 0) -> None:
         if kind in _VALUE_BYTES:
             self.skip(count * _VALUE_BYTES[kind])
@@ -57,28 +86,26 @@ class _Header:
             raise self.broken(f"a value of unknown type {kind}")
 
 
-def read(path: Path) -> ShapeList:
-    shapes = ShapeList(unit="tensor")
+def tensors(path: Path) -> Iterator[tuple[str, Reading]]:
     with path.open("rb") as file:
         header = _Header(file, path.stat().st_size)
         if file.read(4) != b"GGUF":
             raise UsageError("bytes 0 to 4 are not `GGUF`: it is not a GGUF file")
         if (version := header.number(4)) not in (2, 3):
             raise header.broken(f"GGUF version {version}, and only little-endian versions 2 and 3 are read")
-        tensors, metadata = header.number(8), header.number(8)
-        for _ in header.items(metadata):
-            header.skip_values(_STRING, 1)
-            header.skip_values(header.number(4), 1)
-        for _ in header.items(tensors):
-            if (length := header.number(8)) > _LONGEST_NAME:
-                raise header.broken(f"a tensor's name of {length} bytes")
-            name = header.take(length).decode(errors="replace")
-            if (rank := header.number(4)) > _MOST_DIMS:
-                raise header.broken(f"a tensor of {rank} dims")
-            shape = [header.number(8) for _ in range(rank)][::-1]  # GGUF has the innermost first
+        count, metadata = header.number(8), header.number(8)
+        true_shapes = header.true_shapes(metadata)
+        for _ in header.items(count):
+            name = header.name()
+            stored = header.sizes(header.number(4), 8)[::-1]  # GGUF has the innermost first
             kind, _offset = header.number(4), header.number(8)
-            try:
-                shapes.add_weight(name[:80], name, shape, _DTYPES.get(kind, "fp16"))
-            except UsageError as error:
-                raise UsageError(f"tensor {name!a:.80}: {error}") from None
-    return shapes
+            shape = true_shapes.get(name, stored)
+            if math.prod(shape) != math.prod(stored):
+                raise header.broken(f"tensor {name!a:.80} is stored as {stored}, which cannot hold {shape}")
+            yield name, _read(name, shape, kind)
+
+
+def _read(name: str, shape: list[int], kind: int) -> Reading:
+    if kind in _DTYPES:
+        return read_weight(name, shape, _DTYPES[kind])
+    return OTHER_DTYPE if kind in _INTEGERS_AND_FP64 else read_narrow_weight(name, shape)

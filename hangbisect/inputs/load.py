@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hangbisect.case import Case, Change, changed
 from hangbisect.errors import UsageError
-from hangbisect.inputs import gguf, safetensors, text, toml_list
+from hangbisect.inputs import model, text, toml_list
 from hangbisect.inputs.shape_list import ShapeList
 from hangbisect.inputs.shipped import shipped
 from hangbisect.ops import spec
@@ -16,7 +16,6 @@ from hangbisect.ops.catalogue import WARMUP, pick
 from hangbisect.ops.shapes import parse_size
 from hangbisect.settings import Entry
 
-_READERS = {".toml": toml_list.read, ".safetensors": safetensors.read, ".gguf": gguf.read}
 _CHOICES = {choice.name: choice for choice in (spec.DTYPE, spec.INPUTS, spec.BACKWARD)}
 
 
@@ -26,7 +25,7 @@ def load(source: str, overrides: Mapping[str, Any]) -> ShapeList:
     try:
         if not path.exists() or path.is_dir():
             path = shipped().get(source.removesuffix(".toml"), path)
-        shapes = _READERS.get(path.suffix.lower(), text.read)(path)
+        shapes = _read(path)
     except FileNotFoundError:
         raise UsageError(f"{source}: no such file, and not one of {', '.join(shipped())}") from None
     except OSError as error:
@@ -43,6 +42,17 @@ def load(source: str, overrides: Mapping[str, Any]) -> ShapeList:
         change = Change({}, choices)
         shapes.entries = [Entry(e.name, _with(changed(e.case, change), sizes, params)) for e in shapes.entries]
     return shapes
+
+
+def _read(path: Path) -> ShapeList:
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        return model.read_folder(path)
+    if path.name.endswith(("model_index.json", ".safetensors.index.json")) and path.exists():
+        return model.read_folder(path.parent)
+    if suffix in model.SUFFIXES:
+        return model.read_file(path)
+    return toml_list.read(path) if suffix == ".toml" else text.read(path)
 
 
 def _with(case: Case, sizes: Mapping[str, int], params: Mapping[str, int]) -> Case:

@@ -1,20 +1,20 @@
-"""What every reader fills: distinct cases, and a count of what was left out."""
+"""What every reader fills: distinct cases, and an account of what was left out."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from hangbisect.errors import UsageError
+from hangbisect.inputs.reading import Reading, Skipped
 from hangbisect.ops.catalogue import build
 from hangbisect.scripts.kinds import label
 from hangbisect.settings import Entry
 
 MOST_CASES = 20_000
-OTHER_DTYPE = "has a dtype other than fp16, bf16 and fp32"
-# A weight does not say how large its image is.
-_IMAGE_SIDE = 64
-_LARGEST_KERNEL = 32
 _LONGEST_NAME = 120
+_MOST_NAMED = 60  # kinds in one note, and subjects of remarks
+
+
+class TooManyCases(UsageError):
+    pass
 
 
 @dataclass
@@ -24,43 +24,52 @@ class ShapeList:
     slow_after: float | None = None
     unit: str = "line"
     skipped: dict[str, tuple[int, str]] = field(default_factory=dict)  # reason to count and first place
-    _seen: set[tuple[Any, ...]] = field(default_factory=set)
+    remarks: dict[str, tuple[int, str]] = field(default_factory=dict)  # subject to count and first remark
+    file_notes: list[str] = field(default_factory=list)  # on the files of a folder
+    _skipped_names: dict[str, list[str]] = field(default_factory=dict)
+    _seen: set[str] = field(default_factory=set)
 
     def append(self, entry: Entry) -> None:
         if len(self.entries) == MOST_CASES:
-            raise UsageError(f"over the limit of {MOST_CASES} distinct cases")
-        # A name goes to terminals and reports, where a control character would act.
-        name = "".join(c if c.isprintable() else " " for c in entry.name[:_LONGEST_NAME]).strip()
-        self.entries.append(Entry(name or label(entry.case), entry.case))
+            raise TooManyCases(f"over the limit of {MOST_CASES} distinct cases")
+        self.entries.append(Entry(_printable(entry.name[:_LONGEST_NAME]).strip() or label(entry.case), entry.case))
 
-    def add(self, place: str, name: str, op: str, shape: Sequence[int], options: Mapping[str, Any]) -> None:
-        key = (op, *shape, *options.items())
-        if key in self._seen:
+    def add(self, place: str, reading: Reading) -> None:
+        if isinstance(reading, Skipped):
+            self.skip(place, reading.reason, reading.name)
+            return
+        if reading.key in self._seen:
             self.skip(place, "repeats an earlier case")
         else:
-            self.append(Entry(name, build(op, shape, options)))
-            self._seen.add(key)
+            self.append(Entry(reading.name, build(reading.op, reading.shape, reading.options)))
+            self._seen.add(reading.key)
+        # Of a repeat too, which may differ from the earlier case in just what is dropped.
+        for subject, remark in reading.remarks.items():
+            if subject not in self.remarks and len(self.remarks) >= _MOST_NAMED:
+                subject = "others"
+            count, first = self.remarks.get(subject) or (0, f"{place} {remark}")
+            self.remarks[subject] = count + 1, first
 
-    def add_weight(self, place: str, name: str, shape: Sequence[int], dtype: str | None) -> None:
-        """The layer that has a weight of this shape."""
-        if len(shape) == 2:
-            self.add(place, name, "linear", shape, {"dtype": dtype})
-        elif len(shape) == 4 and max(shape[2:]) <= _LARGEST_KERNEL:
-            out, channels, height, width = shape
-            window = {"kernel": f"{height}x{width}", "padding": f"{height // 2}x{width // 2}"}
-            image = (1, channels, _IMAGE_SIDE, _IMAGE_SIDE)
-            self.add(place, name, "conv", image, {"dtype": dtype, "out_channels": out, **window})
-        elif len(shape) < 2:
-            self.skip(place, "has fewer than two dims")
-        else:
-            self.skip(place, "is not the weight of a linear or a 2D convolution")
-
-    def skip(self, place: str, reason: str) -> None:
+    def skip(self, place: str, reason: str, name: str = "") -> None:
         count, first = self.skipped.get(reason, (0, place))
         self.skipped[reason] = count + 1, first
+        if name and name not in (names := self._skipped_names.setdefault(reason, [])) and len(names) < _MOST_NAMED:
+            names.append(name)
 
     def skip_notes(self) -> list[str]:
-        return [
-            f"Skipped {count} {self.unit}{'s' * (count > 1)}: {first} {reason}{', and so on' * (count > 1)}."
+        """All that was left out, dropped or assumed."""
+        notes = [
+            self._note("Skipped", count, f"{first} {reason}", self._skipped_names.get(reason, []))
             for reason, (count, first) in self.skipped.items()
         ]
+        notes += [self._note("Not exact for", count, first, []) for count, first in self.remarks.values()]
+        return [_printable(note) for note in (*notes, *self.file_notes)]
+
+    def _note(self, verb: str, count: int, first: str, names: list[str]) -> str:
+        kinds = f" ({', '.join(names)})" if names else ""
+        return f"{verb} {count} {self.unit}{'s' * (count > 1)}: {first}{', and so on' * (count > 1)}{kinds}."
+
+
+def _printable(text: str) -> str:
+    """A file's words go to terminals and reports, where a control character would act."""
+    return "".join(c if c.isprintable() else " " for c in text)

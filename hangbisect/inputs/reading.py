@@ -1,0 +1,52 @@
+"""What a reader is given, and what it makes of it."""
+
+import enum
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Ending(enum.IntEnum):
+    LINE = enum.auto()  # its line ends
+    INTERRUPTED = enum.auto()  # another writer's text follows on its line
+    CUT = enum.auto()  # the file breaks off, perhaps within a number
+
+
+class Passage(NamedTuple):
+    """Text in one known form, with the lines that it was wrapped onto."""
+
+    text: str
+    ending: Ending
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A case, as `catalogue.build` takes it."""
+
+    op: str
+    shape: tuple[int, ...]
+    options: Mapping[str, Any]
+    name: str = ""
+    # How the case differs from its source: each subject, and words that follow the source's place.
+    remarks: Mapping[str, str] = field(default_factory=dict)
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Equal for equal cases. A log asks for it at every line."""
+        return repr((self.op, self.shape, self.options))
+
+
+class Skipped(NamedTuple):
+    reason: str  # words that follow the source's place
+    name: str = ""  # of its kind, where one reason covers many
+
+
+Reading = Wanted | Skipped
+
+OTHER_DTYPE = Skipped("has a dtype other than fp16, bf16 and fp32")
+GARBLED = Skipped("is a logged call that is cut short or garbled")
+
+
+def dropped(options: Mapping[str, object]) -> dict[str, str]:
+    return {name: f"has {f'{name} {value}'.strip():.80}, which is dropped" for name, value in options.items()}
