@@ -1,6 +1,7 @@
 """An op's case, or a sequence of them, as a script."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hangbisect.case import Case
 from hangbisect.machine import switches
@@ -8,12 +9,16 @@ from hangbisect.ops.catalogue import OPS
 from hangbisect.ops.naming import steps_label
 from hangbisect.ops.source import indented, phase
 from hangbisect.ops.spec import Body, Scene
+from hangbisect.scripts import verification
 from hangbisect.scripts.check import check_lines
 from hangbisect.scripts.opening import Script, preamble, setup_lines
 
 
 def render(case: Case, scene: Scene) -> Script:
     functions: list[str] = []
+    verifying = verification.WORKAROUND in case.files
+    if verifying:
+        scene = replace(scene, check=True)
     if case.steps:
         work = []
         for number, step in enumerate(case.steps, 1):
@@ -23,6 +28,9 @@ def render(case: Case, scene: Scene) -> Script:
             functions += [f"def step_{number}(device{', x' * fed}):", *indented(lines), "", ""]
             call = f"{'y = ' if body else ''}step_{number}(device{', y' * fed})"
             work += [f'print("[step] {number}", flush=True)', call]
+    elif verifying:
+        functions = [verification.CHECK_GRADIENTS, ""]
+        work = _work(verification.warmed_up(case), scene)
     else:
         work = _work(case, scene)
     device = [f'device = torch.device("{scene.device}")']
@@ -30,6 +38,7 @@ def render(case: Case, scene: Scene) -> Script:
     main = [
         phase("init"),
         *switches.statements(case.switches),
+        *(verification.IMPORT if verifying else []),
         *device,
         *start,
         "torch.manual_seed(0)",
@@ -90,11 +99,13 @@ def _work(case: Case, scene: Scene, fed: bool = False) -> list[str]:
         "",
         phase("follow-up"),
         "(torch.ones(8, device=device) + 1).sum().item()  # a GPU reports its errors late",
-        *body.verify,
     ]
+    checks = list(body.verify)
     if scene.check and body.reference:
-        lines += check_lines(case, body.reference, op.flops(case), bool(scene.sync))
-    return lines
+        checks += check_lines(case, body.reference, op.flops(case), bool(scene.sync))
+    if verification.WORKAROUND in case.files:
+        checks = verification.with_gradients(checks, case, scene)
+    return lines + checks
 
 
 def _stages(case: Case, body: Body, times: int) -> Sequence[str]:

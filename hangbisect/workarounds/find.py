@@ -1,0 +1,189 @@
+"""Choosing what to try, from the least harmful up, and keeping the fastest that works."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from hangbisect.case import Case, Change, changed, merged
+from hangbisect.machine.facts import Machine
+from hangbisect.outcome import Outcome
+from hangbisect.scripts.kinds import describe
+from hangbisect.workarounds import passes
+from hangbisect.workarounds.families import ALIGNMENT, ATTENTION, Sizes, family_of, stand_in, tensors_of
+from hangbisect.workarounds.methods import WIDER, Methods
+from hangbisect.workarounds.trials import Trials
+from hangbisect.workarounds.workaround import Harm, Workaround, flags_workaround, harm_of, together
+
+T = TypeVar("T")
+
+_MOST_SUGGESTIONS = 5
+_MOST_PASSES_IN_A_FILE = 3
+_MOST_PIECES = 1024
+# A more harmful workaround has to be clearly faster: one timing is noisy.
+_CLEARLY_FASTER, _NOISE_SECONDS = 0.7, 0.002
+_NO_CUDNN = Change({}, {}, {"cudnn.enabled": False})
+
+
+def find_workaround(
+    start: Case,
+    *,
+    passed: Sequence[Case],
+    cures: Sequence[Change],
+    machine: Machine,
+    probe: Callable[[Case], Outcome],
+    attach: Callable[[bytes], str],
+    remedies: Sequence[Change],
+    may_hang: bool,
+    failed: Sequence[Case] = (),
+) -> Workaround | None:
+    """A workaround under which `start` passed, with right values and gradients.
+
+    Unless it `may_hang`, it tries only what the `cures` and the cases that `passed` suggest. A pass is not
+    trusted for smaller sizes if one of those has `failed`.
+    """
+    hunt = _Hunt(start, Trials(machine, probe, attach), passed, failed)
+    suggested = sorted(hunt.suggestions(cures), key=lambda workaround: workaround.harm)[:_MOST_SUGGESTIONS]
+    found = list(filter(None, map(hunt.verified, suggested)))
+    for guess in hunt.guesses(remedies) if may_hang and not found else ():
+        found += filter(None, [guess and hunt.verified(guess)])
+        if any(one.harm != Harm.SLOWING_FLAG for one in found) or (found and not hunt.may_improve):
+            break
+    return _fastest(found)
+
+
+def _fastest(found: Sequence[Workaround]) -> Workaround | None:
+    if not found:
+        return None
+    best, *others = sorted(found, key=lambda workaround: workaround.harm)
+    for other in others:
+        timed = other.harm < Harm.SLOWING_FLAG and other.seconds is not None and best.seconds is not None
+        if timed and (other.seconds or 0) + _NOISE_SECONDS < _CLEARLY_FASTER * (best.seconds or 0):
+            best = other
+    return best
+
+
+class _Hunt:
+    def __init__(self, start: Case, trials: Trials, passed: Sequence[Case], failed: Sequence[Case]) -> None:
+        self.start, self.trials = start, trials
+        self.has_data = bool(start.files)  # then its sizes say nothing
+        self.case = start if self.has_data else stand_in(start)
+        self.methods: Methods | None = None
+        self.passes: list[Sizes] = []
+        self.trusted: list[Sizes] = []
+        if family := family_of(self.case):
+            self.whole = family.sizes(self.case)
+            if not self.has_data:
+                self.passes = passes.sizes_like(self.case, family, [*map(stand_in, passed)])
+                failures = passes.sizes_like(self.case, family, [*map(stand_in, failed), self.case])
+                self.trusted = passes.largest_trusted(self.passes, failures)
+            on_gpu = trials.machine.backend != "cpu"
+            self.methods = Methods(self.case, family, self.trusted[:_MOST_PASSES_IN_A_FILE], on_gpu)
+
+    @property
+    def may_improve(self) -> bool:
+        return self.trials.failures < passes.FEW_FAILURES
+
+    def verified(self, workaround: Workaround) -> Workaround | None:
+        acts_on_stand_in = workaround.steps or workaround.change == _NO_CUDNN
+        return self.trials.verified(workaround, self.case if acts_on_stand_in else self.start)
+
+    def suggestions(self, cures: Sequence[Change]) -> Iterator[Workaround]:
+        yield from filter(None, map(self._for_cure, cures))
+        if not self.methods:
+            return
+        family = self.methods.family
+        fixed = {axis: size for axis, size in self.whole.items() if axis not in family.cuttable}
+        pieces = [sizes for sizes in self.trusted if passes.within(fixed, sizes)]
+        # Of equals, the one that leaves whole the axes that it hurts most to cut.
+        pieces.sort(key=lambda sizes: [sizes[axis] < self.whole[axis] for axis in family.cuttable])
+        piece = min(pieces, key=lambda sizes: passes.piece_count(self.whole, sizes), default=None)
+        if piece and passes.piece_count(self.whole, piece) <= _MOST_PIECES:
+            yield self.methods.in_pieces(piece)
+        yield from map(self.methods.padded, itertools.islice(passes.paddings(self.whole, family, self.passes), 1))
+
+    def _for_cure(self, cure: Change) -> Workaround | None:
+        if self.methods:
+            return self.methods.for_cure(cure)
+        return None if cure.choices else flags_workaround(cure, describe(self.start))
+
+    def guesses(self, remedies: Sequence[Change]) -> Iterator[Workaround | None]:
+        """Each is worked out, at the risk of a hang, only when those before it have not sufficed."""
+        methods = self.methods
+        if self.case.params.get("target") != self.start.params.get("target") and self.case.op == self.start.op:
+            yield flags_workaround(_NO_CUDNN, describe(self.start))  # the op is cuDNN's or MIOpen's own
+        yield self._least_flags(remedies)
+        if not methods:
+            return
+        if not self.has_data:
+            if any(max(tensor.get("gaps", [1]), default=1) > 1 for tensor in tensors_of(self.case)):
+                yield methods.laid_out("contiguous")
+            yield self._in_pieces(methods)
+        # Other kernels altogether are the likeliest to be free of the fault.
+        if methods.family.ops == ATTENTION:
+            backends = ("efficient", "math") if methods.on_gpu else ("math",)
+            yield from (methods.with_backend(b) for b in backends if b != self.case.choices["backend"])
+        elif by_hand := any("softmax" in op or "_norm" in op for op in methods.family.ops):
+            yield methods.from_simpler_ops()
+        if methods.family.ops != ATTENTION:
+            yield self._least_copies(methods)
+            if self.case.op == "aten" and not by_hand and not methods.on_gpu:
+                yield methods.from_simpler_ops()
+        if methods.on_gpu and self.case.op != "memcpy":
+            yield methods.on_cpu()
+
+    def _least_flags(self, remedies: Sequence[Change]) -> Workaround | None:
+        group: dict[tuple[str, ...], Change] = {}
+        for remedy in sorted(remedies, key=harm_of):
+            if not remedy.choices and changed(self.start, remedy) != self.start:
+                group.setdefault((*remedy.env, *remedy.switches), remedy)  # one value for each
+        cure = _least([*group.values()], lambda some: self.trials.outcome(changed(self.start, merged(some))).passed)
+        return self._for_cure(merged(cure)) if cure else None
+
+    def _in_pieces(self, methods: Methods) -> Workaround | None:
+        if self.case.op == "aten" and not self._can_be_cut(methods):
+            return None
+        piece = passes.grown_piece(self.case, methods.family, self.trials)
+        return methods.in_pieces(piece) if piece else None
+
+    def _can_be_cut(self, methods: Methods) -> bool:
+        """Only torch knows that of an aten op, and a tiny case asks it at no risk."""
+        family = methods.family
+        tiny = passes.smallest_piece(self.case, family)
+        halves = tiny | {axis: -(-tiny[axis] // 2) for axis in family.cuttable}
+        case = family.resized(self.case, tiny)
+        if halves == tiny or not self.trials.outcome(case).passed:
+            return True
+        return bool(self.trials.verified(Methods(case, family, (), methods.on_gpu).in_pieces(halves), case))
+
+    def _least_copies(self, methods: Methods) -> Workaround | None:
+        """A wider dtype, padding and a plain layout, tried all at once."""
+        group = [methods.in_dtype(WIDER[self.case.choices["dtype"]])]
+        odd = {axis: ALIGNMENT for axis in methods.family.gemm_axes if self.whole[axis] % ALIGNMENT}
+        if odd and not self.has_data:
+            # If some aligned size has passed, the dtype is less likely to be at fault.
+            aligned_passed = any(outcome.passed for outcome in self.trials.outcomes.values())
+            group.insert(0 if aligned_passed else 1, methods.padded(odd))
+        strided = any("order" in tensor for tensor in tensors_of(self.case))
+        if not self.has_data and (strided or self.case.choices.get("layout", "contiguous") != "contiguous"):
+            group.append(methods.laid_out("contiguous"))
+        least = _least([*filter(None, group)], lambda some: bool(self.verified(together(*some))))
+        return together(*least) if least else None
+
+
+def _least(group: list[T], works: Callable[[list[T]], bool]) -> list[T] | None:
+    """Few of the group that work, or None. The likeliest come first.
+
+    Members are taken out from the end, which fails only when a needed one goes. So a lone cure costs one failure,
+    or none if it is the first.
+    """
+    if not group or not works(group):
+        return None
+    needed: list[T] = []
+    rest = list(group)
+    while len(rest) > 1:
+        member = rest.pop()
+        if not works(rest + needed):
+            needed.insert(0, member)
+            if works(needed):
+                return needed
+    return rest + needed

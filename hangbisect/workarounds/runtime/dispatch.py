@@ -1,0 +1,76 @@
+"""Putting methods between autograd and an op's kernel. Other ops are not touched.
+
+A method is `method(call, op, a)`: it gives the result of `call(a)`, by calling `call` in some other way.
+"""
+
+from __future__ import annotations
+
+import warnings
+from functools import partial
+from typing import Any, Callable, Dict
+
+import torch
+
+Arguments = Dict[str, Any]  # of one call of an op, by their names in its schema
+Call = Callable[[Arguments], Any]
+
+
+def mend(names: list[str], device: str, method: Any, when: Any = None) -> None:
+    """From now on these ops go through `method` on this device, wherever `when(op, a)` holds."""
+    mended = vars(torch).setdefault("_workarounds", {})  # shared with any other workaround.py
+    for name, _, overload in (name.partition(".") for name in names):
+        op = getattr(getattr(torch.ops.aten, name, None), overload or "default", None)
+        if op is not None:
+            if op not in mended:
+                mended[op] = []
+                intercept(op, device)
+            mended[op].append((device, method, when))
+
+
+def tensors(a: Arguments) -> list[Any]:
+    values = (item for value in a.values() for item in (value if isinstance(value, list) else [value]))
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def with_methods(call: Call, op: Any, a: Arguments) -> Any:
+    """Sparse, fake and other such tensors go their usual way."""
+    given = tensors(a)
+    plain = torch.Tensor.__torch_dispatch__
+    if all(type(t).__torch_dispatch__ is plain and t.layout is torch.strided and not t.is_nested for t in given):
+        for device, method, when in reversed(torch._workarounds.get(op, ())):
+            if any(getattr(t, "is_" + device) for t in given) and (when is None or when(op, a)):
+                call = partial(method, call, op)
+    return call(a)
+
+
+def intercept(op: Any, device: str) -> None:
+    key, has_kernel = torch._C.DispatchKey, partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    defaults = {formal.name: formal.default_value for formal in op._schema.arguments}
+    operands = [formal.name for formal in op._schema.arguments if str(formal.type) == "Tensor"]
+    any_backend = [
+        getattr(key, f"Composite{kind}")
+        for kind in ("ExplicitAutogradNonFunctional", "ExplicitAutograd", "ImplicitAutograd")
+    ]
+    composite = has_kernel(key.CompositeImplicitAutograd) and not has_kernel(device.upper())
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        def beneath(b: Arguments) -> Any:
+            if keys.highestPriorityTypeId() != key.BackendSelect:
+                return op._op_dk(key.CompositeImplicitAutograd, **b)
+            below = keys.remove(key.BackendSelect)
+            if b is not a:  # a method may have moved the tensors
+                below = torch._C.DispatchKeySet(key.CUDA if any(t.is_cuda for t in tensors(b)) else key.CPU)
+            if any(isinstance(b[name], (int, float, complex)) for name in operands):  # which redispatch refuses
+                return op._op_dk(next(filter(has_kernel, (below.highestPriorityTypeId(), *any_backend))), **b)
+            return op.redispatch(below, **b)
+
+        a = {**defaults, **dict(zip(defaults, args)), **kwargs}
+        with torch._C.DisableTorchFunction():
+            return with_methods(beneath, op, a)
+
+    kernel.library = library = torch.library.Library("aten", "IMPL")  # type: ignore[attr-defined]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel of torch's is overridden
+        # BackendSelect lies just above the kernel. An op that is made of others has come apart by then.
+        for place in ["BackendSelect"] + ["Autograd" + device.upper()] * composite:
+            library.impl(op, kernel, place, with_keyset=True)
