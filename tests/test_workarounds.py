@@ -170,7 +170,7 @@ MASKED_FLASH = aten(f"{FLASH}.default", *[tensor("d0", "d1", "d2", "d3")] * 3, d
         (ATTENTION, planted(**{FLASH: "a[1].shape[2] > 8"}), "with the math backend", 1),
         (MASKED_FLASH, planted(**{FLASH: "len(a[0]) > 4"}), "in pieces of at most 4 samples", 0),
         (make_case("softmax", "6x50"), planted(_softmax="a[0].shape[1] > 32"), "put together from simpler ops", 1),
-        (make_case("memcpy", 1000), planted(copy_="a[0].nbytes > 600"), "in pieces of at most 512 bytes", 0),
+        (make_case("memcpy", 1000), planted(copy_="a[0].nbytes > 600"), "in pieces of at most 256 bytes", 0),
         (
             PAD_BACKWARD,
             planted(reflection_pad1d_backward="a[0].shape[1] > 65"),

@@ -113,7 +113,7 @@ def _shaped(ops: tuple[str, ...], axes: str, shape: list[Any], free: Sequence[in
     names = [f"axis {n} of {len(shape)}" for n in range(len(shape))]
     dims = {name: (size,) for name, size in zip(names, shape, strict=True)}
     nouns = {name: f"along axis {n}" for n, name in enumerate(names)}
-    return Family(ops, axes, dims, tuple(names[n] for n in reversed(free) if isinstance(shape[n], str)), nouns)
+    return Family(ops, axes, dims, tuple(names[n] for n in reversed(free) if str(shape[n]).isidentifier()), nouns)
 
 
 def _any_op(case: Case) -> Family:
@@ -168,7 +168,11 @@ def tensors_of(case: Case) -> list[dict[str, Any]]:
 
 
 def _size(case: Case, size: str | int) -> int:
-    return case.dims[size] if isinstance(size, str) else size
+    """A number, a dim, or in an aten case such as "d1+64" or "d2*d3"."""
+    if isinstance(size, int):
+        return size
+    product, *offsets = re.split("(?=[-+])", size)
+    return math.prod(case.dims[dim] for dim in product.split("*")) + sum(map(int, offsets))
 
 
 def _with_sizes_in_arguments(start: Case, case: Case) -> Case:

@@ -7,12 +7,11 @@ from typing import TypeVar
 from hangbisect.case import Case, Change, changed, merged
 from hangbisect.machine.facts import Machine
 from hangbisect.outcome import Outcome
-from hangbisect.scripts.kinds import describe
 from hangbisect.workarounds import passes
 from hangbisect.workarounds.families import ALIGNMENT, ATTENTION, Sizes, family_of, stand_in, tensors_of
 from hangbisect.workarounds.methods import WIDER, Methods
 from hangbisect.workarounds.trials import Trials
-from hangbisect.workarounds.workaround import Harm, Workaround, flags_workaround, harm_of, together
+from hangbisect.workarounds.workaround import Harm, Workaround, flags_workaround, harm_of, subject_of, together
 
 T = TypeVar("T")
 
@@ -65,7 +64,8 @@ def _fastest(found: Sequence[Workaround]) -> Workaround | None:
 class _Hunt:
     def __init__(self, start: Case, trials: Trials, passed: Sequence[Case], failed: Sequence[Case]) -> None:
         self.start, self.trials = start, trials
-        self.has_data = bool(start.files)  # then its sizes say nothing
+        # A case that needs its very inputs says nothing by its sizes.
+        self.has_data = bool(start.files) or any("values" in tensor for tensor in tensors_of(start))
         self.case = start if self.has_data else stand_in(start)
         self.methods: Methods | None = None
         self.passes: list[Sizes] = []
@@ -104,13 +104,13 @@ class _Hunt:
     def _for_cure(self, cure: Change) -> Workaround | None:
         if self.methods:
             return self.methods.for_cure(cure)
-        return None if cure.choices else flags_workaround(cure, describe(self.start))
+        return None if cure.choices else flags_workaround(cure, subject_of(self.start))
 
     def guesses(self, remedies: Sequence[Change]) -> Iterator[Workaround | None]:
         """Each is worked out, at the risk of a hang, only when those before it have not sufficed."""
         methods = self.methods
         if self.case.params.get("target") != self.start.params.get("target") and self.case.op == self.start.op:
-            yield flags_workaround(_NO_CUDNN, describe(self.start))  # the op is cuDNN's or MIOpen's own
+            yield flags_workaround(_NO_CUDNN, subject_of(self.start))  # the op is cuDNN's or MIOpen's own
         yield self._least_flags(remedies)
         if not methods:
             return

@@ -9,9 +9,8 @@ from msgspec.structs import replace
 from hangbisect.case import Case, Change
 from hangbisect.ops.matmul import LAYOUTS
 from hangbisect.ops.spec import DTYPES
-from hangbisect.scripts.kinds import describe
 from hangbisect.workarounds.families import ALIGNMENT, ATTENTION, CONVOLUTIONS, Family, Sizes
-from hangbisect.workarounds.workaround import Harm, Step, Workaround, flags_workaround, together
+from hangbisect.workarounds.workaround import Harm, Step, Workaround, flags_workaround, subject_of, together
 
 WIDER = {"fp16": "fp32", "bf16": "fp32", "fp32": "fp64"}
 
@@ -98,7 +97,7 @@ class Methods:
         return self._made("on the CPU", Harm.CPU, [*methods, "on_cpu"], self.passes)
 
     def with_flags(self, change: Change) -> Workaround:
-        made = flags_workaround(change, describe(self.case))
+        made = flags_workaround(change, subject_of(self.case))
         if not change.switches.keys() & self.case.switches.keys():
             return made
         # The program sets that switch itself, after the import.
@@ -131,7 +130,7 @@ class Methods:
         conditions += [f"beyond({list(passes)}, {self.family.axes}(op, a))"] if passes else []
         when = f"lambda op, a: {' and '.join(conditions)}" if conditions else None
         steps = tuple(Step(self.family.ops, method, when) for method in methods)
-        return Workaround(describe(self.case), words, harm, steps=steps)
+        return Workaround(subject_of(self.case), words, harm, steps=steps)
 
 
 def substitutes(own: str, dtype: str) -> str:

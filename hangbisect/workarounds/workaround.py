@@ -4,8 +4,9 @@ import enum
 
 import msgspec
 
-from hangbisect.case import Change
+from hangbisect.case import Case, Change
 from hangbisect.machine import flags
+from hangbisect.scripts.kinds import kind_of
 
 NO_CHANGE = Change({}, {})
 # These slow every op of a program, which the time of one op does not show.
@@ -53,6 +54,11 @@ def flags_workaround(change: Change, reason: str) -> Workaround:
     """Only flags and switches. `reason` is what they work around."""
     settings = Change(change.env, {}, change.switches)
     return Workaround(reason, f"with {settings}", harm_of(settings), settings)
+
+
+def subject_of(case: Case) -> str:
+    """Without the case's flags, which are the user's own and may be many."""
+    return kind_of(case).description(case)
 
 
 def harm_of(change: Change) -> Harm:

@@ -5,6 +5,7 @@ A method is `method(call, op, a)`: it gives the result of `call(a)`, by calling 
 
 from __future__ import annotations
 
+import sys
 import warnings
 from functools import partial
 from typing import Any, Callable, Dict
@@ -47,30 +48,36 @@ def intercept(op: Any, device: str) -> None:
     key, has_kernel = torch._C.DispatchKey, partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     defaults = {formal.name: formal.default_value for formal in op._schema.arguments}
     operands = [formal.name for formal in op._schema.arguments if str(formal.type) == "Tensor"]
-    any_backend = [
-        getattr(key, f"Composite{kind}")
-        for kind in ("ExplicitAutogradNonFunctional", "ExplicitAutograd", "ImplicitAutograd")
-    ]
-    composite = has_kernel(key.CompositeImplicitAutograd) and not has_kernel(device.upper())
+    lower_keys = torch._C._dispatch_keyset_full_after(key.BackendSelect)
 
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        def beneath(b: Arguments) -> Any:
-            if keys.highestPriorityTypeId() != key.BackendSelect:
-                return op._op_dk(key.CompositeImplicitAutograd, **b)
-            below = keys.remove(key.BackendSelect)
-            if b is not a:  # a method may have moved the tensors
-                below = torch._C.DispatchKeySet(key.CUDA if any(t.is_cuda for t in tensors(b)) else key.CPU)
-            if any(isinstance(b[name], (int, float, complex)) for name in operands):  # which redispatch refuses
-                return op._op_dk(next(filter(has_kernel, (below.highestPriorityTypeId(), *any_backend))), **b)
-            return op.redispatch(below, **b)
+    def backend(keys: Any, a: Arguments, b: Arguments) -> Any:
+        if b is not a:  # a method may have moved the tensors
+            keys = torch._C.DispatchKeySet(key.CUDA if any(t.is_cuda for t in tensors(b)) else key.CPU)
+        if not any(isinstance(b[name], (int, float, complex)) for name in operands):
+            return op.redispatch(keys & lower_keys, **b)
+        own = (keys & lower_keys).remove(key.PythonDispatcher).highestPriorityTypeId()  # redispatch takes no number
+        shared = key.CompositeExplicitAutogradNonFunctional, key.CompositeExplicitAutograd
+        return op._op_dk(next(filter(has_kernel, (own, *shared, key.CompositeImplicitAutograd))), **b)
 
+    def composite(keys: Any, a: Arguments, b: Arguments) -> Any:
+        return op._op_dk(key.CompositeImplicitAutograd, **b)
+
+    def handle(beneath: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         a = {**defaults, **dict(zip(defaults, args)), **kwargs}
         with torch._C.DisableTorchFunction():
-            return with_methods(beneath, op, a)
+            return with_methods(partial(beneath, keys, a), op, a)
 
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        may_compile = hasattr(
+            sys.modules.get("torch._dynamo"), "disable"
+        )  # it would take these lines for the model's
+        return (uncompiled if may_compile else handle)(*args, **kwargs)
+
+    uncompiled = torch._disable_dynamo(handle)
     kernel.library = library = torch.library.Library("aten", "IMPL")  # type: ignore[attr-defined]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel of torch's is overridden
-        # BackendSelect lies just above the kernel. An op that is made of others has come apart by then.
-        for place in ["BackendSelect"] + ["Autograd" + device.upper()] * composite:
-            library.impl(op, kernel, place, with_keyset=True)
+        library.impl(op, partial(kernel, backend), "BackendSelect", with_keyset=True)  # just above the kernel
+        if has_kernel(key.CompositeImplicitAutograd) and not has_kernel(device.upper()):
+            # An op that is made of others has come apart by then, except under inference mode.
+            library.impl(op, partial(kernel, composite), "Autograd" + device.upper(), with_keyset=True)

@@ -55,9 +55,9 @@ def in_dtype(call: Call, op: Any, a: Arguments, dtypes: dict[Any, Any]) -> Any:
     given = {t.dtype for t in tensors(a) if t.ndim}
     asked = a.get("dtype") or a.get("input_dtype") or (torch.float32 if a.get("half_to_float") else None)
     promoted = torch.Tag.pointwise in op.tags or op.name() == "aten::cat"
-    back = {dtypes[own]: own for own in ({asked} if asked else given) if own in dtypes}
-    if not back and not given & dtypes.keys():
+    if not {*given, asked} & dtypes.keys():
         return call(a)
+    back = {dtypes[own]: own for own in ([asked] if asked else [*dtypes, *given]) if own in dtypes}
 
     def cast_back(t: Any) -> Any:
         return t.to(back[t.dtype]) if isinstance(t, torch.Tensor) and t.dtype in back else t
