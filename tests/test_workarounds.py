@@ -1,4 +1,4 @@
-"""Finding workarounds, and running programs under them. Every fault here is SIMULATED, and raises where it would hang."""
+"""Finding workarounds, and running programs under them. Every fault is SIMULATED, and raises for a hang."""
 
 import ast
 import hashlib
@@ -112,7 +112,7 @@ class Bench:
 
     def probe(self, case):
         script = render(case, Scene(setup=self.setup, process_settings=False))
-        out, error = self.forked(script, self.files.get(case.files.get("workaround.py"), ""))
+        _, error = self.forked(script, self.files.get(case.files.get("workaround.py"), ""))
         last_line = error.strip().rpartition("\n")[2]
         verdict = "hang" if "SIMULATED" in last_line else "wrong" if "wrong values" in last_line else "unsupported"
         self.verdicts.append(verdict if error else "pass")
@@ -149,7 +149,8 @@ PAD_BACKWARD = aten(
 GROUP_NORM = aten(
     "native_group_norm.default", tensor(1, "d0", "d1"), tensor("d0"), tensor("d0"), 1, 32, 9, 8, 1e-5, d0=32, d1=9
 )
-MASKED_FLASH = aten(f"{FLASH}.default", *[tensor("d0", "d1", "d2", "d3")] * 3, d0=6, d1=2, d2=5, d3=8)
+GAPPED_HEADS = tensor("d0", "d1", "d2", "d3", order=[0, 1, 2, 3], gaps=[1, 1, 2, 1])
+RECORDED_FLASH = aten(f"{FLASH}.default", *[GAPPED_HEADS] * 3, d0=6, d1=2, d2=5, d3=8)
 
 
 @pytest.mark.parametrize(
@@ -168,8 +169,15 @@ MASKED_FLASH = aten(f"{FLASH}.default", *[tensor("d0", "d1", "d2", "d3")] * 3, d
         (CONV, planted(convolution="a[0][0, 0].numel() > 800"), "in pieces of at most 16 in height", 0),
         (ATTENTION, planted(**{FLASH: "len(a[0]) > 8"}), "in pieces of at most 8 samples", 1),
         (ATTENTION, planted(**{FLASH: "a[1].shape[2] > 8"}), "with the math backend", 1),
-        (MASKED_FLASH, planted(**{FLASH: "len(a[0]) > 4"}), "in pieces of at most 4 samples", 0),
+        (RECORDED_FLASH, planted(**{FLASH: "len(a[0]) > 4"}), "in pieces of at most 4 samples", 1),
+        (RECORDED_FLASH, planted(**{FLASH: "a[0].stride(2) > 8"}), "with the math backend", 0),
         (make_case("softmax", "6x50"), planted(_softmax="a[0].shape[1] > 32"), "put together from simpler ops", 1),
+        (
+            aten("bmm.default", tensor("d0", "d1", "d2"), tensor("d0", "d2", "d3"), d0=40, d1=2, d2=3, d3=4),
+            planted(bmm="len(a[0]) > 32 and a[0].dtype == torch.float32"),
+            "in pieces of at most 16 matrices",
+            0,
+        ),
         (make_case("memcpy", 1000), planted(copy_="a[0].nbytes > 600"), "in pieces of at most 256 bytes", 0),
         (
             PAD_BACKWARD,
@@ -189,6 +197,19 @@ MASKED_FLASH = aten(f"{FLASH}.default", *[tensor("d0", "d1", "d2", "d3")] * 3, d
 def test_a_way_is_found_from_the_passing_side(forked, start, setup, words, hangs):
     bench = Bench(forked, setup)
     assert (bench.find(start).words, bench.hangs) == (words, hangs)
+
+
+def test_a_librarys_batch_norm_is_verified_through_the_op_that_chooses_it(forked):
+    bench, vector = Bench(forked, ""), tensor("d0")
+    start = aten("miopen_batch_norm.default", tensor(3, "d0", 5), *[vector] * 4, True, 0.1, 1e-5, d0=4)
+    options = {"passed": (), "cures": (), "remedies": (), "may_hang": True, "probe": bench.probe}
+    on_cpu = lambda content: bench.attach(content.replace(b"'cuda'", b"'cpu'"))  # noqa: E731
+    found = find_workaround(start, machine=GPU, attach=on_cpu, **options)
+    assert (found.words, found.ops[0], bench.verdicts) == (
+        "with torch's own kernel",
+        "batch_norm.default",
+        ["pass"],
+    )
 
 
 def test_a_flag_is_found_in_a_group_at_one_hang(forked):
@@ -275,7 +296,8 @@ def test_wrong_gradients_are_noticed(forked, start, op):
     ],
 )
 def test_a_function_that_python_code_has_replaced_is_wrapped_too(forked, start, function, fails):
-    setup = f"def faulty(*a, real={function}, **named):\n    assert not {fails}, 'SIMULATED'\n    return real(*a, **named)\n"
+    body = f"    assert not {fails}, 'SIMULATED'\n    return real(*a, **named)\n"
+    setup = f"def faulty(*a, real={function}, **named):\n{body}"
     bench = Bench(forked, f"{setup}{function} = faulty")
     passed = [start.resized({dim: size}) for dim, size in (("out", 64), ("height", 32), ("rows", 32), ("batch", 8))]
     passed = [case for case in passed if bench.probe(case).passed]
@@ -410,7 +432,8 @@ def at_most(*sizes, at=0):
             [
                 "lambda x, w, b: F.layer_norm(x, [4], w, b), r(5, 6, 4, 4), r(4), r(4)",
                 "lambda x, w, b: F.group_norm(x, 3, w, b), r(5, 6, 4, 4), r(6), r(6)",
-                "lambda x, w, m: F.batch_norm(x, m, m + 1, w, training=True) + m[:, None, None], r(5, 6, 4, 4), r(6), torch.ones(6)",
+                "lambda x, w: F.batch_norm(x, m := torch.ones(6), m + 1, w, training=True) + m[:, None, None],"
+                "r(5, 6, 4, 4), r(6)",
                 "lambda x: x.softmax(-1) + x.softmax(0) + x.flatten(0, 1).softmax(1).view_as(x), r(5, 6, 4, 4)",
                 "lambda x: F.max_pool2d(F.interpolate(x, scale_factor=1.5), 2), r(5, 6, 4, 4)",
                 "lambda x: x.sum(0) + x.sum([1], keepdim=True).sum(0), r(5, 6, 4, 4)",

@@ -9,9 +9,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from hangbisect.case import Case
-from hangbisect.ops.catalogue import build
 
 Sizes = dict[str, int]
+Size = str | int  # a number, or by the case's dims
+Dims = Mapping[str, tuple[Size, ...]]  # each axis is the product of these
 
 ALIGNMENT = 64  # of the sizes at which kernels are best tried
 PRODUCTS = ("addmm", "mm")
@@ -19,9 +20,7 @@ BATCHED_PRODUCTS = ("bmm", "baddbmm")
 CONVOLUTIONS = ("convolution", "convolution_backward")
 ATTENTION = ("scaled_dot_product_attention",)
 
-_SIDES = {"depth": "depth", "height": "height", "width": "width", "length": "width"}
-_FUSED_ATTENTION = re.compile(r"_?scaled_dot_product_(?:(flash|efficient|cudnn)_)?attention")
-_LIBRARY_BATCH_NORM = re.compile(r"(?:cudnn|miopen)_batch_norm")
+_SIDES = ("width", "height", "depth")
 # Pieces of any other op might give another result, and made-up inputs would not always show it.
 _WORKS_ALONG_DIM = re.compile(
     r"(_?(log_|safe_)?softmax(_backward_data)?|_?(log)?cum(sum|prod|max|min|sumexp)|sort|topk|kthvalue|gather"
@@ -36,7 +35,7 @@ _WORKS_ON_SIDES = re.compile(r"(?:pad|(?<!un)pool|upsample_\w+?|(grid_sampler_))
 class Family:
     ops: tuple[str, ...]
     axes: str  # Python for the function that gives a call's axes
-    dims: Mapping[str, tuple[str | int, ...]]  # each axis is the product of these dims and numbers
+    dims: Dims
     cuttable: tuple[str, ...]  # the one that it hurts most to cut comes first
     nouns: Mapping[str, str] = field(default_factory=dict)  # what a size along an axis counts
     condition: str | None = None  # Python: which of the ops' calls belong to the family
@@ -49,7 +48,7 @@ class Family:
         return ("inner", "rows", "columns") if self.ops in (PRODUCTS, BATCHED_PRODUCTS) else ()
 
     def sizes(self, case: Case) -> Sizes:
-        return {axis: math.prod(_size(case, n) for n in factors) for axis, factors in self.dims.items()}
+        return {axis: math.prod(size_in(case, n) for n in factors) for axis, factors in self.dims.items()}
 
     def resized(self, case: Case, sizes: Sizes) -> Case:
         dims: dict[str, int] = {}
@@ -64,12 +63,12 @@ def family_of(case: Case) -> Family | None:
     if case.op in ("linear", "ffn"):
         out, width = ("out", "in") if case.op == "linear" else ("hidden", "dim")
         rows = tuple(dim for dim in ("batch", "tokens") if dim in case.dims)
+        sizes: Dims = {"inner": (width,), "rows": rows, "columns": (out,), "batch": (1,)}
         nouns = {"inner": "input features", "columns": "output features"}
-        return _matrices(PRODUCTS, {"inner": (width,), "rows": rows, "columns": (out,), "batch": (1,)}, nouns)
+        return Family(PRODUCTS, "matrix_axes", sizes, _plain(sizes), nouns)
     if case.op == "matmul":
-        dims = {"inner": ("k",), "rows": ("m",), "columns": ("n",), "batch": ("batch",)}
-        nouns = {"inner": "terms of each sum", "batch": "matrices"}
-        return _matrices(BATCHED_PRODUCTS if case.dims["batch"] > 1 else PRODUCTS, dims, nouns)
+        batch = "batch" if case.dims["batch"] > 1 else 1
+        return _products(batch, "m", "k", "n", batched=case.dims["batch"] > 1)
     if case.op == "attention" and case.choices["backend"] != "manual":
         names = {"queries": "seq", "heads": "heads", "batch": "batch", "keys": "kv", "width": "head_dim"}
         dims = {axis: (dim,) for axis, dim in names.items()}
@@ -78,23 +77,31 @@ def family_of(case: Case) -> Family | None:
         shape = [dim for dim in case.dims if dim != "repeat"]
         return _shaped(("_softmax", "_softmax_backward_data"), "dim_axes", shape, range(len(shape) - 1))
     if case.op == "conv":
-        return _convolutions(case)
+        sides = [dim for dim in case.dims if dim in (*_SIDES, "length")]
+        return _convolutions(["batch", "channels", *sides], "out_channels", case.params.get("groups", 1))
     if case.op == "memcpy" and case.choices["method"] == "torch":
         return _copies(case)
     return _any_op(case) if tensors_of(case) else None
 
 
-def _matrices(ops: tuple[str, ...], dims: Mapping[str, tuple[str | int, ...]], nouns: Mapping[str, str]) -> Family:
-    return Family(ops, "matrix_axes", dims, tuple(dims), nouns)
+def _plain(dims: Dims) -> tuple[str, ...]:
+    """The axes whose size is a dim, which a case can be given less of."""
+    return tuple(axis for axis, factors in dims.items() if str(factors[-1]).isidentifier())
 
 
-def _convolutions(case: Case) -> Family:
-    dims = {"channels": ("channels",), "filters": ("out_channels",), "batch": ("batch",)}
-    dims |= {axis: (dim,) for dim, axis in reversed(_SIDES.items()) if dim in case.dims}
-    cuttable = tuple(dims)
-    if case.params.get("groups", 1) > 1:  # with fewer channels in each group, a case is no piece of this one
+def _products(batch: Size, rows: Size, inner: Size, columns: Size, *, batched: bool) -> Family:
+    dims = {"inner": (inner,), "rows": (rows,), "columns": (columns,), "batch": (batch,)}
+    nouns = {"inner": "terms of each sum", "batch": "matrices"}
+    return Family(BATCHED_PRODUCTS if batched else PRODUCTS, "matrix_axes", dims, _plain(dims), nouns)
+
+
+def _convolutions(image: Sequence[Size], filters: Size, groups: int) -> Family:
+    dims = {"channels": (image[1],), "filters": (filters,), "batch": (image[0],)}
+    dims |= {side: (size,) for side, size in zip(_SIDES, reversed(image[2:]), strict=False)}
+    if groups > 1:
         del dims["filters"]
-        cuttable = cuttable[2:]
+    # With fewer channels in each group, a case is no piece of this one.
+    cuttable = tuple(axis for axis in _plain(dims) if groups == 1 or axis != "channels")
     nouns = {"channels": "input channels", "filters": "output channels", "batch": "samples"}
     return Family(CONVOLUTIONS, "conv_axes", dims, cuttable, nouns | {side: f"in {side}" for side in _SIDES})
 
@@ -109,23 +116,30 @@ def _copies(case: Case) -> Family:
     return Family(("copy_",), "copy_axes", dims, tuple(dims), condition=condition)
 
 
-def _shaped(ops: tuple[str, ...], axes: str, shape: list[Any], free: Sequence[int]) -> Family:
+def _shaped(ops: tuple[str, ...], axes: str, shape: Sequence[Size], free: Sequence[int]) -> Family:
     names = [f"axis {n} of {len(shape)}" for n in range(len(shape))]
     dims = {name: (size,) for name, size in zip(names, shape, strict=True)}
     nouns = {name: f"along axis {n}" for n, name in enumerate(names)}
-    return Family(ops, axes, dims, tuple(names[n] for n in reversed(free) if str(shape[n]).isidentifier()), nouns)
+    return Family(ops, axes, dims, _plain({names[n]: dims[names[n]] for n in reversed(free)}), nouns)
 
 
 def _any_op(case: Case) -> Family:
     target: str = case.params["target"]
     name = target.partition(".")[0]
     shapes = [tensor["tensor"] for tensor in tensors_of(case)]
+    if name in (*PRODUCTS, *BATCHED_PRODUCTS) and target.endswith(".default"):
+        *batch, rows, inner = shapes[-2]
+        return _products(batch[0] if batch else 1, rows, inner, shapes[-1][-1], batched=bool(batch))
+    if name in CONVOLUTIONS:
+        backward = "backward" in name
+        transposed, _, groups = case.params["args"][6 + backward : 9 + backward]
+        return _convolutions(shapes[backward], shapes[backward + 1][transposed], groups)
     rank = max(map(len, shapes))
     axes, free = _batch_axes(case, name, rank)
     if axes == "pointwise_axes":  # which broadcasts
         shapes = [[1] * (rank - len(shape)) + shape for shape in shapes]
     columns = zip(*(shape for shape in shapes if len(shape) == rank), strict=True)
-    shape = [max(column, key=lambda size: _size(case, size)) for column in columns]
+    shape = [max(column, key=lambda size: size_in(case, size)) for column in columns]
     others = [f"{name}_backward"]
     if "backward" in name or axes == "dim_axes":
         others = [f"{name}_backward_data"] if name.endswith("softmax") else []
@@ -167,7 +181,7 @@ def tensors_of(case: Case) -> list[dict[str, Any]]:
     return [value for value in values if isinstance(value, dict) and "tensor" in value]
 
 
-def _size(case: Case, size: str | int) -> int:
+def size_in(case: Case, size: Size) -> int:
     """A number, a dim, or in an aten case such as "d1+64" or "d2*d3"."""
     if isinstance(size, int):
         return size
@@ -181,28 +195,12 @@ def _with_sizes_in_arguments(start: Case, case: Case) -> Case:
     if not re.match(r"native_group_norm|upsample_\w+_backward", target):
         return case
     args = list(case.params["args"])
-    batch, channels = (_size(case, size) for size in args[0]["tensor"][:2])
+    batch, channels = (size_in(case, size) for size in args[0]["tensor"][:2])
     if target.startswith("upsample"):
         args[2] = [batch, channels, *args[2][2:]]
     else:
-        groups = max(1, args[-2] * channels // _size(start, args[0]["tensor"][1]))
+        groups = max(1, args[-2] * channels // size_in(start, args[0]["tensor"][1]))
         args[-5:-1] = batch, channels, args[-3], groups
         if "backward" in target:
             args[2:4] = ({**statistic, "tensor": [batch, groups]} for statistic in args[2:4])
     return replace(case, params={**case.params, "args": args})
-
-
-def stand_in(case: Case) -> Case:
-    """A backend's own op is chosen by the op that programs call. Only there can another way be taken."""
-    target, tensors = case.params.get("target", ""), tensors_of(case)
-    backward = "backward" in target
-    if (fused := _FUSED_ATTENTION.match(target)) and all(len(t["tensor"]) == 4 for t in tensors[:3]):
-        query, key = ([_size(case, size) for size in t["tensor"]] for t in tensors[backward : backward + 2])
-        options = {"kv": key[2], "dtype": case.choices["dtype"], "backend": fused[1], "backward": backward}
-        return replace(build("attention", query, options), env=case.env, switches=case.switches)
-    if _LIBRARY_BATCH_NORM.match(target):
-        image, weight = tensors[0], tensors[1 + backward]
-        statistics = [{"none": True}] * 2 if backward or case.params["args"][5] else case.params["args"][3:5]
-        args = [image, weight, weight, *statistics, "none" in statistics[0], 0.1, 1e-5, True]
-        return replace(case, params={"target": "batch_norm.default", "args": args, "kwargs": {}})
-    return case

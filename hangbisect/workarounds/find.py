@@ -8,8 +8,9 @@ from hangbisect.case import Case, Change, changed, merged
 from hangbisect.machine.facts import Machine
 from hangbisect.outcome import Outcome
 from hangbisect.workarounds import passes
-from hangbisect.workarounds.families import ALIGNMENT, ATTENTION, Sizes, family_of, stand_in, tensors_of
+from hangbisect.workarounds.families import ALIGNMENT, ATTENTION, Sizes, family_of, tensors_of
 from hangbisect.workarounds.methods import WIDER, Methods
+from hangbisect.workarounds.stand_in import stand_in
 from hangbisect.workarounds.trials import Trials
 from hangbisect.workarounds.workaround import Harm, Workaround, flags_workaround, harm_of, subject_of, together
 
@@ -20,7 +21,6 @@ _MOST_PASSES_IN_A_FILE = 3
 _MOST_PIECES = 1024
 # A more harmful workaround has to be clearly faster: one timing is noisy.
 _CLEARLY_FASTER, _NOISE_SECONDS = 0.7, 0.002
-_NO_CUDNN = Change({}, {}, {"cudnn.enabled": False})
 
 
 def find_workaround(
@@ -44,7 +44,8 @@ def find_workaround(
     suggested = sorted(hunt.suggestions(cures), key=lambda workaround: workaround.harm)[:_MOST_SUGGESTIONS]
     found = list(filter(None, map(hunt.verified, suggested)))
     for guess in hunt.guesses(remedies) if may_hang and not found else ():
-        found += filter(None, [guess and hunt.verified(guess)])
+        if guess and (verified := hunt.verified(guess)):
+            found.append(verified)
         if any(one.harm != Harm.SLOWING_FLAG for one in found) or (found and not hunt.may_improve):
             break
     return _fastest(found)
@@ -55,8 +56,9 @@ def _fastest(found: Sequence[Workaround]) -> Workaround | None:
         return None
     best, *others = sorted(found, key=lambda workaround: workaround.harm)
     for other in others:
-        timed = other.harm < Harm.SLOWING_FLAG and other.seconds is not None and best.seconds is not None
-        if timed and (other.seconds or 0) + _NOISE_SECONDS < _CLEARLY_FASTER * (best.seconds or 0):
+        if other.harm >= Harm.SLOWING_FLAG or other.seconds is None or best.seconds is None:
+            continue
+        if other.seconds + _NOISE_SECONDS < _CLEARLY_FASTER * best.seconds:
             best = other
     return best
 
@@ -84,8 +86,7 @@ class _Hunt:
         return self.trials.failures < passes.FEW_FAILURES
 
     def verified(self, workaround: Workaround) -> Workaround | None:
-        acts_on_stand_in = workaround.steps or workaround.change == _NO_CUDNN
-        return self.trials.verified(workaround, self.case if acts_on_stand_in else self.start)
+        return self.trials.verified(workaround, self.case if workaround.steps else self.start)
 
     def suggestions(self, cures: Sequence[Change]) -> Iterator[Workaround]:
         yield from filter(None, map(self._for_cure, cures))
@@ -109,8 +110,8 @@ class _Hunt:
     def guesses(self, remedies: Sequence[Change]) -> Iterator[Workaround | None]:
         """Each is worked out, at the risk of a hang, only when those before it have not sufficed."""
         methods = self.methods
-        if self.case.params.get("target") != self.start.params.get("target") and self.case.op == self.start.op:
-            yield flags_workaround(_NO_CUDNN, subject_of(self.start))  # the op is cuDNN's or MIOpen's own
+        if methods and methods.family.ops[0] == "batch_norm.default" and methods.on_gpu:
+            yield methods.native_batch_norm()
         yield self._least_flags(remedies)
         if not methods:
             return
@@ -118,18 +119,22 @@ class _Hunt:
             if any(max(tensor.get("gaps", [1]), default=1) > 1 for tensor in tensors_of(self.case)):
                 yield methods.laid_out("contiguous")
             yield self._in_pieces(methods)
-        # Other kernels altogether are the likeliest to be free of the fault.
-        if methods.family.ops == ATTENTION:
-            backends = ("efficient", "math") if methods.on_gpu else ("math",)
-            yield from (methods.with_backend(b) for b in backends if b != self.case.choices["backend"])
-        elif by_hand := any("softmax" in op or "_norm" in op for op in methods.family.ops):
-            yield methods.from_simpler_ops()
-        if methods.family.ops != ATTENTION:
-            yield self._least_copies(methods)
-            if self.case.op == "aten" and not by_hand and not methods.on_gpu:
-                yield methods.from_simpler_ops()
+        yield from self._at_any_size(methods)
         if methods.on_gpu and self.case.op != "memcpy":
             yield methods.on_cpu()
+
+    def _at_any_size(self, methods: Methods) -> Iterator[Workaround | None]:
+        """Other kernels altogether are the likeliest to pass, so they come first where they are fast."""
+        if methods.family.ops == ATTENTION:
+            backends = ("efficient", "math") if methods.on_gpu else ("math",)
+            yield from (methods.with_backend(name) for name in backends if name != self.case.choices["backend"])
+        elif any("softmax" in op or "_norm" in op for op in methods.family.ops):
+            yield methods.from_simpler_ops()
+            yield self._least_copies(methods)
+        else:
+            yield self._least_copies(methods)
+            if self.case.op == "aten" and not methods.family.gemm_axes and not self.has_data:
+                yield methods.from_simpler_ops()
 
     def _least_flags(self, remedies: Sequence[Change]) -> Workaround | None:
         group: dict[tuple[str, ...], Change] = {}
@@ -142,7 +147,11 @@ class _Hunt:
     def _in_pieces(self, methods: Methods) -> Workaround | None:
         if self.case.op == "aten" and not self._can_be_cut(methods):
             return None
+        failures = self.trials.failures
         piece = passes.grown_piece(self.case, methods.family, self.trials)
+        only_passed = self.case is not self.start and self.trials.failures == failures
+        if only_passed and self.trials.outcome(self.case).passed:
+            return None  # the fault needs what the stand-in lacks, such as a mask, so its passes say nothing
         return methods.in_pieces(piece) if piece else None
 
     def _can_be_cut(self, methods: Methods) -> bool:

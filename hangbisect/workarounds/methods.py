@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from hangbisect.case import Case, Change
 from hangbisect.ops.matmul import LAYOUTS
 from hangbisect.ops.spec import DTYPES
-from hangbisect.workarounds.families import ALIGNMENT, ATTENTION, CONVOLUTIONS, Family, Sizes
+from hangbisect.workarounds.families import ALIGNMENT, ATTENTION, CONVOLUTIONS, Family, Sizes, tensors_of
 from hangbisect.workarounds.workaround import Harm, Step, Workaround, flags_workaround, subject_of, together
 
 WIDER = {"fp16": "fp32", "bf16": "fp32", "fp32": "fp64"}
@@ -30,7 +30,7 @@ class Methods:
         whole = self.family.sizes(self.case)
         cut = {axis: _aligned(size, whole[axis]) for axis, size in passing.items() if size < whole[axis]}
         most = cut | {axis: size for axis, size in passing.items() if axis not in cut}
-        if self.family.axes == "matrix_axes" and self.case.choices["backward"] == "on":
+        if self.family.axes == "matrix_axes" and self.case.choices.get("backward") == "on":
             # In the backward pass each size of a product takes the place of another.
             least = min((size for axis, size in cut.items() if axis != "batch"), default=math.inf)
             most = {axis: size if axis == "batch" else int(min(size, least)) for axis, size in most.items()}
@@ -66,7 +66,11 @@ class Methods:
 
     def in_dtype(self, dtype: str) -> Workaround | None:
         own = self.case.choices["dtype"]
-        if self.case.op == "memcpy" or dtype not in (WIDER[own], "bf16" if own == "fp16" else None):
+        # An aten case's tensors name their dtype only where it is not the case's.
+        only_others = self.case.op == "aten" and all("dtype" in tensor for tensor in tensors_of(self.case))
+        if self.case.op == "memcpy" or only_others:
+            return None
+        if dtype not in (WIDER[own], "bf16" if own == "fp16" else None):
             return None  # any other would cost too many digits, or too much range
         harm = Harm.WIDER_DTYPE if dtype == WIDER[own] else Harm.COARSER_DTYPE
         # Flash attention, which the program may insist on, has only half precision.
@@ -85,6 +89,9 @@ class Methods:
 
     def from_simpler_ops(self) -> Workaround:
         return self._made("put together from simpler ops", Harm.SIMPLER_OPS, ["from_simpler_ops"], self.passes)
+
+    def native_batch_norm(self) -> Workaround:
+        return self._made("with torch's own kernel", Harm.BACKEND, ["native_batch_norm"], ())
 
     def bias_apart(self) -> Workaround:
         made = self._made("with the bias added apart", Harm.LAYOUT, ["bias_apart"], self.passes)

@@ -14,6 +14,7 @@ import torch
 
 Arguments = Dict[str, Any]  # of one call of an op, by their names in its schema
 Call = Callable[[Arguments], Any]
+STRICT = False  # hangbisect sets this to verify the file: a call that may fail is then refused
 
 
 def mend(names: list[str], device: str, method: Any, when: Any = None) -> None:
@@ -33,14 +34,14 @@ def tensors(a: Arguments) -> list[Any]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def with_methods(call: Call, op: Any, a: Arguments) -> Any:
-    """Sparse, fake and other such tensors go their usual way."""
-    given = tensors(a)
-    plain = torch.Tensor.__torch_dispatch__
+def with_methods(call: Call, op: Any, a: Arguments, first: int = 0) -> Any:
+    """Each method sees the calls that the one before it makes. Sparse, fake and other such tensors see none."""
+    methods, plain = torch._workarounds[op][first:], torch.Tensor.__torch_dispatch__
+    given = tensors(a) if methods else []
     if all(type(t).__torch_dispatch__ is plain and t.layout is torch.strided and not t.is_nested for t in given):
-        for device, method, when in reversed(torch._workarounds.get(op, ())):
+        for following, (device, method, when) in enumerate(methods, first + 1):
             if any(getattr(t, "is_" + device) for t in given) and (when is None or when(op, a)):
-                call = partial(method, call, op)
+                return method(partial(with_methods, call, op, first=following), op, a)
     return call(a)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import torch
 
-from .dispatch import Arguments, Call, tensors
+from .dispatch import STRICT, Arguments, Call, tensors
 
 BACKEND_LOCK = threading.RLock()  # the choice of a backend is global
 
@@ -81,11 +81,17 @@ def on_cpu(call: Call, op: Any, a: Arguments) -> Any:
 def from_simpler_ops(call: Call, op: Any, a: Arguments) -> Any:
     """As torch.compile takes the op apart, so its own kernel is never run."""
     decomposition = torch._decomp.decomposition_table.get(op)
+    if decomposition is None and STRICT:
+        raise NotImplementedError(f"torch cannot take {op} apart")
     if decomposition is None:
         return call(a)
     named = {formal.name: a[formal.name] for formal in op._schema.arguments if formal.kwarg_only}
     result = decomposition(*(value for name, value in a.items() if name not in named), **named)
     return each(lambda t: t.contiguous() if isinstance(t, torch.Tensor) and "normalized_shape" in a else t, result)
+
+
+def native_batch_norm(call: Call, op: Any, a: Arguments) -> Any:
+    return torch.native_batch_norm(*list(a.values())[:-1])[0] if a["input"].numel() else call(a)
 
 
 def with_backends(call: Call, op: Any, a: Arguments, **enabled: bool) -> Any:

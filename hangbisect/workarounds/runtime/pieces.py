@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .dispatch import Arguments, Call
+from .dispatch import STRICT, Arguments, Call
 from .methods import each, on_copies
-
-STRICT = False  # hangbisect sets this to verify the file: a call that may fail is then refused
 
 
 class Axis(NamedTuple):
