@@ -22,6 +22,8 @@ IMPORT = [
 
 # As many values as the reference is asked for. The last ones, since real faults begin past 2^31 elements.
 _BLOCK_VALUES = 2**23
+# On a CPU, a product's backward pass can take forty times as long as its forward pass in half precision.
+_MOST_HALF_FLOPS_ON_A_CPU = 10**8
 
 CHECK_GRADIENTS = '''\
 def check_gradients(op, inputs, reference, result_part, input_part=lambda t: t):
@@ -112,7 +114,9 @@ def with_gradients(checks: list[str], case: Case, scene: Scene) -> list[str]:
         "",
         *comparison,
     ]
-    return ["workaround.STRICT = False", f"inputs = [{', '.join(names)}]", *checks, *(gradients if names else [])]
+    too_slow = scene.device == "cpu" and OPS[case.op].flops(case) > _MOST_HALF_FLOPS_ON_A_CPU
+    inputs = ", ".join(f"{name}.float()" if too_slow else name for name in names)
+    return ["workaround.STRICT = False", f"inputs = [{inputs}]", *checks, *(gradients if names else [])]
 
 
 def _by_reference(reference: Reference) -> list[str]:
