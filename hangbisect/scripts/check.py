@@ -1,12 +1,10 @@
 """The lines behind `--check`: the result against a float64 reference on the CPU, block by block."""
 
 from hangbisect.case import Case
+from hangbisect.ops.embedded import tolerances
 from hangbisect.ops.source import indented, phase, wrong_values
 from hangbisect.ops.spec import Reference
 
-# Inputs are scaled so that results are near 1, and a value may be off by this share of (itself + 1).
-# That is 16 roundings in half precision. In fp32 it is the order of summation that matters.
-_TOLERANCE = {"fp32": 5e-4, "fp16": 16 * 2**-10, "bf16": 16 * 2**-7}
 _SMALLEST_STEP = {"fp32": 0.0, "fp16": 2**-24, "bf16": 0.0}
 _BLOCK_VALUES = 2**23
 # Past this much work, some seconds on two cores, evenly spread blocks stand for the rest.
@@ -18,10 +16,10 @@ def check_lines(case: Case, reference: Reference, flops: int, on_gpu: bool) -> l
     row_step = max(1, min(reference.rows, _BLOCK_VALUES // reference.row_values))
     group_step = max(1, _BLOCK_VALUES // (row_step * reference.row_values))
     skip = -(-flops // _MOST_FLOPS)
-    tolerance = f"{_TOLERANCE[dtype]:g}"
+    tolerance = f"{tolerances()[dtype]:g}"
     if dtype == "fp32" and on_gpu:
-        tolerance = f"{_TOLERANCE['fp16']:g} if {reference.tf32} else {tolerance}"  # TF32 has fp16's digits
-    floor = max(reference.scale, _SMALLEST_STEP[dtype] / _TOLERANCE[dtype])
+        tolerance = f"{tolerances()['fp16']:g} if {reference.tf32} else {tolerance}"  # TF32 has fp16's digits
+    floor = max(reference.scale, _SMALLEST_STEP[dtype] / tolerances()[dtype])
     names = ", ".join(["y", *reference.inputs])
     gradients = [f"{name}.grad" for name in reference.inputs if case.choices.get("backward") == "on"]
     compare = [

@@ -1,0 +1,226 @@
+"""`trace --check`: each new case against the reference, and every result watched for a NaN or an infinity."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+from collections import defaultdict
+from typing import Any, Callable, NamedTuple
+
+import torch as torch
+
+from .origins import ByStorage, Event, Origin, Origins
+from .reference import (
+    FLOATS,
+    MOST_COPIED,
+    Expectation,
+    Judgement,
+    Named,
+    Op,
+    expect,
+    is_finite,
+    is_plain,
+    op_of,
+    passes_on,
+    tensors_in,
+)
+
+# These launch nothing, but the checker has to be shown them: what comes of their contents is no finding.
+ALLOCATES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+_SCALER_LOOKS, _SCALER_UPDATES = "_amp_foreach_non_finite_check_and_unscale", "_amp_update_scale"
+_COPIES = ("_to_copy", "to", "copy")
+_LEAVES_GAPS = ("_cudnn_rnn_flatten_weight", "resize", "resize_as", "set")
+# To watch all of a large tensor would cost far more than these, which write a few of its values.
+_WRITES_A_FEW = re.compile(r"_?index_(put|copy|fill|add).*|scatter.*|put")
+_LARGE = 2**20
+# A program may make a NaN and mask it in every step. After this many in one place, the next is taken to be alike.
+_MOST_JUDGED_IN_A_PLACE = 8
+_MOST_PLACES = 4096
+_NO_REFERENCE = Judgement("undefined", "it made a NaN or an infinity from finite inputs; no reference tells why")
+
+
+class _Call(NamedTuple):
+    """An op that has just run."""
+
+    op: Op
+    a: Named
+    result: Any
+    overwritten: list[Any]  # the float inputs that it wrote over
+    was_finite: bool  # whether they were, as far as is known without a copy of them
+    expectation: Expectation | None
+    judgement: Judgement | None
+    where: Callable[[], Event]
+
+
+class Checker:
+    """Reports `value`, `forgiven` and `reference` events. It may be called from any thread."""
+
+    def __init__(self, report: Callable[[Event], None]) -> None:
+        self.report = report
+        self.origins = Origins(report)
+        self.unwritten: ByStorage[int] = ByStorage()  # how many values of an `empty` no op has written yet
+        self.judged: dict[Any, list[Judgement]] = defaultdict(list)
+        self.postponed: dict[Any, set[Any]] = defaultdict(set)
+        self.found_wrong = False
+        self.lock = threading.Lock()
+        # Another thread may hold it at a fork.
+        os.register_at_fork(after_in_child=lambda: setattr(self, "lock", threading.Lock()))
+
+    def run(self, func: Any, args: Any, kwargs: Named, first_time: bool, where: Callable[[], Event]) -> Any:
+        """In place of `func(*args, **kwargs)`."""
+        if self.found_wrong:
+            return func(*args, **kwargs)
+        op = op_of(func)
+        if op.name in ALLOCATES:
+            return self._note_unwritten(func(*args, **kwargs))
+        if first_time or op.written or op.name in _COPIES or self.origins.open or self.postponed.get(func):
+            return self._run_with_care(op, args, kwargs, first_time, where)
+        # Most calls come this way, and cost one reduction.
+        result = func(*args, **kwargs)
+        if not (is_plain(result) and is_finite(result)):
+            self._watch(_Call(op, op.named(args, kwargs), result, [], True, None, None, where))
+        return result
+
+    def _run_with_care(self, op: Op, args: Any, kwargs: Named, first_time: bool, where: Callable[[], Event]) -> Any:
+        func, a = op.func, op.named(args, kwargs)
+        overwritten = _floats([a[name] for name in op.written if name not in op.unread(a)]) if op.written else []
+        size = sum(tensor.numel() for tensor in overwritten)
+        compared = self._is_due(func, args, first_time)
+        watched = compared or self._is_worth_watching(op, size)
+        copied = watched and 0 < size <= MOST_COPIED
+        expectation = expect(func, args, kwargs) if compared or copied else None
+        was_finite = not watched or bool(copied and expectation) or not _not_finite(overwritten)
+        result = func(*args, **kwargs)
+        judgement = expectation.judge(result) if expectation and compared else None
+        if first_time:
+            checked = judgement is not None and judgement.kind != "unchecked"
+            self.report({"event": "reference", "op": str(func), "checked": checked})
+        if judgement and judgement.kind == "wrong":
+            self._wrong(judgement, where)
+        elif op.name in (_SCALER_LOOKS, _SCALER_UPDATES):
+            self._follow_scaler(op.name, bool(a["found_inf"].item()))
+        elif watched:
+            self._watch(_Call(op, a, result, overwritten, was_finite, expectation, judgement, where))
+        if op.written and self.unwritten.values:
+            self._count_writes(_floats([a[name] for name in op.written]))
+        return result
+
+    def _is_due(self, func: Any, args: Any, first_time: bool) -> bool:
+        """A case that first ran among NaNs, as in a step that a GradScaler skips, is compared once more."""
+        if first_time and self.origins.open:
+            self.postponed[func].add(_shapes(args))
+        elif not self.origins.open and self.postponed.get(func) and _shapes(args) in self.postponed[func]:
+            self.postponed[func].discard(_shapes(args))
+            return True
+        return first_time
+
+    def _is_worth_watching(self, op: Op, overwritten: int) -> bool:
+        if not self.origins.open:
+            return overwritten < _LARGE or not _WRITES_A_FEW.fullmatch(op.name)
+        with self.lock:
+            return not self.origins.beyond_masking
+
+    def _watch(self, call: _Call) -> None:
+        op, a = call.op, call.a
+        results = [] if op.name in _LEAVES_GAPS else _floats(op.results(a, call.result))
+        if op.name in _COPIES:
+            _wait_for_copy(a, results)
+        if spoilt := _not_finite(results):
+            self._follow(call, spoilt, self._cause(call, spoilt))
+        elif self.origins.open:
+            with self.lock:
+                used = _floats([op.inputs(a), [a[name] for name in op.written]])
+                self.origins.absorb(op.name, used, gave_floats=bool(results))
+
+    def _cause(self, call: _Call, spoilt: list[Any]) -> Judgement | None:
+        """Why these results are not finite. None if the inputs account for it."""
+        gone = set(map(id, call.overwritten))
+        before = call.expectation.before if call.expectation else call.a
+        inputs = [value for value in call.op.inputs(before) if id(value) not in gone]
+        if not call.was_finite or not all(map(is_plain, tensors_in(inputs))):
+            return None
+        if all(passes_on(inputs, tensor) for tensor in spoilt):
+            return None
+        judgement = call.judgement or self._judge(call, spoilt[0].shape)
+        if judgement.kind == "wrong":
+            return judgement
+        if any(self.unwritten.get(tensor, 0) for tensor in _floats(call.op.inputs(call.a))):
+            return None
+        if judgement.kind in ("overflow", "undefined"):
+            return judgement
+        return _NO_REFERENCE if all(map(is_finite, inputs)) else None
+
+    def _judge(self, call: _Call, shape: Any) -> Judgement:
+        if len(self.judged) >= _MOST_PLACES:
+            self.judged.clear()
+        earlier = self.judged[call.op.func, shape]
+        if len(earlier) >= _MOST_JUDGED_IN_A_PLACE:
+            return earlier[-1]._replace(words="it made a NaN or an infinity from finite inputs, as it had before")
+        expectation = call.expectation if call.overwritten else expect(call.op.func, (), call.a)
+        earlier.append(expectation.judge(call.result) if expectation else _NO_REFERENCE)
+        return earlier[-1]
+
+    def _follow(self, call: _Call, spoilt: list[Any], cause: Judgement | None) -> None:
+        if cause and cause.kind == "wrong":
+            self._wrong(cause, call.where)
+            return
+        with self.lock:
+            carriers = [t for t in _floats(call.op.inputs(call.a)) if self.origins.of([t]) and not is_finite(t)]
+            origins = self.origins.of(carriers)
+            if cause:
+                # An `exp` that overflows is as good as exact: 1 / (1 + exp(x)) is 0 either way.
+                exact = cause.kind == "undefined" or call.op.name == "exp"
+                in_backward = torch._C._current_graph_task_id() != -1
+                origins = {Origin(_event(cause, call.where), exact, in_backward)}
+            self.origins.spread(origins, call.op.name, carriers, spoilt)
+
+    def _wrong(self, judgement: Judgement, where: Callable[[], Event]) -> None:
+        self.found_wrong = True
+        self.origins.announce(_event(judgement, where))
+
+    def _follow_scaler(self, name: str, found: bool) -> None:
+        with self.lock:
+            if name == _SCALER_UPDATES:
+                self.origins.scaler_ends_step(skipped=found)
+            elif found:
+                self.origins.scaler_skips_step()
+
+    def _note_unwritten(self, result: Any) -> Any:
+        with self.lock:
+            for tensor in _floats(result):
+                self.unwritten.set(tensor, tensor.numel())
+        return result
+
+    def _count_writes(self, written: list[Any]) -> None:
+        with self.lock:
+            for tensor in written:
+                if left := self.unwritten.get(tensor, 0):
+                    self.unwritten.set(tensor, max(0, left - tensor.numel()))
+
+
+def _event(cause: Judgement, where: Callable[[], Event]) -> Event:
+    return {"event": "value", "kind": cause.kind, "words": cause.words, "fits": list(cause.fits), **where()}
+
+
+def _shapes(args: Any) -> tuple[Any, ...]:
+    return tuple(tensor.shape for tensor in _floats(args))
+
+
+def _floats(value: Any) -> list[Any]:
+    return [tensor for tensor in tensors_in(value) if tensor.dtype in FLOATS and is_plain(tensor)]
+
+
+def _not_finite(tensors: list[Any]) -> list[Any]:
+    """An optimizer's hundreds of tensors are cleared by one wait for the device."""
+    many_alike = len(tensors) > 3 and len({(tensor.device, tensor.dtype) for tensor in tensors}) == 1
+    if many_alike and is_finite(torch.stack(torch._foreach_norm(tensors))):
+        return []
+    return [tensor for tensor in tensors if not is_finite(tensor)]
+
+
+def _wait_for_copy(a: Named, results: list[Any]) -> None:
+    """One to the host may not have arrived yet."""
+    source = a["src" if "src" in a else "self"]
+    if results and source.is_cuda and not results[0].is_cuda:
+        torch.cuda.current_stream(source.device).synchronize()

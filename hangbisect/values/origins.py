@@ -1,0 +1,128 @@
+"""Following a NaN or an infinity from the op that made it, to see whether the program throws it away.
+
+An origin is forgiven once every tensor that holds its values has been used, and the last uses gave finite results.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any, Callable, Dict, Generic, TypeVar
+
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from .reference import extremes, storage_of
+
+Event = Dict[str, Any]
+T = TypeVar("T")
+
+# A finite result of these is right, however large the value was. One of `rsqrt` or `div` is not.
+_DISCARDS = re.compile(
+    r"where|masked_.*|nan_to_num|(_foreach_)?(clamp.*|zero|copy)|clip|hardtanh|relu6?|f?(max|min)(imum)?|tri[lu]"
+    r"|fill.*|_?index.*|gather|scatter|nll_loss.*|cross_entropy.*|.*softmax|logsumexp|.*attention.*|sigmoid|tanh|exp"
+    r"|normal|uniform"
+)
+# These give whole numbers, through which nothing can be followed. T5 casts log(0) to one, and then drops it.
+_TAKES_INFINITY = re.compile("arg(max|min|sort)|[gl][te]|multinomial|_to_copy|to")
+
+
+class ByStorage(Generic[T]):
+    """A value for the memory behind a tensor, which all its views share. It keeps no memory alive."""
+
+    def __init__(self) -> None:
+        self.values: dict[StorageWeakRef, T] = {}
+        self.sweep_at = 256
+
+    def get(self, tensor: Any, default: T) -> T:
+        return self.values.get(_place(tensor), default)
+
+    def set(self, tensor: Any, value: T) -> None:
+        if len(self.values) >= self.sweep_at:
+            self.values = {place: held for place, held in self.values.items() if not place.expired()}
+            self.sweep_at = 2 * len(self.values) + 256
+        if value:
+            self.values[_place(tensor)] = value
+        else:
+            self.values.pop(_place(tensor), None)
+
+
+def _place(tensor: Any) -> StorageWeakRef:
+    return StorageWeakRef(storage_of(tensor))
+
+
+def _has_nan(tensor: Any) -> bool:
+    return math.isnan(extremes(tensor)[1])
+
+
+@dataclass(eq=False)
+class Origin:
+    event: Event
+    exact: bool  # it stands for no finite value, as log(0) does, so whatever finite comes of it is right
+    in_backward: bool
+    unused: set[StorageWeakRef] = field(default_factory=set)  # hold its values, and no op has read them yet
+    step_was_skipped: bool = False
+
+
+class Origins:
+    def __init__(self, report: Callable[[Event], None]) -> None:
+        self.report = report
+        self.ids = itertools.count(1)
+        self.open: dict[Origin, int] = {}  # not forgiven, oldest first, with the ids that they were reported under
+        self.held: ByStorage[set[Origin]] = ByStorage()
+        self.skipping_for_forward = self.skipped_for_forward = False
+
+    @property
+    def beyond_masking(self) -> bool:
+        """Whether the oldest origin has left values in a tensor that is gone, and so can never be masked."""
+        oldest = next(iter(self.open), None)
+        return oldest is not None and any(place.expired() for place in oldest.unused)
+
+    def announce(self, event: Event) -> int:
+        number = next(self.ids)
+        self.report({**event, "id": number})
+        return number
+
+    def of(self, tensors: list[Any]) -> set[Origin]:
+        return {origin for tensor in tensors for origin in self.held.get(tensor, set())}
+
+    def spread(self, origins: set[Origin], name: str, inputs: list[Any], results: list[Any]) -> None:
+        """These results hold values of these origins. One that had been forgiven is reported anew."""
+        for origin in origins:
+            if origin not in self.open:
+                if origin.step_was_skipped:
+                    continue
+                self.open[origin] = self.announce(origin.event)
+            if name != "abs":  # `isfinite` takes one, and only compares it
+                origin.unused = (origin.unused - set(map(_place, inputs))) | set(map(_place, results))
+        for result in results:
+            self.held.set(result, origins)
+
+    def absorb(self, name: str, inputs: list[Any], *, gave_floats: bool) -> None:
+        """An op has read or overwritten these tensors, and all that it gave is finite."""
+        for origin in self.of(inputs) & self.open.keys():
+            if gave_floats:
+                harmless = origin.exact or bool(_DISCARDS.fullmatch(name))
+            else:
+                harmless = origin.exact and bool(_TAKES_INFINITY.fullmatch(name)) and not any(map(_has_nan, inputs))
+            if harmless:
+                origin.unused -= set(map(_place, inputs))
+            if not origin.unused:
+                self._forgive(origin)
+
+    def scaler_skips_step(self) -> None:
+        """A lower scale mends the backward pass. A forward pass that fails twice running is not let off."""
+        for origin in list(self.open):
+            origin.step_was_skipped = True
+            self.skipping_for_forward |= not origin.in_backward
+            if origin.in_backward or not self.skipped_for_forward:
+                self._forgive(origin)
+
+    def scaler_ends_step(self, *, skipped: bool) -> None:
+        self.skipped_for_forward, self.skipping_for_forward = self.skipping_for_forward, False
+        for origin in [origin for origin in self.open if origin.step_was_skipped and not skipped]:
+            self._forgive(origin)
+
+    def _forgive(self, origin: Origin) -> None:
+        self.report({"event": "forgiven", "id": self.open.pop(origin)})
