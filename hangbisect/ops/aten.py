@@ -1,29 +1,45 @@
-"""Any aten op, replayed on made-up tensors. Its arguments may come from a stranger's list.
+"""Any aten op, replayed on made-up or saved tensors. Its arguments may come from a stranger's list.
 
 An argument is a number, a bool, a plain word, a list of arguments, or one of these tables:
 
     {tensor = [SIZE...], dtype = NAME, order = [AXIS...], gaps = [N...], cpu = true}
-    {dim = NAME}    {torch = NAME}    {float = "inf"}    {device = "cpu" | "gpu"}    {none = true}
+    {dim = SIZE}    {torch = NAME}    {float = "inf"}    {device = "cpu" | "gpu"}    {none = true}
 
-A SIZE is a number or the name of a dim. `order` lists the axes as they lie in memory, less the broadcast
-ones, and `gaps` has, for each of those, how many times wider than its contents a step along it is.
-A tensor with no dtype has the case's.
+A SIZE is a number, the name of a dim, or such as "d1+64" or "d2*d3". `order` lists the axes as they lie in memory,
+less the broadcast ones, and `gaps` has, for each of those, how many times wider than its contents a step along it
+is. A tensor with no dtype has the case's. Its values are made up, unless it has one of these keys:
+
+    fill = WORD             made up too: "unit" (between 0 and 1), "zeros", "ones" or "eye"
+    values = [NUMBER...]    in row-major order, with one value along a broadcast axis
+    at = N                  likewise, from N bytes after the first line of the file beside the script
 """
 
 import keyword
 import math
 import re
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal
 
 import msgspec
 
 from hangbisect.case import Case
 from hangbisect.errors import UsageError
 from hangbisect.ops import source, spec
-from hangbisect.ops.spec import Body, Op, Scene
+from hangbisect.ops.embedded import reference_definition
+from hangbisect.ops.spec import Body, Choice, Op, Scene
+
+INPUTS_FILE = "inputs.bin"
+LAYOUT = Choice("layout", ("recorded", "contiguous"), "The strides of its tensors", extra=True)
+ITEM_BYTES = {
+    **dict.fromkeys(("bool", "uint8", "int8"), 1),
+    **dict.fromkeys(("float16", "bfloat16", "int16"), 2),
+    **dict.fromkeys(("float32", "int32"), 4),
+    **dict.fromkeys(("float64", "int64", "uint64", "complex64"), 8),
+    "complex128": 16,
+}
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
-_WHOLE = ("bool", "uint8", "int8", "int16", "int32", "int64")
+_WHOLE = ("bool", "uint8", "int8", "int16", "int32", "int64", "uint64")
 _CONSTANTS = (
     *_FLOATS,
     *_WHOLE,
@@ -38,7 +54,12 @@ _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 _WORD = re.compile(r"[A-Za-z0-9_ ,>.-]{0,64}")
 # These reach files or the terminal, and none of them is a kernel.
 _FORBIDDEN = ("from_file", "save", "_print", "warn")
-_LARGEST_ITEM = {"float64": 8, "int64": 8, "complex64": 8, "complex128": 16, "bool": 1, "uint8": 1, "int8": 1}
+_SIZE = re.compile(r"(\w+(?:\*\w+){0,7})([-+][0-9]{1,18})?")
+_READ_FILE = (
+    f'with open(os.path.join(os.path.dirname(__file__), "{INPUTS_FILE}"), "rb") as file:',
+    "    file.readline()  # says in JSON what follows",
+    "    saved = file.read()",
+)
 
 
 class _Tensor(msgspec.Struct, forbid_unknown_fields=True):
@@ -47,6 +68,42 @@ class _Tensor(msgspec.Struct, forbid_unknown_fields=True):
     order: list[int] | None = None
     gaps: list[int] | None = None
     cpu: bool = False
+    fill: Literal["unit", "zeros", "ones", "eye"] | None = None
+    values: list[Any] | None = None
+    at: int | None = None
+
+
+def size_of(size: int | str, dims: dict[str, int]) -> int:
+    """Negative if it is no SIZE."""
+    if isinstance(size, int):
+        return size
+    named = _SIZE.fullmatch(size)
+    if not named or not set(named[1].split("*")) <= dims.keys():
+        return -1
+    return math.prod(dims[dim] for dim in named[1].split("*")) + int(named[2] or 0)
+
+
+def dim_in(size: int | str) -> str | None:
+    named = _SIZE.fullmatch(size) if isinstance(size, str) else None
+    return named[1] if named else None
+
+
+def tensor_tables(case: Case) -> Iterator[dict[str, Any]]:
+    """In the order of the arguments."""
+
+    def within(value: Any) -> Iterator[dict[str, Any]]:
+        if isinstance(value, list):
+            for item in value:
+                yield from within(item)
+        elif isinstance(value, dict) and "tensor" in value:
+            yield value
+
+    return within([case.params["args"], list(case.params["kwargs"].values())])
+
+
+def has_invented_inputs(case: Case) -> bool:
+    """Whether an exception in it may be our doing. It is not where the op has the very inputs of the program."""
+    return any(part.op == ATEN.name and not part.params.get("as_saved") for part in case.parts)
 
 
 class _Call:
@@ -56,18 +113,21 @@ class _Call:
         self.case, self.scene = case, scene
         self.alloc: list[str] = []
         self.memory = 0
+        self.reads_file = False
         target = _TARGET.fullmatch(case.params["target"])
         if not target or target[1] in _FORBIDDEN:
             raise UsageError(f"{case.params['target']!r} is not an aten op that can be replayed")
-        arguments = [self.value(value) for value in case.params["args"]]
+        self.args = [self.value(value) for value in case.params["args"]]
+        self.kwargs: list[str] = []
         for name, value in case.params["kwargs"].items():
             if not _NAME.fullmatch(name) or keyword.iskeyword(name):
                 raise UsageError(f"{name!r} is not the name of an argument")
-            arguments.append(f"{name}={self.value(value)}")
+            self.kwargs.append(f"{name}={self.value(value)}")
         function = "torch.ops.aten"
         for name in target.groups():
             function = f'getattr({function}, "{name}")' if keyword.iskeyword(name) else f"{function}.{name}"
-        self.line = f"y = {function}({', '.join(arguments)})"
+        self.function = function
+        self.in_place = target[1].startswith("__i") or (target[1].endswith("_") and not target[1].endswith("__"))
 
     def value(self, value: Any) -> str:
         match value:
@@ -81,8 +141,8 @@ class _Call:
                 return f"[{', '.join(map(self.value, value))}]"
             case {"tensor": _}:
                 return self.tensor(msgspec.convert(value, _Tensor))
-            case {"dim": str(name)} if name in self.case.dims:
-                return str(self.case.dims[name])
+            case {"dim": str(size)} if size_of(size, self.case.dims) >= 0:
+                return str(size_of(size, self.case.dims))
             case {"torch": name} if name in _CONSTANTS:
                 return f"torch.{name}"
             case {"float": "inf" | "-inf" | "nan" as text}:
@@ -94,7 +154,7 @@ class _Call:
         raise UsageError(f"{value!r:.80} is not an argument that can be replayed")
 
     def tensor(self, given: _Tensor) -> str:
-        shape = tuple(self.case.dims.get(size, -1) if isinstance(size, str) else size for size in given.tensor)
+        shape = tuple(size_of(size, self.case.dims) for size in given.tensor)
         order = list(range(len(shape))) if given.order is None else given.order
         gaps = given.gaps or [1] * len(order)
         dtype = given.dtype or spec.DTYPES[self.case.choices["dtype"]]
@@ -106,19 +166,62 @@ class _Call:
             strides[axis] = count * gap
             count = strides[axis] * shape[axis]
         dense = given.order is None and given.gaps is None
+        name = f"t{len(self.alloc)}"
+        if given.values is None and given.at is None and given.fill != "eye":
+            made = self.made_up(given, f"{shape if dense else count}, dtype=torch.{dtype}", dtype)
+            made += "" if dense else f".as_strided({shape}, {tuple(strides)})"
+        else:
+            stored = tuple(size if axis in order else 1 for axis, size in enumerate(shape))
+            place = '"cpu"' if given.cpu else "device"
+            empty = f"torch.empty_strided({stored}, {tuple(strides)}, dtype=torch.{dtype}, device={place})"
+            values = self.given_values(given, stored, dtype)
+            made = f"{values}.to({place})" if dense else f"{empty}.copy_({values})"
+            made += "" if stored == shape else f".expand({shape})"
+        copied = not dense and self.case.choices.get(LAYOUT.name) == "contiguous"
+        self.memory += (count + copied * math.prod(shape)) * ITEM_BYTES[dtype]
+        self.alloc.append(f"{name} = {made}{'.contiguous()' * copied}")
+        return name
+
+    def made_up(self, given: _Tensor, arguments: str, dtype: str) -> str:
         # Zero is the one value that is a valid index, whatever the op does with it.
         maker = "torch.randn" if dtype in _FLOATS else "torch.ones" if dtype == "bool" else "torch.zeros"
-        arguments = f"{shape if dense else count}, dtype=torch.{dtype}"
-        made = f"{maker}({arguments})" if given.cpu else source.on_device(maker, arguments, self.case, self.scene)
-        self.memory += count * _LARGEST_ITEM.get(dtype, 4 if "32" in dtype else 2)
-        name = f"t{len(self.alloc)}"
-        self.alloc.append(f"{name} = {made}{'' if dense else f'.as_strided({shape}, {tuple(strides)})'}")
-        return name
+        maker = {"unit": "torch.rand", "zeros": "torch.zeros", "ones": "torch.ones"}.get(given.fill or "", maker)
+        return f"{maker}({arguments})" if given.cpu else source.on_device(maker, arguments, self.case, self.scene)
+
+    def given_values(self, given: _Tensor, shape: tuple[int, ...], dtype: str) -> str:
+        """A dense tensor on the CPU."""
+        if given.values is not None:
+            numbers = all(
+                isinstance(n, int | float) or (isinstance(n, dict) and "float" in n) for n in given.values
+            )
+            if numbers and len(given.values) == math.prod(shape):
+                return f"torch.tensor({self.value(given.values)}, dtype=torch.{dtype}).view({shape})"
+        elif given.at is not None:
+            if INPUTS_FILE in self.case.files:
+                self.reads_file = True
+                part = f"bytearray(saved[{given.at}:{given.at + math.prod(shape) * ITEM_BYTES[dtype]}])"
+                return f"torch.frombuffer({part}, dtype=torch.{dtype}).view({shape})"
+        elif len(shape) > 1:
+            return f"torch.eye({shape[-2]}, {shape[-1]}, dtype=torch.{dtype}).expand({shape}).contiguous()"
+        raise UsageError(f"{given!r:.120} does not have the values that it says")
 
 
 def _body(case: Case, scene: Scene) -> Body:
     call = _Call(case, scene)
-    return Body(call.alloc, {"op": [call.line]})
+    alloc = [*(("import os", *_READ_FILE) if call.reads_file else ()), *call.alloc]
+    stages = {"op": [f"y = {call.function}({', '.join([*call.args, *call.kwargs])})"]}
+    # An op that is repeated in place works on its own results.
+    if not scene.check or (call.in_place and (case.dims.get("repeat", 1) > 1 or case.params.get("warmup"))):
+        return Body(alloc, stages)
+    arguments = f"{call.function}, [{', '.join(call.args)}], dict({', '.join(call.kwargs)})"
+    verify = [
+        source.phase("check"),
+        "judgement = expected and expected.judge(y)",
+        *source.wrong_values('judgement and judgement.kind == "wrong"', "judgement.words"),
+    ]
+    return Body(
+        [reference_definition(), *alloc, f"expected = load_reference()({arguments})"], stages, verify=verify
+    )
 
 
 def _objection(case: Case) -> str | None:
@@ -137,7 +240,8 @@ ATEN = Op(
     example="",
     usage="",
     shapes=(),
-    recorded=("target", "args", "kwargs", "error"),
+    choices=(LAYOUT,),  # only a case with a strided tensor has it
+    recorded=("target", "args", "kwargs", "error", "floors", "as_saved"),
     body=_body,
     memory=lambda case: _Call(case, Scene()).memory,
     objection=_objection,

@@ -1,12 +1,16 @@
 """Any recorded op as an `aten` case, in which sizes that must agree are one dim."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from hangbisect.case import Case
-from hangbisect.ops.aten import ATEN
+from hangbisect.ops.aten import ATEN, LAYOUT, tensor_tables
 from hangbisect.ops.shapes import find_dtype
+from hangbisect.trace.demands import choose_fills, floors_of, tie_sizes
 from hangbisect.trace.record import Call
 
 # The lists of these ops hold axes, strides or windows, which only look like a size of their tensors.
@@ -33,14 +37,22 @@ def as_aten(call: Call) -> Case | None:
     if namespace != "aten" or call.args is None or not device_of(call).startswith(("cpu", "cuda")):
         return None
     arguments = _Arguments(call, target)
-    params = {
-        "target": target,
-        "args": arguments.value(call.args),
-        "kwargs": {name: arguments.value(value) for name, value in call.kwargs.items()},
-        **({"error": call.error} if call.error else {}),
-    }
+    args = list(map(arguments.value, call.args))
+    kwargs = {name: arguments.value(value) for name, value in call.kwargs.items()}
+    dims = {name: size for (size, _), name in arguments.dims.items()}
+    try:
+        choose_fills(target, args)
+        tie_sizes(target, args, dims)
+        floors = floors_of(target, args)
+    except (TypeError, ValueError, LookupError):
+        return None  # its arguments are not those that the op takes
+    params = {"target": target, "args": args, "kwargs": kwargs}
+    params |= {name: value for name, value in (("error", call.error), ("floors", floors)) if value}
     choices = {"dtype": find_dtype(arguments.dtype) or "fp32", "inputs": "device"}
-    case = Case(ATEN.name, {name: size for (size, _), name in arguments.dims.items()}, choices, {}, params)
+    used = re.findall(r"\bd\d+", repr([args, kwargs]))
+    case = Case(ATEN.name, {dim: size for dim, size in dims.items() if dim in used}, choices, {}, params)
+    if any("order" in table for table in tensor_tables(case)):
+        case = replace(case, choices=choices | {LAYOUT.name: LAYOUT.values[0]})
     return None if ATEN.objection(case) else case
 
 
@@ -105,12 +117,18 @@ class _Arguments:
         return made
 
 
+def spelled_op(op: str) -> str:
+    """An op that is not aten's is spelled as its author did, such as `sage::attn`."""
+    recorded = re.fullmatch(r"(?!aten\.)(\w+)\.(\w+\.\w+)", op)
+    return f"{recorded[1]}::{recorded[2].removesuffix('.default')}" if recorded else op
+
+
 def spelled_call(call: Call) -> str:
     """The call for a reader, such as `aten.cumsum.default(float32[4, 300], 1)`."""
     if call.args is None:
-        return call.op
+        return spelled_op(call.op)
     named = (f"{name}={_spelled(value)}" for name, value in call.kwargs.items())
-    return f"{call.op}({', '.join([*map(_spelled, call.args), *named])})"
+    return f"{spelled_op(call.op)}({', '.join([*map(_spelled, call.args), *named])})"
 
 
 def _spelled(value: Any) -> str:
