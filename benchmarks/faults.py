@@ -5,15 +5,15 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
-DIMS = ("a", "b", "c")
-
 
 @dataclass(frozen=True)
 class Fault:
     geometry: str
-    start: tuple[int, int, int]
-    fails: Callable[[tuple[int, int, int]], bool]
+    start: tuple[int, ...]
+    fails: Callable[[tuple[int, ...]], bool]
     least: int
+    uses: frozenset[int]  # the dims that its test reads
+    floors: tuple[int, ...] = (1, 1, 1)
 
 
 def limit(rng, top):
@@ -112,6 +112,15 @@ GEOMETRIES = (
     equal_dims,
     only_small,
 )
+_IN_TWO_DIMS = (two_thresholds, product, above_another, equal_dims)
+
+
+def narrow_island(rng, start, i, j, draw):
+    """Three sizes wide, under a large region. Only passes that share a process are cheap enough to find it."""
+    low = rng.randint(8, 1021)
+    start[i] += 2000
+    region = rng.randint(2000, start[i])
+    return lambda d: low <= d[i] <= low + 2 or d[i] >= region, low
 
 
 def corpus(count, seed, geometries=GEOMETRIES, draw=limit):
@@ -119,7 +128,10 @@ def corpus(count, seed, geometries=GEOMETRIES, draw=limit):
     for n in range(count):
         geometry = geometries[n % len(geometries)]
         # Half of the sizes are round, as a model's are.
-        start = [rng.choice([rng.randint(1000, 12000), 256 * rng.randint(4, 46)]) for _ in DIMS]
-        fails, least = geometry(rng, start, *rng.sample(range(3), 2), draw)
+        start = [rng.choice([rng.randint(1000, 12000), 256 * rng.randint(4, 46)]) for _ in range(3)]
+        i, j = rng.sample(range(3), 2)
+        fails, least = geometry(rng, start, i, j, draw)
         assert fails(start)
-        yield Fault(geometry.__name__, tuple(start), fails, least)
+        # Up to the start, `only_small` never turns on its first dim.
+        uses = {j} if geometry is only_small else {i, j} if geometry in _IN_TWO_DIMS else {i}
+        yield Fault(geometry.__name__, tuple(start), fails, least, frozenset(uses))

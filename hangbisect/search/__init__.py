@@ -1,1 +1,1 @@
-"""The search: functions of a case and a probe. No process, clock, file or torch."""
+"""The search: it sees only the outcomes that its probe returns. No process, clock, file or torch."""

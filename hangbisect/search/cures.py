@@ -1,158 +1,193 @@
-"""Finding the least sets of flags and choices that make the starting case pass.
+"""Finding the least sets of flags, switches and choices that make the starting case pass.
 
-Remedies are tried all at once, so that "nothing helps" costs one failure. A group that passes is
-narrowed by taking members out, which fails only when a needed one goes.
+Remedies are tried all at once, so that "nothing helps" costs one failure. A group that passes is narrowed by
+taking members out, which fails only when a needed one goes. Each of these probes has the whole timeout: one that
+was cut short could be a cure that is only slow.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 
 from hangbisect.case import Case, Change, changed, merged, order
-from hangbisect.search.evidence import RISK_AT_THE_END, Evidence
+from hangbisect.search.evidence import Answer
+from hangbisect.search.flakiness import RISK_AT_THE_END, clean_runs_needed
+from hangbisect.search.prober import Prober
+from hangbisect.search.rules.validator import Validator
+from hangbisect.search.space import FAIR
 from hangbisect.search.split import first_failing
+
+Group = list[Change]
 
 # A fault that comes and goes, unnoticed so far, must not make a cure of whatever was tried when it went.
 _CLEAN_RUNS = 2
-# A short deadline was unfair if a passing case, with the same remedies, takes this share of it.
-_MUCH_OF_A_DEADLINE = 0.25
+# With more cures than this, it is likelier that the fault has gone.
+_CREDIBLE_CURES = 3
+# No further group is tried once the device or the machine has gone down so often.
+_MOST_WEDGES = 4
 
 
 class CureSearch:
-    """`cures` and `useless` grow as the search goes, so a search that is stopped keeps what it found."""
+    """Its lists grow as it goes, so a search that is stopped keeps what it found."""
 
-    def __init__(self, evidence: Evidence) -> None:
-        self.evidence = evidence
+    def __init__(self, prober: Prober) -> None:
+        self.prober = prober
         self.cures: list[Change] = []
-        self.useless: list[Change] = []
+        self.partial: list[Change] = []  # they make a smaller case pass, but not the start
+        self.harmful: list[Change] = []  # with them, a case that passes no longer does
+        self.untried: list[Change] = []
+        self._failing_groups: list[Group] = []
+        self._last_resorts = self._applicable(prober.space.last_resorts)
 
-    def run(self, subject: Case) -> None:
+    @property
+    def useless(self) -> list[Change]:
+        members = [member for group in self._failing_groups for member in group]
+        helpers = [*self.cures, *self.partial]
+        unique = [member for n, member in enumerate(members) if member not in members[:n]]
+        return [member for member in unique if not any(_is_part(member, cure) for cure in helpers)]
+
+    def run(self, subject: Case, validator: Validator | None) -> None:
         """Narrow on `subject`, a small case that fails as the start does, and verify on the start."""
-        start = self.evidence.start
-        pool = [remedy for remedy in self.evidence.space.remedies if changed(start, remedy) != start]
-        for cure in self._least_cures(subject, pool):
-            if self._cures_start(cure):
-                self.cures.append(merged(cure))
-            elif self.evidence.failure(changed(start, merged(cure))):
+        self._cure_with(self._applicable(self.prober.space.remedies), subject, validator)
+        for remedy in self._last_resorts:
+            if not self.cures:
+                self._cure_with([remedy], subject, None)
+
+    def _applicable(self, remedies: tuple[Change, ...]) -> Group:
+        return [remedy for remedy in remedies if changed(self.prober.start, remedy) != self.prober.start]
+
+    def _cure_with(self, pool: Group, subject: Case, validator: Validator | None) -> None:
+        prober, evidence = self.prober, self.prober.evidence
+        for cure in self._least_cures(subject, pool, validator):
+            clean_runs = max(_CLEAN_RUNS, prober.effort.tries, clean_runs_needed(evidence, RISK_AT_THE_END))
+            answer = prober.ask(changed(prober.start, cure), clean_runs, FAIR | prober.rigor_of_a_claim)
+            if answer is Answer.PASSES:
+                self.cures.append(cure)
+                if len(self.cures) == _CREDIBLE_CURES + 1 and not prober.wary:
+                    prober.run_again(subject, FAIR)
+            elif answer is Answer.FAILS and subject != prober.start:
+                prober.ask(subject, rigor=FAIR)  # if its failure took a shortcut, it may be none
+                if evidence.answer_of(changed(subject, cure)) is Answer.PASSES:
+                    self.partial.append(cure)
                 # It only moves the boundary. With others it may still reach as far as the start.
-                rest = [remedy for remedy in pool if not any(_within(remedy, c) for c in self.cures)]
-                self.cures += map(merged, filter(self._cures_start, self._least_cures(start, rest)))
-                break
-        self.useless = [r for r in self.useless if not any(_within(r, cure) for cure in self.cures)]
+                rest = [remedy for remedy in pool if not any(_is_part(remedy, known) for known in self.cures)]
+                self._cure_with(rest, prober.start, None)
+                return
 
-    def _cures_start(self, cure: list[Change]) -> bool:
-        evidence, case = self.evidence, changed(self.evidence.start, merged(cure))
-        evidence.run_patiently(case)  # no pass tells how long the start takes
-        return evidence.passes(case, evidence.runs_for(RISK_AT_THE_END))
-
-    def _least_cures(self, subject: Case, remedies: list[Change]) -> Iterator[list[Change]]:
-        evidence = self.evidence
-        pool = [remedy for remedy in remedies if evidence.space.valid(changed(subject, remedy))]
-        failing: list[list[Change]] = [[]]
-
-        def case_of(group: list[Change]) -> Case:
-            return changed(subject, merged(group))
-
-        def ruled_out(group: list[Change]) -> bool:
-            """Part of a failing group fails too, unless what it lacks may have caused that failure."""
-            return any(
-                all(member in known for member in group)
-                and all(member in group for member in known if member in evidence.space.double_edged)
-                for known in failing
-            )
-
-        def passes(group: list[Change]) -> bool:
-            if ruled_out(group):
-                return False
-            if self._no_help(subject, group):
-                failing.append(group)
-                self.useless += [member for member in group if member not in self.useless]
-            return evidence.passed(case_of(group))
-
+    def _least_cures(self, subject: Case, remedies: Group, validator: Validator | None) -> Iterator[Change]:
+        # What cannot run on so small a case, as a fused kernel often cannot, may still run on the start.
+        pool = [remedy for remedy in remedies if self.prober.space.valid(changed(subject, remedy))]
         while group := _one_value_each(pool):
-            if passes(group):
-                cure = self._narrowed(group, passes)
-                if evidence.passes(case_of(cure), max(_CLEAN_RUNS, evidence.effort.tries)):
-                    yield cure
-                    spent = cure
-                else:
-                    failing[:] = [[]]
-                    spent = [] if evidence.flaky and evidence.failure(case_of(cure)) else cure
-                    failing.append(cure)
-            elif ruled_out(group):
+            if self._failing_groups and self._wedges() >= _MOST_WEDGES:
+                self.untried += [remedy for remedy in pool if remedy not in self.useless]
+                return
+            answer, witness = self._try(subject, group, validator)
+            if answer is Answer.PASSES:
+                cure = self._narrowed(subject, group)
+                yield merged(cure)
+                spent = [*cure, *self.useless] if self.cures else cure
+            elif answer is Answer.FAILS:
                 # A flag with one value stays in, to be tried beside the next value of the others.
                 replaced = [a for a in group if any(a != b and _name(a) == _name(b) for b in pool)]
-                spent = [a for a in group if a in replaced or a in evidence.space.double_edged] or group
+                spent = [a for a in group if a in replaced or self._is_double_edged(a)] or group
             else:
-                spent = [self._spoiler(subject, group)]
-                if subject != evidence.start and self._untestable(case_of(group)):
-                    # It cannot run on so small a case, as a fused kernel often cannot, but it may on the start.
-                    yield spent
+                spent = [self._spoiler(subject, group, witness)]
+                if answer is Answer.REJECTED and subject != self.prober.start:
+                    yield spent[0]
             pool = [remedy for remedy in pool if remedy not in spent]
 
-    def _untestable(self, case: Case) -> bool:
-        return not any(outcome.failed for outcome in self.evidence.outcomes(case))
+    def _try(self, subject: Case, group: Group, validator: Validator | None) -> tuple[Answer, Case | None]:
+        """What the group does, and the passing case on which a failure of it was checked.
 
-    def _witness(self, subject: Case) -> Case | None:
-        """The smallest case like `subject` that passes."""
-        return min(filter(self.evidence.passed, self.evidence.family(subject)), key=order, default=None)
+        It is tried first where the rule is still to be tested: if it is no help, one failure shows both.
+        """
+        if self._is_ruled_out(group):
+            return Answer.FAILS, None
+        likely_cure = any(_name(member) == _name(cure) for member in group for cure in self.cures)
+        challenge = validator.next_challenge() if validator and not likely_cure else None
+        place = challenge if challenge and self._ask(challenge, group) is Answer.FAILS else subject
+        answer = self._ask(place, group)
+        witness = self._witness(place)
+        if answer is not Answer.FAILS:
+            return answer, witness
+        # A member that is harmful, or slower than the timeout, would hide a cure.
+        if witness and self._ask(witness, group) in (Answer.FAILS, Answer.BREAKS):
+            return Answer.BREAKS, witness
+        self._failing_groups.append(group)
+        if validator and challenge:
+            validator.settle(challenge, seen_to_fail=place is challenge)
+        return answer, witness
 
-    def _no_help(self, subject: Case, group: list[Change]) -> bool:
-        """Whether the subject still fails. A group that is harmful, or only slow, may hide a cure."""
-        evidence, case = self.evidence, changed(subject, merged(group))
-        failure = evidence.failure(case) if evidence.fails(case) else None
-        witness = self._witness(subject)
-        if not failure or not witness:
-            return failure is not None
-        control = self._timed(witness, group)
-        if evidence.fails(control):
-            return len(group) == 1
-        # A flag can add seconds to any case, as when it makes a library load all of its kernels.
-        took = max((outcome.seconds for outcome in evidence.outcomes(control)), default=0)
-        if failure.cut_short and took > _MUCH_OF_A_DEADLINE * failure.seconds:
-            evidence.run_patiently(case)
-        return evidence.fails(case)
+    def _ask(self, case: Case, group: Group) -> Answer:
+        return self.prober.ask(changed(case, merged(group)), rigor=FAIR)
 
-    def _timed(self, witness: Case, group: list[Change]) -> Case:
-        """The witness with the group's changes, once it has had all the time that they may need."""
-        case = changed(witness, merged(group))
-        self.evidence.run_patiently(case)
-        return case
+    def _witness(self, failing: Case) -> Case | None:
+        """The pass that is most like this case. After a wedge it is the smallest, which is the safest."""
+        passes = self.prober.evidence.family(failing, Answer.PASSES)
+        if self.prober.wary:
+            return min(passes, key=order, default=None)
+        axes = failing.axes
 
-    def _spoiler(self, subject: Case, group: list[Change]) -> Change:
-        """The member that breaks things in a new way. It is sought on a passing case if it shows there."""
-        evidence, witness = self.evidence, self._witness(subject)
-        if witness and not evidence.passes(self._timed(witness, group)):
-            cost = evidence.effort.hang_cost()
+        def distance(case: Case) -> float:
+            return sum(abs(math.log(max(size, 1) / max(axes[dim], 1))) for dim, size in case.axes.items())
 
-            def spoiled(count: int) -> bool:
-                return not evidence.passes(self._timed(witness, group[:count]))
-        else:
-            cost = 1
+        return min(passes, key=distance, default=None)
 
-            def spoiled(count: int) -> bool:
-                case = changed(subject, merged(group[:count]))
-                return not evidence.fails(case) and not evidence.passed(case)
+    def _spoiler(self, subject: Case, group: Group, witness: Case | None) -> Change:
+        """The member that breaks things in a new way. It is sought on the witness if it shows there."""
+        on_witness = witness is not None and self._ask(witness, group) is not Answer.PASSES
+        case = witness if witness and on_witness else subject
+        sound = (Answer.PASSES,) if on_witness else (Answer.PASSES, Answer.FAILS)
+        cost = self.prober.effort.hang_cost() if on_witness else 1
+        count = first_failing(0, len(group), lambda n: self._ask(case, group[:n]) not in sound, lambda _: cost)
+        if self._ask(case, group[:count]) is Answer.FAILS and group[count - 1] not in self.harmful:
+            self.harmful.append(group[count - 1])
+        return group[count - 1]
 
-        return group[first_failing(0, len(group), spoiled, lambda _: cost) - 1]
-
-    def _narrowed(self, group: list[Change], passes: Callable[[list[Change]], bool]) -> list[Change]:
+    def _narrowed(self, subject: Case, group: Group) -> Group:
         """Take members out of a passing group while it passes."""
-        # A probe with other flags has to start cold, so whole kinds go first, in one piece each.
-        pieces = [
-            [member for member in group if member.env],
-            [member for member in group if member.choices or member in self.evidence.space.long_shots],
-            [member for member in group if member.choices],
-        ]
-        width = max(1, int(len(group) / (self.evidence.effort.hang_cost() + 1)))
-        for size in dict.fromkeys((width, 1)):
-            pieces += [group[n : n + size] for n in reversed(range(0, len(group), size))]
-        for piece in pieces:
+        # A probe with other flags has to start cold, so whole kinds go first, unless no failure may be risked.
+        flags = [member for member in group if member.env]
+        others = [member for member in group if not member.env]
+        long_shots = [member for member in flags if member in self.prober.space.long_shots]
+        kinds = [] if self.prober.wary else [flags, others + long_shots, others]
+        needed: Group = []
+        for piece in (*kinds, *([member] for member in reversed(group))):
             rest = [member for member in group if member not in piece]
-            if rest != group and passes(rest):
+            if rest == group or self._passes(subject, rest):
                 group = rest
+            elif piece not in kinds or len(piece) == 1:
+                needed = [member for member in group if member in needed or member in piece]
+                if self._passes(subject, needed):
+                    return needed
         return group
 
+    def _passes(self, subject: Case, group: Group) -> bool:
+        if not group or self._is_ruled_out(group):
+            return False
+        answer = self._ask(subject, group)
+        if answer is Answer.FAILS:
+            self._failing_groups.append(group)
+        return answer is Answer.PASSES
 
-def _one_value_each(pool: list[Change]) -> list[Change]:
+    def _is_ruled_out(self, group: Group) -> bool:
+        """Part of a failing group fails too, unless what it lacks may have caused that failure."""
+        return any(
+            all(member in known for member in group)
+            and all(member in group for member in known if self._is_double_edged(member))
+            for known in self._failing_groups
+        )
+
+    def _is_double_edged(self, remedy: Change) -> bool:
+        target = self.prober.evidence.target
+        # Any other choice can be as unsupported as the start is.
+        follows_unsupported = target is not None and target.verdict == "unsupported"
+        return remedy in self.prober.space.double_edged or (follows_unsupported and not remedy.env)
+
+    def _wedges(self) -> int:
+        return sum(outcome.fatal or outcome.wedged for _, outcome in self.prober.evidence.everything())
+
+
+def _one_value_each(pool: Group) -> Group:
     group: dict[tuple[str, ...], Change] = {}
     for remedy in pool:
         group.setdefault(_name(remedy), remedy)
@@ -160,8 +195,8 @@ def _one_value_each(pool: list[Change]) -> list[Change]:
 
 
 def _name(remedy: Change) -> tuple[str, ...]:
-    return (*remedy.env, "", *remedy.choices)
+    return (*remedy.env, "", *remedy.choices, "", *remedy.switches)
 
 
-def _within(remedy: Change, cure: Change) -> bool:
+def _is_part(remedy: Change, cure: Change) -> bool:
     return merged([cure, remedy]) == cure

@@ -22,7 +22,13 @@ class Rigor:
             or ((self.fresh or self.cold) and outcome.shared)
         )
 
+    def __or__(self, other: "Rigor") -> "Rigor":
+        return Rigor(self.cold or other.cold, self.patient or other.patient, self.fresh or other.fresh)
 
+
+LAX = Rigor()
+FRESH = Rigor(fresh=True)
+FAIR = Rigor(patient=True, fresh=True)
 STRICT = Rigor(cold=True, patient=True, fresh=True)
 
 Probe = Callable[[Case, Rigor], Outcome]
@@ -32,9 +38,10 @@ Probe = Callable[[Case, Rigor], Outcome]
 class Space:
     floors: Mapping[str, int] = field(default_factory=dict)  # 1 for a dim that is not here
     valid: Callable[[Case], bool] = lambda case: True
-    remedies: tuple[Change, ...] = ()  # one flag or choice each, to try as a cure
+    remedies: tuple[Change, ...] = ()  # one flag, switch or choice each, to try as a cure
     long_shots: tuple[Change, ...] = ()  # the remedies that the user gave no reason to suspect
     double_edged: tuple[Change, ...] = ()  # the remedies that can cause the very failure that is being followed
+    last_resorts: tuple[Change, ...] = ()  # remedies that can harm: tried alone, and only if nothing else cures
     extras: tuple[Change, ...] = ()  # each takes away something that the failure may not need
 
     def floor(self, dim: str) -> int:

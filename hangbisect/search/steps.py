@@ -3,27 +3,27 @@
 from msgspec.structs import replace
 
 from hangbisect.case import Case
-from hangbisect.search.evidence import Evidence
+from hangbisect.search.smallest import Smallest
 from hangbisect.search.split import least_subset
 
 
-def shrink_steps(evidence: Evidence) -> None:
-    whole = evidence.best
+def shrink_steps(smallest: Smallest) -> None:
+    whole, prober = smallest.case, smallest.prober
     if len(whole.steps) < 2:
         return
     indices = list(range(len(whole.steps)))
 
     def fails(kept: list[int]) -> bool:
-        return bool(kept) and evidence.shrinks(_with_steps(whole, kept))
+        return bool(kept) and smallest.offer(_with_steps(whole, kept))
 
-    failure = evidence.failure(whole)
-    if failure and failure.step:
+    failures = prober.evidence.runs_of(whole).failures
+    if failures and failures[-1].step:
         # The steps after the one that failed never ran, and that one is almost surely needed.
-        last = failure.step - 1
-        kept = least_subset(indices[:last], lambda some: fails([*some, last]), evidence.effort.hang_cost)
+        last = failures[-1].step - 1
+        kept = least_subset(indices[:last], lambda some: fails([*some, last]), prober.effort.hang_cost)
         fails([*kept, last])
     else:
-        fails(least_subset(indices, fails, evidence.effort.hang_cost))
+        fails(least_subset(indices, fails, prober.effort.hang_cost))
 
 
 def one_step_fewer(case: Case) -> list[Case]:

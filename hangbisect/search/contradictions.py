@@ -1,0 +1,84 @@
+"""A case has both passed and failed. Was it a shortcut, a stray failure, a flaky fault, or one that has gone?"""
+
+from collections.abc import Callable
+
+from hangbisect.case import Case
+from hangbisect.outcome import Outcome
+from hangbisect.search.evidence import Reliability, Runs
+from hangbisect.search.flakiness import recurrence
+from hangbisect.search.prober import Prober
+from hangbisect.search.space import FAIR, FRESH, LAX, STRICT, Rigor
+
+# A case that fails 3 times in 6 more runs is flaky: at 5% strays, chance does that once in 450 times.
+_RERUNS = 6
+_FAILURES_OF_A_FLAKY_CASE = 3
+_FAILURES_OF_A_STEADY_START = 3
+_ROUNDS_OF_FORK_AND_COLD = 2
+_FAILURES_FOR_A_RATE = 4
+# A fault that shows one time in ten stays away for so many runs twice in a thousand.
+RUNS_UNTIL_GONE = 60
+
+
+class Gone(Exception):
+    """Neither the smallest case nor the start fails any more."""
+
+
+def misleading_shortcut(prober: Prober, case: Case) -> Rigor | None:
+    """The rigor that rules out the shortcut by which the runs of `case` differ, if one does."""
+    runs = prober.evidence.runs_of(case)
+    longest_pass = max(outcome.seconds for outcome in runs.passes)
+    if all(failure.cut_short and longest_pass >= failure.seconds / 2 for failure in runs.failures):
+        return Rigor(patient=True)
+    # The shared process is gone with its failure, so only the fresh side can be run again.
+    for _ in range(_RERUNS):
+        if all(failure.shared for failure in runs.failures):
+            prober.run_once(case, FRESH)
+    if _differ_by(runs, lambda outcome: outcome.shared):
+        return FRESH
+    for rigor in (LAX, STRICT) * _ROUNDS_OF_FORK_AND_COLD:
+        if _differ_by(runs, lambda outcome: outcome.forked):
+            prober.run_once(case, rigor)
+    return Rigor(cold=True) if _differ_by(runs, lambda outcome: outcome.forked) else None
+
+
+def reliability_shown_by(prober: Prober, case: Case) -> Reliability:
+    """Flaky if `case` goes on failing, or the start does not. Else its failure was a stray."""
+    evidence = prober.evidence
+    if evidence.runs_of(prober.start).passes or evidence.runs_of(case).fatal:
+        return Reliability.FLAKY
+    failures = 0
+    for _ in range(_RERUNS):
+        failures += evidence.is_target(prober.run_once(case))
+        if failures == _FAILURES_OF_A_FLAKY_CASE:
+            return Reliability.FLAKY
+    for _ in range(_FAILURES_OF_A_STEADY_START):
+        if prober.run_once(prober.start, FAIR).passed:
+            return Reliability.FLAKY
+    return Reliability.STRAYS
+
+
+def measure_rate(prober: Prober, case: Case) -> bool:
+    """Run a flaky case until the rate is known. False if it did not fail again."""
+    while recurrence(prober.evidence)[0] < _FAILURES_FOR_A_RATE and not prober.evidence.runs_of(case).fatal:
+        if not fails_again(prober, case):
+            return False
+    return True
+
+
+def fails_again(prober: Prober, case: Case) -> bool:
+    """False if it no longer does while the start does: then its failures are forgotten."""
+    evidence = prober.evidence
+    if _fails_soon(prober, case, FRESH):
+        return True
+    if case == prober.start or not _fails_soon(prober, prober.start, FAIR):
+        raise Gone
+    evidence.keep_only(lambda known, outcome: known != case or outcome.passed)
+    return False
+
+
+def _fails_soon(prober: Prober, case: Case, rigor: Rigor) -> bool:
+    return any(prober.evidence.is_target(prober.run_once(case, rigor)) for _ in range(RUNS_UNTIL_GONE))
+
+
+def _differ_by(runs: Runs, shortcut: Callable[[Outcome], bool]) -> bool:
+    return set(map(shortcut, runs.failures)).isdisjoint(map(shortcut, runs.passes))

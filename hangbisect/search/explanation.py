@@ -1,0 +1,105 @@
+"""What can be said of the sizes: the rule, the dims that matter or do not, and the nearest pass."""
+
+from dataclasses import dataclass
+
+from hangbisect.case import Case
+from hangbisect.search.evidence import Answer, Evidence
+from hangbisect.search.rules.region import Region
+from hangbisect.search.rules.rule import Rule
+from hangbisect.search.rules.validator import Validator
+from hangbisect.search.smallest import Smallest
+from hangbisect.search.space import FAIR
+
+_RUNGS = 32
+_MOST_LISTED = 6
+
+
+@dataclass(frozen=True)
+class Explanation:
+    rule: Rule | None = None
+    matters: tuple[str, ...] = ()
+    does_not_matter: tuple[str, ...] = ()
+    nearest_pass: Case | None = None
+    notes: tuple[str, ...] = ()
+
+
+def explain(smallest: Smallest, origin: Case, validator: Validator | None) -> Explanation:
+    """Without a validator, no probe is spent, and only what shrinking has shown is said."""
+    prober, evidence, subject = smallest.prober, smallest.prober.evidence, smallest.case
+    rule = validator.surviving_rule() if validator else None
+    if validator and not rule and smallest.case == subject:
+        _climb_toward_the_start(smallest, origin, validator.region)
+    nearest = _nearest_pass(evidence, origin)
+    if nearest:
+        prober.ask(nearest, rigor=prober.rigor_of_a_claim)
+    matters = _dims_that_matter(evidence, origin)
+    tied = _tied_dims(validator.region, smallest) if validator else []
+    notes = [f"The op rejects {' or '.join(tied)} when changed alone, so nothing is known of that."] if tied else []
+    if not rule and matters:
+        notes.append(_sizes_seen(evidence, origin, matters, tested=validator is not None))
+    idle = validator.idle_dims(rule) if validator and rule else []
+    return Explanation(rule, tuple(matters), tuple(dim for dim in idle if dim not in tied), nearest, tuple(notes))
+
+
+def _tied_dims(region: Region, smallest: Smallest) -> list[str]:
+    stuck = [dim for dim in smallest.raised_dims if region.low[dim] == region.top[dim]]
+    return [dim for dim in region.top if dim in (*stuck, *region.leaders, *region.leaders.values())]
+
+
+def _dims_that_matter(evidence: Evidence, origin: Case) -> list[str]:
+    """Those in which alone a failing case and a passing one differ."""
+    failing, passing = ([case.axes for case in evidence.family(origin, a)] for a in (Answer.FAILS, Answer.PASSES))
+
+    def lines(points: list[dict[str, int]], dim: str) -> set[tuple[int, ...]]:
+        return {tuple(size for other, size in point.items() if other != dim) for point in points}
+
+    return [dim for dim in origin.axes if lines(failing, dim) & lines(passing, dim)]
+
+
+def _nearest_pass(evidence: Evidence, origin: Case) -> Case | None:
+    """Of the passes that change the start in one dim, the one that changes it least."""
+    start = origin.axes
+    passes = evidence.family(origin, Answer.PASSES)
+    near = [case for case in passes if sum(size != start[dim] for dim, size in case.axes.items()) == 1]
+    return max(near, key=lambda case: case.size, default=None)
+
+
+def _climb_toward_the_start(smallest: Smallest, origin: Case, region: Region) -> None:
+    """With no rule to name the nearest pass, spend one failure on it, in the dim that the smallest case needs most."""
+    dims = [dim for dim in smallest.raised_dims if dim in region.dims]
+    if not dims:
+        return
+    dim, evidence = dims[-1], smallest.prober.evidence
+    least, top = smallest.case.axes, origin.axes[dim]
+    passes = [case.axes for case in evidence.family(origin, Answer.PASSES)]
+    # Begin above every pass that was no smaller in the other dims than the smallest case, and under the start.
+    sizes = [p[dim] for p in passes if least[dim] < p[dim] < top and all(p[d] >= least[d] for d in least)]
+    low = max(sizes, default=region.low[dim])
+    for rung in range(_RUNGS):
+        size = round(low * (top / max(low, 1)) ** (rung / _RUNGS))
+        case = origin.resized(region.moved(origin.axes, {dim: size}))
+        if case == origin or smallest.offer(case, rigor=FAIR) or evidence.answer_of(case) is Answer.BREAKS:
+            return
+
+
+def _sizes_seen(evidence: Evidence, origin: Case, dims: list[str], *, tested: bool) -> str:
+    """In place of a rule: the failures, and beside each the pass that is most like it."""
+
+    def projected(answer: Answer) -> list[tuple[int, ...]]:
+        return sorted({tuple(case.axes[dim] for dim in dims) for case in evidence.family(origin, answer)})
+
+    def listed(points: list[tuple[int, ...]]) -> str:
+        words = [" x ".join(map(str, point)) for point in points]
+        if len(words) > _MOST_LISTED:
+            words[_MOST_LISTED - 1 : -1] = ["..."]
+        return ", ".join(words)
+
+    failing, passing = projected(Answer.FAILS), projected(Answer.PASSES)
+    beside = {
+        min(side, key=lambda point: sum(abs(a - b) / (a + b or 1) for a, b in zip(point, failed, strict=True)))
+        for failed in failing
+        for side in ([p for p in passing if p < failed], [p for p in passing if p > failed])
+        if side
+    }
+    why = "No rule survived its tests." if tested else "No failure was spent on testing a rule."
+    return f"{why} {' x '.join(dims)} failed at {listed(failing)}, and passed at {listed(sorted(beside))}."

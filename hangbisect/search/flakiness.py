@@ -1,0 +1,27 @@
+"""How often a fault that comes and goes shows, and how many clean runs it takes to rule it out."""
+
+import math
+
+from hangbisect.search.evidence import Evidence, Reliability
+
+MOST_RUNS = 120
+# The chance that a flaky case is taken for a pass. A slip on the way is caught at the boundary.
+RISK_ON_THE_WAY = 0.15
+RISK_AT_THE_END = 0.002
+
+
+def recurrence(evidence: Evidence) -> tuple[int, int]:
+    """Failures and runs of cases that had failed before. A first failure is left out: it chose the case."""
+    failures = sum(len(runs.failures) - 1 for runs in evidence.failing)
+    total = sum(len(runs.outcomes) - runs.outcomes.index(runs.failures[0]) - 1 for runs in evidence.failing)
+    return failures, total
+
+
+def clean_runs_needed(evidence: Evidence, risk: float) -> int:
+    """The passes after which a failing case is missed with no more than this chance."""
+    if evidence.reliability is not Reliability.FLAKY:
+        return 1
+    failures, total = recurrence(evidence)
+    # A few failures give a rough rate, and one that is too high costs a false minimum.
+    cautious = 0.7 * min((failures + 1) / (total + 3), 0.6)
+    return min(MOST_RUNS, math.ceil(math.log(risk) / math.log(1 - cautious)))

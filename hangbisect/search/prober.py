@@ -1,0 +1,110 @@
+"""Running a case until it has answered, and what that costs. Every probe of a search is made here."""
+
+import statistics
+
+from hangbisect.case import Case
+from hangbisect.outcome import Outcome
+from hangbisect.search.evidence import RECURRENCES, Answer, Evidence, Reliability, Runs
+from hangbisect.search.flakiness import RISK_ON_THE_WAY, clean_runs_needed
+from hangbisect.search.space import FRESH, LAX, Effort, Probe, Rigor, Space
+
+# Below this hang cost a pass is too dear to spend on long shots, and the search is plain bisection.
+_THOROUGH_FROM = 4
+# From this one, which a wedge brings, no failure is spent on a rule.
+_WARY_FROM = 500
+# A failure's price in passes that share a process.
+_PRICE_IN_SHARED_PASSES = 1500
+_RECENT_PASSES = 15
+_INVALID = Outcome("unsupported")
+
+
+class Contradiction(Exception):
+    """A case has both passed and failed, and what the search believes of the fault does not allow for that."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+
+
+class Prober:
+    def __init__(self, start: Case, space: Space, probe: Probe, effort: Effort) -> None:
+        self.start, self.space, self.effort = start, space, effort
+        self.evidence = Evidence()
+        self.rigor = LAX  # the shortcuts that have misled this search
+        self._probe = probe
+
+    def run_once(self, case: Case, rigor: Rigor = LAX) -> Outcome:
+        runs = self.evidence.runs_of(case)
+        if runs.fatal:
+            return runs.outcomes[-1]
+        outcome = self._probe(case, rigor | self.rigor)
+        self.evidence.add(case, outcome)
+        if outcome.phase in ("import", "exit") and self.evidence.is_target(outcome):
+            self.rigor |= Rigor(cold=True)  # a fork neither imports nor exits as a new Python does
+        return outcome
+
+    def run_again(self, case: Case, rigor: Rigor = LAX) -> Outcome:
+        """As `run_once`, but an outcome that contradicts the earlier ones is raised."""
+        outcome = self.run_once(case, rigor)
+        runs, reliability = self.evidence.runs_of(case), self.evidence.reliability
+        if runs.mixed and reliability is not Reliability.FLAKY:
+            too_many_for_strays = len(runs.failures) >= RECURRENCES and 3 * len(runs.failures) > len(runs.outcomes)
+            if reliability is Reliability.STEADY or too_many_for_strays:
+                raise Contradiction(case)
+        return outcome
+
+    def ask(self, case: Case, clean_runs: int = 1, rigor: Rigor = LAX) -> Answer:
+        """Run `case` as often as it takes to tell what it does. A pass takes at least `clean_runs` runs."""
+        if not self.evidence.runs_of(case).outcomes and not self.space.valid(case):
+            self.evidence.add(case, _INVALID)
+        clean_runs = max(clean_runs, clean_runs_needed(self.evidence, RISK_ON_THE_WAY))
+        for _ in range(clean_runs + RECURRENCES):
+            if self._has_answered(self.evidence.runs_of(case), clean_runs, rigor):
+                break
+            self.run_again(case, rigor)
+        return self.evidence.answer_of(case)
+
+    def take_back(self, rigor: Rigor) -> None:
+        """Do without these shortcuts from now on, and forget every run that took one."""
+        self.rigor |= rigor
+        self.evidence.keep_only(lambda _, outcome: outcome.fatal or self.rigor.allows(outcome))
+
+    def _has_answered(self, runs: Runs, clean_runs: int, rigor: Rigor) -> bool:
+        if runs.fatal:
+            return True
+        match self.evidence.answer_of(runs.case):
+            case Answer.FAILS:
+                return any(map(rigor.allows, runs.failures))
+            case Answer.PASSES:
+                return sum(map(rigor.allows, runs.passes)) >= clean_runs
+            case Answer.BREAKS:
+                # Where the answer is to be repeated, one more run tells another fault from a mishap.
+                return sum(map(rigor.allows, runs.outcomes)) >= (1 if self.wary else min(clean_runs, 2))
+            case answer:
+                return answer is Answer.REJECTED
+
+    @property
+    def rigor_of_a_claim(self) -> Rigor:
+        """For a pass that the result states. Until a fork has shown the failure, perhaps none can."""
+        return FRESH | Rigor(cold=not any(outcome.forked for outcome in self.evidence.failures()))
+
+    @property
+    def thorough(self) -> bool:
+        return self.effort.hang_cost() >= _THOROUGH_FROM
+
+    @property
+    def wary(self) -> bool:
+        return self.effort.hang_cost() >= _WARY_FROM
+
+    @property
+    def passes_are_shared(self) -> bool:
+        return self.effort.passes_share_a_process and self.thorough and not (self.rigor.fresh or self.rigor.cold)
+
+    @property
+    def failure_price(self) -> float:
+        """In passes."""
+        return max(self.effort.hang_cost(), _PRICE_IN_SHARED_PASSES if self.passes_are_shared else 0)
+
+    @property
+    def seconds_per_pass(self) -> float:
+        recent = self.evidence.passes[-_RECENT_PASSES:]
+        return statistics.median(outcome.wall for _, outcome in recent) if recent else 0.0

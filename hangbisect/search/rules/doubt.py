@@ -1,0 +1,119 @@
+"""Where a rule that says "fails" is most likely to be wrong.
+
+A rule can claim too much in a few ways: at some remainder of a size, in a gap between two failures, along a part
+of its edge where nothing has failed yet, or where one dim outgrows another. A point earns doubt for each of these
+that no failure so far has ruled out, so the one failure that is spent on it rules out the most.
+"""
+
+import bisect
+import itertools
+import math
+import random
+from collections.abc import Callable, Sequence
+
+from hangbisect.search.rules.region import Region
+from hangbisect.search.rules.rule import Rule, Sizes
+
+# How often the multiples of each number are an exception, roughly. Tiles are powers of two.
+_MODULI = {2: 1.5, 3: 1.0, 4: 1.0, 5: 0.6, 7: 0.5, 8: 1.0, 16: 1.0, 32: 1.0, 64: 1.0, 128: 0.6, 256: 0.6}
+_UNITS = (1, 2, 6, 16, 30, 64, 192, 210, 256, 768)
+_BITS = range(1, 8)
+_REMAINDER, _BIT, _GAP, _EDGE, _RATIO, _RIVAL, _NEAR_A_PASS = 0.06, 0.02, 1.0, 1.0, 0.3, 1.5, 0.5
+_FREE_DIM = 0.35  # the share of a size's doubt that counts where the rule does not speak of its dim
+_PEAK = 0.3  # a gap most often begins soon after the failure below it
+_SEEDS, _POINTS = 12, 30
+
+
+class Doubt:
+    def __init__(
+        self, rule: Rule, rivals: Sequence[Rule], region: Region, failing: Sequence[Sizes], refuting: Sequence[Sizes]
+    ) -> None:
+        """`refuting` are the passes that undid earlier rules."""
+        self.rule, self.rivals, self.region, self.failing, self.refuting = rule, rivals, region, failing, refuting
+        self._failed_at = {dim: sorted({sizes[dim] for sizes in failing}) for dim in region.dims}
+        self._of_size: dict[tuple[str, int], float] = {}
+        pairs = [(a, b) for a, b in itertools.permutations(region.dims, 2) if b in rule.dims]
+        self._ratios = {(a, b): max(_log(sizes[a], sizes[b]) for sizes in failing) for a, b in pairs}
+
+    def of(self, point: Sizes) -> float:
+        dims = self.rule.dims
+        sizes = sum(self.of_size(dim, point[dim]) * (1 if dim in dims else _FREE_DIM) for dim in self.region.dims)
+        below = min(sum(max(0, _log(known[dim], point[dim])) for dim in dims) for known in self.failing)
+        ratio = max((_log(point[a], point[b]) - seen for (a, b), seen in self._ratios.items()), default=0)
+        against = sum(not rival.holds(point) for rival in self.rivals)
+        apart = min((sum(abs(_log(near[d], point[d])) for d in point) for near in self.refuting), default=math.inf)
+        unlike = min(sum(abs(_log(known[d], point[d])) for d in point) for known in self.failing)
+        return (
+            sizes
+            + _EDGE * below / (below + 0.3)
+            + _RATIO * min(1, max(0, ratio))
+            + _RIVAL * against / (against + 1)
+            + _NEAR_A_PASS * max(0, unlike - apart) / (unlike + 0.1)
+        )
+
+    def of_size(self, dim: str, size: int) -> float:
+        if (dim, size) not in self._of_size:
+            failed = self._failed_at[dim]
+            self._of_size[dim, size] = _of_remainders(size, failed) + _GAP * _of_gap(size, failed)
+        return self._of_size[dim, size]
+
+    def best_size(self, dim: str, low: int, high: int) -> int:
+        """The most doubtful size of `dim` in a range."""
+        sizes = {self.region.moved(self.region.top, {dim: high - high % unit})[dim] for unit in _UNITS}
+        return max((size for size in (high, *sorted(sizes)) if size >= low), key=lambda n: self.of_size(dim, n))
+
+    def worst_point(self, smallest: Sizes, is_new: Callable[[Sizes], bool], rng: random.Random) -> Sizes | None:
+        """The most doubtful point that the rule calls failing."""
+        region, rule = self.region, self.rule
+        sizes = {dim: self._sizes_to_try(dim, rng) for dim in region.dims}
+        points = [*self.failing, *region.far_ends(rule, smallest)]
+        for _ in range(_POINTS):
+            point = region.moved(smallest, {dim: rng.choice(sizes[dim]) for dim in region.dims})
+            if rule.dims and rule.holds(point):
+                points += [point, region.edge(rule.holds, point, rng.choice(rule.dims))[1]]
+        best = max(points, key=self.of)
+        for near in (best, *self.refuting[-1:]):
+            for dim in region.dims:
+                equals = [other for other in rule.dims if near[other] == near[dim]]
+                moves = [dict.fromkeys(moving, size) for size in sizes[dim] for moving in {(dim,), (dim, *equals)}]
+                reached = [point for move in moves if rule.holds(point := region.moved(near, move))]
+                points += reached
+                near = max(reached, key=self.of, default=near)
+        return next(filter(is_new, sorted(points, key=self.of, reverse=True)), None)
+
+    def _sizes_to_try(self, dim: str, rng: random.Random) -> list[int]:
+        region, failed = self.region, self._failed_at[dim]
+        peaks = [round(low * (high / max(low, 1)) ** _PEAK) for low, high in itertools.pairwise(failed)]
+        seeds = [*peaks, *(near[dim] for near in self.refuting[-1:])]
+        common = math.gcd(*failed) or 1
+        sizes = {region.low[dim], region.top[dim], *failed, *(region.log_uniform(rng, dim) for _ in range(_SEEDS))}
+        for seed in seeds:
+            sizes.update(seed + -seed % unit for unit in _UNITS)
+            sizes.update(seed + 2**bit for bit in range(8))
+            sizes.update(seed + -seed % common + part for part in range(1, 257) if common % part == 0)
+        return sorted(size for size in sizes if region.low[dim] <= size <= region.top[dim])
+
+
+def _of_remainders(size: int, failed: Sequence[int]) -> float:
+    doubt = 0.0
+    for modulus, weight in _MODULI.items():
+        seen = {known % modulus for known in failed}
+        if size % modulus not in seen:
+            # The exception may be the multiples, or all but one remainder, or just this one.
+            doubt += _REMAINDER * weight * ((size % modulus == 0) + 2 * (len(seen) == 1) + 1 / modulus)
+    return doubt + _BIT * sum(all((known ^ size) >> bit & 1 for known in failed) for bit in _BITS)
+
+
+def _of_gap(size: int, failed: Sequence[int]) -> float:
+    index = bisect.bisect_left(failed, size)
+    if index in (0, len(failed)) or failed[index] == size:
+        return 0
+    low, high = failed[index - 1 : index + 1]
+    width = _log(high, low)
+    place = _log(size, low) / width
+    share = width / _log(failed[-1], failed[0])
+    return min(place / _PEAK, (1 - place) / (1 - _PEAK)) * share * width / (width + 0.3)
+
+
+def _log(size: int, other: int) -> float:
+    return math.log((size or 0.5) / (other or 0.5))

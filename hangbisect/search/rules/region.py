@@ -1,0 +1,83 @@
+"""The sizes that a rule is about: those up to the start that the op takes. And ways to pick points among them."""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from hangbisect.search.rules.rule import Rule, Sizes
+
+Test = Callable[[Sizes], bool]
+
+_ROUND = (2, 8, 16, 32, 64, 128, 256)
+
+
+@dataclass(frozen=True)
+class Region:
+    low: Sizes
+    top: Sizes
+    step: Sizes  # the op takes only multiples of it
+    leaders: dict[str, str]  # for a dim that the op only takes equal to an earlier one, that one
+
+    @property
+    def dims(self) -> list[str]:
+        """Those that can be moved."""
+        return [dim for dim in self.top if self.low[dim] < self.top[dim] and dim not in self.leaders]
+
+    def moved(self, sizes: Sizes, changes: Sizes) -> Sizes:
+        """With these changes, as nearly as the region allows."""
+        moved = dict(sizes)
+        for dim, size in changes.items():
+            moved[dim] = max(self.low[dim], min(self.top[dim], size - size % self.step[dim]))
+        for dim, leader in self.leaders.items():
+            moved[dim] = moved[leader]
+        return moved
+
+    def edge(self, holds: Test, inside: Sizes, dim: str) -> tuple[Sizes | None, Sizes]:
+        """Lower `dim` to where `holds` turns: the point just outside, if there is one, and the one just inside."""
+        outside = self.moved(inside, {dim: self.low[dim]})
+        if holds(outside):
+            return None, outside
+        while inside[dim] - outside[dim] > self.step[dim]:
+            middle = self.moved(inside, {dim: (outside[dim] + inside[dim]) // 2})
+            outside, inside = (outside, middle) if holds(middle) else (middle, inside)
+        return outside, inside
+
+    def far_ends(self, rule: Rule, smallest: Sizes) -> list[Sizes]:
+        """For each of its dims, the point on the rule's edge that leans most on that dim."""
+        ends = []
+        for dim in rule.dims:
+            point = self.moved(smallest, {other: self.top[other] for other in rule.dims})
+            if rule.holds(point):
+                for lowered in sorted(rule.dims, key=lambda other: other == dim):
+                    point = self.edge(rule.holds, point, lowered)[1]
+                ends.append(point)
+        return ends
+
+    def random_points(self, rng: random.Random) -> Iterator[Sizes]:
+        """In turn uniform, log-uniform, and a mix of round sizes and the ends of each dim's range."""
+        while True:
+            yield self.moved(self.top, {dim: rng.randint(self.low[dim], self.top[dim]) for dim in self.dims})
+            yield self.moved(self.top, {dim: self.log_uniform(rng, dim) for dim in self.dims})
+            yield self.moved(self.top, {dim: self._notable(rng, dim) for dim in self.dims})
+
+    def log_uniform(self, rng: random.Random, dim: str) -> int:
+        return int(math.exp(rng.uniform(math.log(max(self.low[dim], 1)), math.log(self.top[dim] + 1))))
+
+    def _notable(self, rng: random.Random, dim: str) -> int:
+        size, unit = self.log_uniform(rng, dim), rng.choice(_ROUND)
+        return rng.choice((self.low[dim], self.top[dim], size + -size % unit, size + -size % unit))
+
+
+def region_of(top: Sizes, floors: Sizes, taken: Sequence[Sizes], *, some_were_rejected: bool) -> Region:
+    """Once the op has rejected any size, only the kinds of size that it was seen to take are in the region."""
+    if not some_were_rejected:
+        return Region(floors, top, dict.fromkeys(top, 1), {})
+    sizes = {dim: [point[dim] for point in (top, *taken)] for dim in top}
+    first_alike = {dim: next(other for other in top if sizes[other] == sizes[dim]) for dim in top}
+    return Region(
+        low={dim: min(sizes[dim]) for dim in top},
+        top=top,
+        step={dim: math.gcd(*sizes[dim]) or 1 for dim in top},
+        leaders={dim: leader for dim, leader in first_alike.items() if leader != dim and len(set(sizes[dim])) > 1},
+    )

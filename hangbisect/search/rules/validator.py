@@ -1,0 +1,210 @@
+"""Trying to refute the plainest rule that fits, from both sides, until one survives or none is left.
+
+Where a rule says "passes" a probe is cheap, so there are many. Where it says "fails" a probe costs a failure if
+the rule is right, so there are few: the challenges. Each outcome that surprises is evidence for the next fit.
+"""
+
+import itertools
+import random
+
+from hangbisect.case import Case
+from hangbisect.search.evidence import Answer
+from hangbisect.search.flakiness import RISK_AT_THE_END, clean_runs_needed
+from hangbisect.search.rules.doubt import Doubt
+from hangbisect.search.rules.forms import Seen, fitted_rules
+from hangbisect.search.rules.region import region_of
+from hangbisect.search.rules.rule import Rule, Sizes
+from hangbisect.search.smallest import Smallest
+from hangbisect.search.space import FRESH, LAX, Rigor
+from hangbisect.search.split import first_failing
+
+# The challenges that a rule must survive, by its rank, unless no point is left in this much doubt.
+_CHALLENGES = (2, 3, 4, 5)
+_LEAST_DOUBT = 0.5
+# No rule is stated after so many failures where a pass was predicted, or so many challenges that did not fail.
+_MOST_SURPRISES = 4
+_MOST_REFUTATIONS = 16
+# Random points that must pass: as many as fit in the time, within these bounds.
+_SECONDS_OF_POINTS = 8
+_FEWEST_POINTS, _MOST_POINTS = 16, 200
+_MOST_OTHER_FAILURES = 2
+_WIDEST_BRACKET = 0.01
+_LONGEST_PERIOD = 1024
+
+
+class Validator:
+    def __init__(self, smallest: Smallest, origin: Case) -> None:
+        """`origin` and the smallest case both fail, and differ in dims alone."""
+        self.smallest, self.prober, self.origin = smallest, smallest.prober, origin
+        self.least = smallest.case.axes
+        floors = {dim: min(size, self.prober.space.floor(dim)) for dim, size in origin.axes.items()}
+        taken, rejected = self._sizes(Answer.FAILS, Answer.PASSES), self._sizes(Answer.REJECTED)
+        self.region = region_of(origin.axes, floors, taken, some_were_rejected=bool(rejected))
+        self._failed_with_remedies: list[Sizes] = []
+        self._refuting: list[Sizes] = []
+        self._surprises: list[Sizes] = []
+        self._survived = 0
+
+    def surviving_rule(self) -> Rule | None:
+        while True:
+            while challenge := self.next_challenge():
+                self.settle(challenge, seen_to_fail=False)
+            rules = self._fit()
+            if not rules:
+                break
+            surprises = len(self._surprises)
+            if self._passes_outside(rules[0]):
+                return self._fit()[0] if self._fit() else None
+            if len(self._surprises) == surprises:
+                break
+        if self._surprises and self.smallest.case.axes == self.least:
+            # It may have been a stray, and then it has cost a true rule.
+            self.prober.run_again(self.origin.resized(self._surprises[-1]), FRESH)
+        return None
+
+    def next_challenge(self) -> Case | None:
+        """The case that would best refute the leading rule by passing. None if it has been challenged enough."""
+        rules = self._fit()
+        while rules and (self._outlast_rivals(rules) or self._narrow_bracket(rules[0])):
+            rules = self._fit()
+        if not rules:
+            return None
+        rule, *rivals = rules
+        doubt = Doubt(rule, [r for r in rivals if r.rank <= rule.rank + 2], self.region, self._failing(), self._refuting)
+        free = [dim for dim in self.region.dims if dim not in rule.dims]
+        if set(free) - set(self.idle_dims(rule)):
+            # "Does not matter" needs a probe of its own: the smallest case, with those dims nearly at their top.
+            top = self.region.top
+            corner = self.region.moved(self.least, {d: doubt.best_size(d, _high(top[d]), top[d]) for d in free})
+            if self._is_new(corner):
+                return self.origin.resized(corner)
+        if self._survived >= _CHALLENGES[min(rule.rank, len(_CHALLENGES) - 1)]:
+            return None
+        point = doubt.worst_point(self.least, self._is_new, self._rng())
+        return self.origin.resized(point) if point and doubt.of(point) >= _LEAST_DOUBT else None
+
+    def settle(self, challenge: Case, *, seen_to_fail: bool) -> None:
+        """Run a challenge, unless it was seen to fail with remedies that leave the nearest pass passing."""
+        clean_runs = clean_runs_needed(self.prober.evidence, RISK_AT_THE_END)
+        if seen_to_fail:
+            self._failed_with_remedies.append(challenge.axes)
+        if seen_to_fail or self.smallest.offer(challenge, clean_runs, FRESH | self._patience(challenge)):
+            self._survived += 1
+        else:
+            self._refuting.append(challenge.axes)
+
+    def idle_dims(self, rule: Rule) -> list[str]:
+        """The dims outside the rule in which the smallest case was raised, and still failed."""
+        raised = [sizes for sizes in self._failing() if all(sizes[dim] == self.least[dim] for dim in rule.dims)]
+        free = [dim for dim in self.region.dims if dim not in rule.dims]
+        return [dim for dim in free if any(sizes[dim] >= max(_high(self.region.top[dim]), self.least[dim] + 1) for sizes in raised)]
+
+    def _fit(self) -> list[Rule]:
+        """Empty too once a smaller case has failed, since the bounds come from the smallest."""
+        given_up = len(self._surprises) > _MOST_SURPRISES or len(self._refuting) > _MOST_REFUTATIONS
+        if given_up or self.smallest.case.axes != self.least or not self.region.dims:
+            return []
+        bounds = {dim: self.least[dim] for dim in self.region.dims if self.least[dim] > self.region.low[dim]}
+        return fitted_rules(Seen(self.region.dims, bounds, self._failing(), self._sizes(Answer.PASSES)))
+
+    def _outlast_rivals(self, rules: list[Rule]) -> bool:
+        """Probe where rivals say "fails" and the leader does not, the boldest first. True if a probe failed.
+
+        A wrong rival then costs a pass, and the first failure lies on the edge of the right one.
+        """
+        leader, *others = rules
+        rivals = [rival for rival in others if rival.rank <= max(leader.rank + 1, 2)]
+        ends = [end for rival in rivals for end in self.region.far_ends(rival, self.least)]
+        points = [end for end in ends if not leader.may_hold(end) and self._is_new(end)]
+        while backed := [(sum(r.holds(p) for r in rivals), p) for p in points if any(r.holds(p) for r in rivals)]:
+            _, point = min(backed, key=lambda item: item[0])
+            if self._fails_by_surprise(point):
+                return True
+            points = [other for other in points if other != point]
+            rivals = [rival for rival in rivals if not rival.holds(point)]
+        return False
+
+    def _narrow_bracket(self, rule: Rule) -> bool:
+        """Scan across a limit that is only roughly known. True if that showed anything."""
+        for point in (*self._failing(), *self.region.far_ends(rule, self.least)):
+            for dim in rule.dims:
+                low, high = (self.region.edge(holds, point, dim)[1][dim] for holds in (rule.may_hold, rule.holds))
+                if high - low > _WIDEST_BRACKET * high and self._is_new(self.region.moved(point, {dim: low})):
+                    return self._scan(point, dim, low, high)
+        return False
+
+    def _scan(self, point: Sizes, dim: str, low: int, high: int) -> bool:
+        def fails(size: int) -> bool:
+            case = self.origin.resized(self.region.moved(point, {dim: size}))
+            return self.smallest.offer(case, rigor=self._patience(case))
+
+        known = len(self._sizes(Answer.FAILS, Answer.PASSES))
+        if first_failing(low - 1, high, fails, lambda _: self.prober.failure_price) < high:
+            self._surprises.append(self.region.moved(point, {dim: high}))
+        return len(self._sizes(Answer.FAILS, Answer.PASSES)) > known
+
+    def _passes_outside(self, rule: Rule) -> bool:
+        """Test where the rule says "passes": along its edge, and at random. False unless enough of that passed."""
+        region, rng = self.region, self._rng()
+        raised = {dim: region.top[dim] for dim in region.dims if dim not in rule.dims}
+        # These are stated, as the nearest pass and as the dims that matter, so they get a process of their own.
+        anchors = [region.top, region.moved(self.least, raised), *region.far_ends(rule, self.least)]
+        edge = [point for anchor in anchors for dim in rule.dims if (point := self._step_out(rule, anchor, dim))]
+        if any(self._fails_by_surprise(point, FRESH) for point in edge):
+            return False
+        answers = [self.prober.evidence.answer_of(self.origin.resized(point)) for point in edge]
+        seconds = 0.0
+        for point in itertools.islice(region.random_points(rng), _MOST_POINTS):
+            if rule.may_hold(point):
+                outside = region.edge(rule.may_hold, point, rng.choice(rule.dims))[0] if rule.dims else None
+                if outside is None:
+                    continue
+                point = outside
+            if self._fails_by_surprise(point):
+                return False
+            case = self.origin.resized(point)
+            answers.append(self.prober.evidence.answer_of(case))
+            seconds += sum(outcome.wall for outcome in self.prober.evidence.runs_of(case).outcomes)
+            if answers.count(Answer.BREAKS) > _MOST_OTHER_FAILURES:
+                return False
+            if seconds > _SECONDS_OF_POINTS and len(answers) >= len(edge) + _FEWEST_POINTS:
+                break
+        return answers.count(Answer.PASSES) >= min(_FEWEST_POINTS, len(answers) / 2)
+
+    def _step_out(self, rule: Rule, inside: Sizes, dim: str) -> Sizes | None:
+        """The nearest point below `inside` in this dim that the rule says passes."""
+        for size in range(inside[dim], inside[dim] - _LONGEST_PERIOD, -1):
+            if not rule.may_hold(point := self.region.moved(inside, {dim: size})):
+                return point
+        return self.region.edge(rule.may_hold, inside, dim)[0]
+
+    def _fails_by_surprise(self, point: Sizes, rigor: Rigor = LAX) -> bool:
+        case = self.origin.resized(point)
+        failing = self.smallest.offer(case, rigor=rigor | self._patience(case))
+        if failing:
+            self._surprises.append(point)
+            self._survived = 0
+        return failing
+
+    def _patience(self, case: Case) -> Rigor:
+        """A short deadline is fair only to a case that is not much larger than some pass."""
+        known = any(2 * other.size >= case.size for other, _ in reversed(self.prober.evidence.passes))
+        return LAX if known else Rigor(patient=True)
+
+    def _is_new(self, point: Sizes) -> bool:
+        case = self.origin.resized(point)
+        unknown = self.prober.evidence.answer_of(case) is Answer.UNKNOWN and case != self.origin
+        return unknown and point not in self._failed_with_remedies and self.prober.space.valid(case)
+
+    def _failing(self) -> list[Sizes]:
+        return [self.origin.axes, *self._sizes(Answer.FAILS), *self._failed_with_remedies]
+
+    def _sizes(self, *answers: Answer) -> list[Sizes]:
+        return [case.axes for case in self.prober.evidence.family(self.origin, *answers)]
+
+    def _rng(self) -> random.Random:
+        return random.Random(self.origin.key)
+
+
+def _high(top: int) -> int:
+    return top - top // 4

@@ -1,0 +1,40 @@
+"""The sizes that are tried from below before any scan. The cheaper a pass is, the closer they lie."""
+
+from hangbisect.search.prober import Prober
+from hangbisect.search.split import stride
+
+# Up to here landmarks lie closer than the rungs of a scan would.
+_SMALL = 256
+_DENSE_FROM = 64
+# With passes that share a process, no island of three sizes below 1024 is missed.
+_FINE = range(3, 1024, 3)
+# Where a pass takes this long and a failure is worth so few, eight landmarks an octave cost more than they find.
+_SLOW_PASS = 0.25
+_CHEAP_FAILURE = 50
+
+
+def ladder(prober: Prober, top: int, *, for_one_dim: bool) -> list[int]:
+    """Sizes just past a power of two: real limits lie there, and they are aligned to nothing."""
+    lowest = (2, 9, 33) if for_one_dim else (9,)
+    sizes = {*lowest, *(2**bits + 1 for bits in range(6, top.bit_length()))}
+    if prober.wary or prober.passes_are_shared:
+        # The ladder serves as the first scan too, which spares a failure.
+        step = max(stride(top, prober.failure_price), _DENSE_FROM)
+        sizes.update(range(step + 1, top, step))
+    if prober.passes_are_shared and for_one_dim:
+        sizes.update(_FINE)
+    return sorted(size for size in sizes if size < top)
+
+
+def landmarks(prober: Prober, top: int, highest_pass: int) -> list[int]:
+    """Round sizes: kernels switch at them, so islands and aligned faults show there.
+
+    There are four an octave, and eight where tiles and batches mostly lie. With slow passes there are two.
+    """
+    sparse = prober.seconds_per_pass >= _SLOW_PASS and prober.failure_price < _CHEAP_FAILURE
+    sizes, size = set(_FINE if prober.passes_are_shared else ()), 1
+    while size < max(highest_pass, _SMALL):
+        sizes.add(size)
+        per_octave = 2 if sparse else 8 if _DENSE_FROM <= size < _SMALL else 4
+        size += max(1, 2 ** (size.bit_length() - 1) // per_octave)
+    return sorted(size for size in sizes if size < top)

@@ -1,0 +1,58 @@
+"""The smallest failing case so far."""
+
+from collections.abc import Callable
+
+from hangbisect.case import Case, order
+from hangbisect.search.evidence import Answer
+from hangbisect.search.prober import Prober
+from hangbisect.search.space import LAX, Rigor
+
+# A pass this near in size to a timeout, that took this share of the limit, shows a smooth climb.
+_NEAR = 1.25
+_MOST_OF_THE_LIMIT = 0.7
+
+
+class Climbing(Exception):
+    """Times climb smoothly into the limit. Each further probe would take that long, and measure noise."""
+
+
+class Smallest:
+    def __init__(self, prober: Prober, case: Case, on_change: Callable[[], None]) -> None:
+        self.prober, self.case = prober, case
+        self._on_change = on_change
+
+    def offer(self, case: Case, clean_runs: int = 1, rigor: Rigor = LAX) -> bool:
+        """Run `case`, and say whether it fails. If it does and is smaller, it takes the place."""
+        failing = self.prober.ask(case, clean_runs, rigor) is Answer.FAILS
+        if failing and order(case) < order(self.case):
+            self.adopt(case)
+        if (failing or self._took_most_of_the_limit(case)) and self._times_climb():
+            raise Climbing
+        return failing
+
+    def offer_in_turn(self, cases: list[Case], clean_runs: int = 1, rigor: Rigor = LAX) -> bool:
+        """Stop at the first that fails, and say whether one did."""
+        return any(self.offer(case, clean_runs, rigor) for case in cases)
+
+    def adopt(self, case: Case) -> None:
+        self.case = case
+        self._on_change()
+
+    @property
+    def raised_dims(self) -> list[str]:
+        """The dims that are above their floor, smallest first."""
+        axes = self.case.axes
+        return sorted((dim for dim in axes if axes[dim] > self.prober.space.floor(dim)), key=axes.__getitem__)
+
+    def _took_most_of_the_limit(self, case: Case) -> bool:
+        long = _MOST_OF_THE_LIMIT * self.prober.effort.time_limit
+        return any(outcome.seconds >= long for outcome in self.prober.evidence.runs_of(case).passes)
+
+    def _times_climb(self) -> bool:
+        evidence, long = self.prober.evidence, _MOST_OF_THE_LIMIT * self.prober.effort.time_limit
+        failures = evidence.runs_of(self.case).failures
+        if not any((failure.timed_out or failure.verdict == "slow") and not failure.cut_short for failure in failures):
+            return False
+        climbed = any(outcome.seconds < long / 2 for _, outcome in evidence.passes)
+        slow_sizes = [case.size for case, outcome in evidence.passes if outcome.seconds >= long]
+        return climbed and any(size <= self.case.size <= max(size * _NEAR, size + 1) for size in slow_sizes)
