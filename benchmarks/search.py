@@ -1,40 +1,23 @@
-"""Hangs spent per simulated fault: hangbisect, midpoint bisection and Hypothesis' shrinker.
+"""Whole searches on simulated faults: what they cost in failing runs, and how often what they say is true.
 
-Run as `python -m benchmarks.search`. A case counts once however often it is repeated. Every case counts:
-the start, the boundary and those behind the rule.
+Run as `python -m benchmarks.search [PART ...]`. Every run counts: the start, the rule, the cures, the confirmation.
 """
 
 import argparse
 import math
 import random
-import statistics
+from statistics import mean
 
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture.engine import ConjectureRunner
 from hypothesis.internal.escalation import InterestingOrigin
 from tabulate import tabulate
 
-from benchmarks import faults
-from hangbisect.case import Case
-from hangbisect.outcome import Outcome
-from hangbisect.search.investigation import Investigation
-from hangbisect.search.space import Effort, Space
+from benchmarks import faults, other_faults, simulation
+from benchmarks.simulation import CURES, FLAGS, Prices, ends_right, falsely_idle, rule_is_right, search
 
-
-def investigate(start, fails, cost=75, tries=1):
-    def probe(case, rigor):
-        return Outcome("hang" if fails(tuple(case.dims.values())) else "pass", forked=not rigor.cold)
-
-    case = Case("simulated", dict(zip(faults.DIMS, start, strict=True)), {}, {})
-    search = Investigation(case, Space(), probe, Effort(lambda: cost, tries=tries))
-    if search.reproduce().failed:
-        search.shrink()
-        search.explain()
-    return search
-
-
-def ours(start, fails):
-    return tuple(investigate(start, fails).evidence.best.dims.values())
+THRESHOLDS = (faults.one_threshold, faults.two_thresholds)
+HEADERS = ["", "faults", "within 1%", "failing runs", "passes", "rule stated", "rule right", "false idle"]
 
 
 def midpoint(start, fails):
@@ -68,61 +51,153 @@ def hypothesis_shrinker(start, fails):
         return tuple(runner.shrink(failing, lambda data: data.interesting_origin == origin).choices)
 
 
-def score(method, fault):
-    seen = {}
+def rival_row(name, method, corpus):
+    """A rival only shrinks, and is given a cache."""
+    scores = []
+    for fault in corpus:
+        seen = {}
+        found = method(fault.start, lambda dims, f=fault, seen=seen: seen.setdefault(dims, f.fails(dims)))
+        failing = sum(seen.values())
+        scores.append((fault.fails(found) and math.prod(found) <= 1.01 * fault.least, failing, len(seen) - failing))
+    right, failing, passing = map(mean, zip(*scores, strict=True))
+    return [name, len(scores), f"{right:.1%}", f"{failing:.2f}", f"{passing:.0f}", "", "", ""]
 
-    def fails(dims):
-        return seen.setdefault(dims, fault.fails(dims))
 
-    found = method(fault.start, fails)
-    failing = sum(seen.values())
-    return fault.fails(found) and math.prod(found) <= 1.01 * fault.least, failing, len(seen) - failing
+def scored(corpus, cures=CURES, **options):
+    """Each fault with its search's scores. The cures take turns within each geometry."""
+    geometries = len({fault.geometry for fault in corpus})
+    scores = []
+    for n, fault in enumerate(corpus):
+        cure = cures[n // geometries % len(cures)]
+        searched = search(fault, cure=cure, **options)
+        finding = searched.finding
+        scores.append(
+            {
+                "geometry": fault.geometry,
+                "cure": cure,
+                "right": ends_right(fault, finding),
+                "failing": searched.failing,
+                "passes": len(searched.outcomes) - searched.failing,
+                "stated": finding.rule is not None,
+                "true": finding.rule is not None and rule_is_right(fault, finding),
+                "idle": len(finding.does_not_matter),
+                "false idle": len(falsely_idle(fault, finding)),
+            }
+        )
+    return scores
 
 
 def row(name, scores):
-    right, failing, passing = map(statistics.mean, zip(*scores, strict=True))
-    return [name, len(scores), f"{right:.1%}", f"{failing:.2f}", f"{passing:.0f}"]
+    total = {key: sum(score[key] for score in scores) for key in scores[0] if key not in ("geometry", "cure")}
+    count = len(scores)
+    return [
+        name,
+        count,
+        f"{total['right'] / count:.1%}",
+        f"{total['failing'] / count:.2f}",
+        f"{total['passes'] / count:.0f}",
+        f"{total['stated'] / count:.0%}",
+        f"{total['true']} of {total['stated']}",
+        f"{total['false idle']} of {total['idle']}",
+    ]
 
 
-def flaky(count, seed):
-    """Thresholds that fail half of the time. The start gets as many tries as it needs."""
-    rng = random.Random(seed)
-    exact = wrong_but_complete = 0
-    for fault in faults.corpus(count, seed, (faults.one_threshold, faults.two_thresholds)):
-        first_run = iter([True])  # so that the search is not told of the flakiness by its first probe
+def rows_by(key, scores):
+    values = dict.fromkeys(score[key] for score in scores)
+    return [row(f"{key}: {value}", [score for score in scores if score[key] == value]) for value in values]
 
-        def fails(dims, fault=fault, first_run=first_run):
-            return fault.fails(dims) and next(first_run, rng.random() < 0.5)
 
-        search = investigate(fault.start, fails)
-        right = search.evidence.best.size == fault.least
-        exact += right
-        wrong_but_complete += search.settled and not right
-    return (
-        f"{count} flaky thresholds: {exact / count:.1%} exact, {wrong_but_complete / count:.1%} wrong yet complete"
-    )
+def show(rows, headers=HEADERS):
+    print(tabulate(rows, headers, "github", disable_numparse=True), end="\n\n", flush=True)
+
+
+def known(count, seed):
+    corpus = list(faults.corpus(count, seed))
+    scores = scored(corpus)
+    rivals = [rival_row("midpoint", midpoint, corpus), rival_row("Hypothesis", hypothesis_shrinker, corpus)]
+    show([row("hangbisect", scores), *rivals, *rows_by("cure", scores), *rows_by("geometry", scores)])
+
+
+def prices(count, seed):
+    corpus = list(faults.corpus(count // 2, seed))
+    uniform = list(faults.corpus(count // 2, seed, draw=faults.uniform_limit))
+    rows = [row(f"hang cost {cost}", scored(corpus, cost=cost)) for cost in (20, 150)]
+    rows.append(row("three flags, no choices", scored(corpus, CURES[:2], remedies=FLAGS[:3])))
+    show([*rows, row("uniform limits only", scored(uniform))])
+
+
+def tuned(count, seed):
+    scores = scored(list(other_faults.corpus(count, seed, other_faults.TUNED)), cost=20)
+    show([row("tuned on", scores), *rows_by("geometry", scores)])
+
+
+def held_out(count, seed):
+    scores = scored(list(other_faults.corpus(count, seed, other_faults.HELD_OUT)), cost=20)
+    show([row("held out", scores), *rows_by("geometry", scores)])
+
+
+def unreliable(count, seed):
+    """The start always fails at its first run, so that the search is not told of the trouble by its first probe."""
+    rng, rows = random.Random(seed), []
+    troubles = {
+        "1% of all runs fail": (faults.GEOMETRIES, 0.01, 1),
+        "5% of all runs fail": (faults.GEOMETRIES, 0.05, 1),
+        "thresholds that fail half of the time": (THRESHOLDS, 0, 0.5),
+        "thresholds that fail one time in five": (THRESHOLDS, 0, 0.2),
+    }
+    for name, (geometries, stray, rate) in troubles.items():
+        scores = []
+        for fault in faults.corpus(count // 2, seed, geometries):
+            searched = search(fault, luck=simulation.by_chance(rng, stray, rate))
+            finding, right = searched.finding, ends_right(fault, searched.finding)
+            scores.append((right, not right and finding.confirmed and finding.complete, searched.failing))
+        right, sure, failing = map(mean, zip(*scores, strict=True))
+        rows.append([name, len(scores), f"{right:.1%}", f"{sure:.1%}", f"{failing:.0f}"])
+    show(rows, ["", "faults", "within 1%", "wrong, yet confirmed and complete", "failing runs"])
+
+
+def reboots(count, seed):
+    corpus, rows = list(faults.corpus(count // 4, seed, [faults.one_threshold])), []
+    for name, remedies in {"flags and choices": simulation.REMEDIES, "three flags": FLAGS[:3]}.items():
+        for cure in CURES if len(remedies) > 3 else CURES[:2]:
+            searches = [search(fault, cure=cure, remedies=remedies, fatal=True) for fault in corpus]
+            right = mean(ends_right(fault, s.finding) for fault, s in zip(corpus, searches, strict=True))
+            counts, cured = [s.failing for s in searches], mean(bool(s.finding.cures) for s in searches)
+            rows.append([name, cure, f"{right:.0%}", f"{cured:.0%}", f"{mean(counts):.2f}", max(counts)])
+    show(rows, ["remedies", "cure", "exact", "cured", "reboots", "at most"])
+
+
+def reuse(count, seed):
+    corpora = {
+        "islands three sizes wide": list(faults.corpus(count // 4, seed, [faults.narrow_island])),
+        "the eleven geometries": list(faults.corpus(count // 4, seed)),
+    }
+    modes = {"": False, ", --reuse-process": True}
+    show([row(name + mode, scored(corpora[name], reuse=modes[mode])) for name in corpora for mode in modes])
+
+
+def gpu(count, seed):
+    """A linear layer that hangs from 2500 by 1300 in fp16, at a GPU's prices and a timeout of 5 s."""
+    fault = faults.Fault("linear", (1, 1024, 3840, 2560), lambda d: d[2] >= 2500 and d[3] >= 1300, 0, {2, 3}, (1,) * 4)
+    seconds = Prices(fork=0.5, cold=5, short_deadline=2, timeout=5)
+    rows = []
+    for cost, shares in ((20, False), (75, False), (20, True)):
+        searched = search(fault, cure="dtype", cost=cost, prices=seconds, reuse=shares)
+        passes = [outcome for outcome in searched.outcomes if outcome.passed]
+        kinds = [sum(o.shared for o in passes), sum(o.forked and not o.shared for o in passes)]
+        rows.append([cost, shares, f"{searched.seconds:.0f} s", searched.failing, *kinds, len(passes) - sum(kinds)])
+    show(rows, ["hang cost", "--reuse-process", "time", "hangs", "shared passes", "forked", "cold"])
 
 
 def main():
+    parts = {part.__name__: part for part in (known, prices, tuned, held_out, unreliable, reboots, reuse, gpu)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=1100)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
+    parser.add_argument("--faults", type=int, default=396)
     parser.add_argument("--seed", type=int, default=2026)
     args = parser.parse_args()
-    corpus = list(faults.corpus(args.faults, args.seed))
-    scores = [score(ours, fault) for fault in corpus]
-    rows = [
-        row("hangbisect", scores),
-        row("midpoint bisection", [score(midpoint, fault) for fault in corpus]),
-        row("Hypothesis' shrinker", [score(hypothesis_shrinker, fault) for fault in corpus]),
-    ]
-    uniform = faults.corpus(args.faults, args.seed, draw=faults.uniform_limit)
-    rows.append(row("hangbisect, uniform limits only", [score(ours, fault) for fault in uniform]))
-    for geometry in faults.GEOMETRIES:
-        own = [s for s, fault in zip(scores, corpus, strict=True) if fault.geometry == geometry.__name__]
-        rows.append(row(f"hangbisect: {geometry.__name__}", own))
-    headers = ["", "faults", "within 1%", "failing", "passing"]
-    print(tabulate(rows, headers, "github", disable_numparse=True))
-    print(flaky(args.faults // 2, args.seed))
+    for name in args.parts or parts:
+        parts[name](args.faults, args.seed)
 
 
 if __name__ == "__main__":

@@ -74,6 +74,12 @@ def search(fault, *, cure="none", cost=75, remedies=REMEDIES, prices=Prices(), l
     return Searched(conclusion and conclusion.finding, outcomes)
 
 
+def by_chance(rng, stray, rate):
+    """Luck by which any run may fail, and one that should does so only at this rate. The first run always fails."""
+    first = iter([True])
+    return lambda should_fail: next(first, False) or rng.random() < (rate if should_fail else stray)
+
+
 def ends_right(fault, finding):
     """At a case that fails, within 1% of the least product."""
     sizes = tuple(finding.smallest.dims.values())

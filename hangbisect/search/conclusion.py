@@ -141,7 +141,7 @@ def _of_cures(cures: CureSearch, progress: Progress) -> list[str]:
         "The failure was not confirmed after the cures passed, so the fault may simply have gone.": (
             cures.cures and not progress.confirmation
         ),
-        f"The smallest case passes, but the start fails or runs out of time, with: {listed(cures.partial)}.": (
+        f"A smaller case passes, but the start fails or runs out of time, with: {listed(cures.partial)}.": (
             cures.partial
         ),
         f"Not judged, since even a passing case fails or runs out of time with: {listed(cures.harmful)}.": (

@@ -5,13 +5,13 @@ taking members out, which fails only when a needed one goes. Each of these probe
 was cut short could be a cure that is only slow.
 """
 
-import math
 from collections.abc import Iterator
 
 from hangbisect.case import Case, Change, changed, merged, order
 from hangbisect.search.evidence import Answer
 from hangbisect.search.flakiness import RISK_AT_THE_END, clean_runs_needed
 from hangbisect.search.prober import Prober
+from hangbisect.search.rules.doubt import distance
 from hangbisect.search.rules.validator import Validator
 from hangbisect.search.space import FAIR
 from hangbisect.search.split import first_failing
@@ -24,6 +24,8 @@ _CLEAN_RUNS = 2
 _CREDIBLE_CURES = 3
 # No further group is tried once the device or the machine has gone down so often.
 _MOST_WEDGES = 4
+# A group is tried at no more challenges than this, since with flags each try starts cold.
+_MOST_CHALLENGES = 3
 
 
 class CureSearch:
@@ -74,15 +76,13 @@ class CureSearch:
                 return
 
     def _least_cures(self, subject: Case, remedies: Group, validator: Validator | None) -> Iterator[Change]:
-        # What cannot run on so small a case, as a fused kernel often cannot, may still run on the start.
         pool = [remedy for remedy in remedies if self.prober.space.valid(changed(subject, remedy))]
         while group := _one_value_each(pool):
             if self._failing_groups and self._wedges() >= _MOST_WEDGES:
                 self.untried += [remedy for remedy in pool if remedy not in self.useless]
                 return
-            answer, witness = self._try(subject, group, validator)
+            place, answer, cure = self._try(subject, group, validator)
             if answer is Answer.PASSES:
-                cure = self._narrowed(subject, group)
                 yield merged(cure)
                 spent = [*cure, *self.useless] if self.cures else cure
             elif answer is Answer.FAILS:
@@ -90,32 +90,42 @@ class CureSearch:
                 replaced = [a for a in group if any(a != b and _name(a) == _name(b) for b in pool)]
                 spent = [a for a in group if a in replaced or self._is_double_edged(a)] or group
             else:
-                spent = [self._spoiler(subject, group, witness)]
+                spent = [self._spoiler(place, group)]
                 if answer is Answer.REJECTED and subject != self.prober.start:
-                    yield spent[0]
+                    yield spent[0]  # a fused kernel often cannot run on so small a case, but may on the start
             pool = [remedy for remedy in pool if remedy not in spent]
 
-    def _try(self, subject: Case, group: Group, validator: Validator | None) -> tuple[Answer, Case | None]:
-        """What the group does, and the passing case on which a failure of it was checked.
+    def _try(self, subject: Case, group: Group, validator: Validator | None) -> tuple[Case, Answer, Group]:
+        """Where the group was tried, what it did there, and, if it passed, the part of it that is needed.
 
-        It is tried first where the rule is still to be tested: if it is no help, one failure shows both.
+        It is tried on a case that the rule still has to be tested on, if there is one. A failure there shows
+        both that some remedies are no help, and that the rule holds.
         """
         if self._is_ruled_out(group):
-            return Answer.FAILS, None
+            return subject, Answer.FAILS, []
         likely_cure = any(_name(member) == _name(cure) for member in group for cure in self.cures)
-        challenge = validator.next_challenge() if validator and not likely_cure else None
-        place = challenge if challenge and self._ask(challenge, group) is Answer.FAILS else subject
-        answer = self._ask(place, group)
-        witness = self._witness(place)
-        if answer is not Answer.FAILS:
-            return answer, witness
-        # A member that is harmful, or slower than the timeout, would hide a cure.
-        if witness and self._ask(witness, group) in (Answer.FAILS, Answer.BREAKS):
-            return Answer.BREAKS, witness
-        self._failing_groups.append(group)
-        if validator and challenge:
-            validator.settle(challenge, seen_to_fail=place is challenge)
-        return answer, witness
+        for _ in range(0 if likely_cure else _MOST_CHALLENGES):
+            challenge = validator.next_challenge() if validator else None
+            if not validator or not challenge or self._ask(challenge, group) is Answer.REJECTED:
+                break
+            known = len(self._failing_groups)
+            answer, cure = self._try_on(challenge, group)
+            if len(self._failing_groups) > known:
+                validator.count_as_failed(challenge)
+            elif answer is Answer.PASSES and not validator.run_challenge(challenge):
+                continue  # it passes by itself
+            return challenge, answer, cure
+        return subject, *self._try_on(subject, group)
+
+    def _try_on(self, case: Case, group: Group) -> tuple[Answer, Group]:
+        answer = self._ask(case, group)
+        if answer is Answer.FAILS:
+            # A member that is harmful, or slower than the timeout, would hide a cure.
+            witness = self._witness(case)
+            if witness and self._ask(witness, group) in (Answer.FAILS, Answer.BREAKS):
+                return Answer.BREAKS, []
+            self._failing_groups.append(group)
+        return answer, self._narrowed(case, group) if answer is Answer.PASSES else []
 
     def _ask(self, case: Case, group: Group) -> Answer:
         return self.prober.ask(changed(case, merged(group)), rigor=FAIR)
@@ -125,15 +135,11 @@ class CureSearch:
         passes = self.prober.evidence.family(failing, Answer.PASSES)
         if self.prober.wary:
             return min(passes, key=order, default=None)
-        axes = failing.axes
+        return min(passes, key=lambda case: distance(case.axes, failing.axes), default=None)
 
-        def distance(case: Case) -> float:
-            return sum(abs(math.log(max(size, 1) / max(axes[dim], 1))) for dim, size in case.axes.items())
-
-        return min(passes, key=distance, default=None)
-
-    def _spoiler(self, subject: Case, group: Group, witness: Case | None) -> Change:
+    def _spoiler(self, subject: Case, group: Group) -> Change:
         """The member that breaks things in a new way. It is sought on the witness if it shows there."""
+        witness = self._witness(subject)
         on_witness = witness is not None and self._ask(witness, group) is not Answer.PASSES
         case = witness if witness and on_witness else subject
         sound = (Answer.PASSES,) if on_witness else (Answer.PASSES, Answer.FAILS)

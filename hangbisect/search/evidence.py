@@ -93,12 +93,12 @@ class Evidence:
         return self._runs.get(case.key) or Runs(case)
 
     def answer_of(self, case: Case) -> Answer:
-        return self._answer(self.runs_of(case))
+        return self.answer_in(self.runs_of(case))
 
     def family(self, case: Case, *answers: Answer) -> list[Case]:
         """The cases that differ from `case` in dims alone, and gave one of these answers."""
         members = self._families.get(_without_sizes(case).key, [])
-        return [runs.case for runs in members if self._answer(runs) in answers]
+        return [runs.case for runs in members if self.answer_in(runs) in answers]
 
     def everything(self) -> Iterator[tuple[Case, Outcome]]:
         return ((runs.case, outcome) for runs in self._runs.values() for outcome in runs.outcomes)
@@ -106,7 +106,7 @@ class Evidence:
     def failures(self) -> list[Outcome]:
         return [outcome for runs in self.failing for outcome in runs.failures]
 
-    def _answer(self, runs: Runs) -> Answer:
+    def answer_in(self, runs: Runs) -> Answer:
         if runs.failures and (self.reliability is not Reliability.STRAYS or runs.fatal):
             return Answer.FAILS
         if runs.mixed:

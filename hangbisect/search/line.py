@@ -1,15 +1,20 @@
 """Shrinking along one line: some dims move together, and the rest stay as in the smallest case."""
 
+import itertools
 import math
 
 from hangbisect.case import Case
 from hangbisect.search.evidence import Answer
 from hangbisect.search.flakiness import RISK_ON_THE_WAY, clean_runs_needed
-from hangbisect.search.rungs import landmarks
+from hangbisect.search.rungs import landmarks, looks_finely
 from hangbisect.search.smallest import Smallest
 from hangbisect.search.split import first_failing
 
 _SMALL_PRIMES = (2, 3, 5, 7)
+_MOST_PERIODS = 2
+_SWEEP_RUNGS = 24  # each is this share of its size above the last
+_LONGEST_SWEEP = 128
+_COMMON_PERIODS = (3, 4, 5, 7, 8, 16, 32, 64, 128, 256)
 
 
 class Line:
@@ -50,10 +55,23 @@ class Line:
 
     def descend(self) -> None:
         """Move the smallest case down to the least size on this line that fails."""
-        if self.top > self.floor:
-            self._scan(self._highest_pass(by_inference=True), period=1)
-            while period := self._false_boundary():
+        self._scan(self._highest_pass(by_inference=True), period=1)
+        for attempt in itertools.count():
+            if not (period := self._false_boundary()):
+                return
+            if attempt < _MOST_PERIODS:
                 self._scan(self._highest_pass(by_inference=False, period=period), period)
+            else:
+                self._sweep()
+
+    def _sweep(self) -> None:
+        """Failures follow no one period here. Climb in uneven steps, then try each size below the first failure."""
+        size = self.floor
+        while size < self.top and not self.offer(size):
+            size += 1 + size // _SWEEP_RUNGS
+        for size in range(max(self.floor, self.top - min(self.top // 8, _LONGEST_SWEEP)), self.top):
+            if self.offer(size):
+                return
 
     def _scan(self, low: int, period: int) -> None:
         """Search above `low`, among the sizes that are a whole number of periods from the top."""
@@ -73,6 +91,8 @@ class Line:
             sizes = (case.axes[self.dims[0]] for case in self.evidence.family(self.base, Answer.FAILS))
             # The top is one of them even where its failure is only assumed.
             periods |= {2, *_periods_within(math.gcd(self.top, *sizes))}
+        if looks_finely(self.prober):
+            periods.update(_COMMON_PERIODS)
         top = self.top
         return next((d for d in sorted(periods) if top - d >= self.floor and self.offer(top - d)), None)
 

@@ -15,6 +15,7 @@ _WARY_FROM = 500
 # A failure's price in passes that share a process.
 _PRICE_IN_SHARED_PASSES = 1500
 _RECENT_PASSES = 15
+_SLOW_PASS = 0.25
 _INVALID = Outcome("unsupported")
 
 
@@ -54,14 +55,17 @@ class Prober:
 
     def ask(self, case: Case, clean_runs: int = 1, rigor: Rigor = LAX) -> Answer:
         """Run `case` as often as it takes to tell what it does. A pass takes at least `clean_runs` runs."""
-        if not self.evidence.runs_of(case).outcomes and not self.space.valid(case):
+        runs = self.evidence.runs_of(case)
+        if not runs.outcomes and not self.space.valid(case):
             self.evidence.add(case, _INVALID)
+            return Answer.REJECTED
         clean_runs = max(clean_runs, clean_runs_needed(self.evidence, RISK_ON_THE_WAY))
         for _ in range(clean_runs + RECURRENCES):
-            if self._has_answered(self.evidence.runs_of(case), clean_runs, rigor):
+            if self._has_answered(runs, clean_runs, rigor):
                 break
             self.run_again(case, rigor)
-        return self.evidence.answer_of(case)
+            runs = self.evidence.runs_of(case)
+        return self.evidence.answer_in(runs)
 
     def take_back(self, rigor: Rigor) -> None:
         """Do without these shortcuts from now on, and forget every run that took one."""
@@ -71,7 +75,7 @@ class Prober:
     def _has_answered(self, runs: Runs, clean_runs: int, rigor: Rigor) -> bool:
         if runs.fatal:
             return True
-        match self.evidence.answer_of(runs.case):
+        match self.evidence.answer_in(runs):
             case Answer.FAILS:
                 return any(map(rigor.allows, runs.failures))
             case Answer.PASSES:
@@ -105,6 +109,6 @@ class Prober:
         return max(self.effort.hang_cost(), _PRICE_IN_SHARED_PASSES if self.passes_are_shared else 0)
 
     @property
-    def seconds_per_pass(self) -> float:
-        recent = self.evidence.passes[-_RECENT_PASSES:]
-        return statistics.median(outcome.wall for _, outcome in recent) if recent else 0.0
+    def passes_are_quick(self) -> bool:
+        walls = [outcome.wall for _, outcome in self.evidence.passes[-_RECENT_PASSES:]]
+        return not walls or statistics.median(walls) < _SLOW_PASS

@@ -8,15 +8,20 @@ _SMALL = 256
 _DENSE_FROM = 64
 # With passes that share a process, no island of three sizes below 1024 is missed.
 _FINE = range(3, 1024, 3)
-# Where a pass takes this long and a failure is worth so few, eight landmarks an octave cost more than they find.
-_SLOW_PASS = 0.25
+# Where passes are slow and a failure is worth fewer of them than this, fine looks cost more than they find.
 _CHEAP_FAILURE = 50
 
 
+def looks_finely(prober: Prober) -> bool:
+    return prober.thorough and (prober.passes_are_quick or prober.failure_price >= _CHEAP_FAILURE)
+
+
 def ladder(prober: Prober, top: int, *, for_one_dim: bool) -> list[int]:
-    """Sizes just past a power of two: real limits lie there, and they are aligned to nothing."""
+    """Sizes just past a power of two, where real limits lie and nothing is aligned, and the powers themselves."""
     lowest = (2, 9, 33) if for_one_dim else (9,)
     sizes = {*lowest, *(2**bits + 1 for bits in range(6, top.bit_length()))}
+    if looks_finely(prober):
+        sizes.update(2**bits for bits in range(5, top.bit_length()))
     if prober.wary or prober.passes_are_shared:
         # The ladder serves as the first scan too, which spares a failure.
         step = max(stride(top, prober.failure_price), _DENSE_FROM)
@@ -31,7 +36,7 @@ def landmarks(prober: Prober, top: int, highest_pass: int) -> list[int]:
 
     There are four an octave, and eight where tiles and batches mostly lie. With slow passes there are two.
     """
-    sparse = prober.seconds_per_pass >= _SLOW_PASS and prober.failure_price < _CHEAP_FAILURE
+    sparse = not looks_finely(prober)
     sizes, size = set(_FINE if prober.passes_are_shared else ()), 1
     while size < max(highest_pass, _SMALL):
         sizes.add(size)

@@ -26,7 +26,7 @@ class Smallest:
         failing = self.prober.ask(case, clean_runs, rigor) is Answer.FAILS
         if failing and order(case) < order(self.case):
             self.adopt(case)
-        if (failing or self._took_most_of_the_limit(case)) and self._times_climb():
+        if (failing or self._last_pass_was_long()) and self._times_climb():
             raise Climbing
         return failing
 
@@ -44,9 +44,9 @@ class Smallest:
         axes = self.case.axes
         return sorted((dim for dim in axes if axes[dim] > self.prober.space.floor(dim)), key=axes.__getitem__)
 
-    def _took_most_of_the_limit(self, case: Case) -> bool:
+    def _last_pass_was_long(self) -> bool:
         long = _MOST_OF_THE_LIMIT * self.prober.effort.time_limit
-        return any(outcome.seconds >= long for outcome in self.prober.evidence.runs_of(case).passes)
+        return any(outcome.seconds >= long for _, outcome in self.prober.evidence.passes[-1:])
 
     def _times_climb(self) -> bool:
         evidence, long = self.prober.evidence, _MOST_OF_THE_LIMIT * self.prober.effort.time_limit

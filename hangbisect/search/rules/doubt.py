@@ -18,7 +18,7 @@ from hangbisect.search.rules.rule import Rule, Sizes
 _MODULI = {2: 1.5, 3: 1.0, 4: 1.0, 5: 0.6, 7: 0.5, 8: 1.0, 16: 1.0, 32: 1.0, 64: 1.0, 128: 0.6, 256: 0.6}
 _UNITS = (1, 2, 6, 16, 30, 64, 192, 210, 256, 768)
 _BITS = range(1, 8)
-_REMAINDER, _BIT, _GAP, _EDGE, _RATIO, _RIVAL, _NEAR_A_PASS = 0.06, 0.02, 1.0, 1.0, 0.3, 1.5, 0.5
+_REMAINDER, _BIT, _GAP, _EDGE, _RATIO, _RIVAL, _NEAR_A_PASS = 0.06, 0.1, 1.0, 1.0, 0.3, 1.5, 1.0
 _FREE_DIM = 0.35  # the share of a size's doubt that counts where the rule does not speak of its dim
 _PEAK = 0.3  # a gap most often begins soon after the failure below it
 _SEEDS, _POINTS = 12, 30
@@ -32,23 +32,28 @@ class Doubt:
         self.rule, self.rivals, self.region, self.failing, self.refuting = rule, rivals, region, failing, refuting
         self._failed_at = {dim: sorted({sizes[dim] for sizes in failing}) for dim in region.dims}
         self._of_size: dict[tuple[str, int], float] = {}
+        self._of_point: dict[tuple[int, ...], float] = {}
         pairs = [(a, b) for a, b in itertools.permutations(region.dims, 2) if b in rule.dims]
         self._ratios = {(a, b): max(_log(sizes[a], sizes[b]) for sizes in failing) for a, b in pairs}
 
     def of(self, point: Sizes) -> float:
+        key = tuple(point.values())
+        if key not in self._of_point:
+            self._of_point[key] = self._weigh(point)
+        return self._of_point[key]
+
+    def _weigh(self, point: Sizes) -> float:
         dims = self.rule.dims
         sizes = sum(self.of_size(dim, point[dim]) * (1 if dim in dims else _FREE_DIM) for dim in self.region.dims)
         below = min(sum(max(0, _log(known[dim], point[dim])) for dim in dims) for known in self.failing)
         ratio = max((_log(point[a], point[b]) - seen for (a, b), seen in self._ratios.items()), default=0)
-        against = sum(not rival.holds(point) for rival in self.rivals)
-        apart = min((sum(abs(_log(near[d], point[d])) for d in point) for near in self.refuting), default=math.inf)
-        unlike = min(sum(abs(_log(known[d], point[d])) for d in point) for known in self.failing)
+        against = sum(not rival.may_hold(point) for rival in self.rivals)
         return (
             sizes
             + _EDGE * below / (below + 0.3)
-            + _RATIO * min(1, max(0, ratio))
-            + _RIVAL * against / (against + 1)
-            + _NEAR_A_PASS * max(0, unlike - apart) / (unlike + 0.1)
+            + _RATIO * (1 + 2 * bool(self.rule.rank)) * max(0, ratio) / (abs(ratio) + 0.3)
+            + _RIVAL * (bool(against) + against / (len(self.rivals) or 1))
+            + _NEAR_A_PASS / (1 + min((distance(point, near) for near in self.refuting), default=math.inf))
         )
 
     def of_size(self, dim: str, size: int) -> float:
@@ -66,20 +71,23 @@ class Doubt:
         """The most doubtful point that the rule calls failing."""
         region, rule = self.region, self.rule
         sizes = {dim: self._sizes_to_try(dim, rng) for dim in region.dims}
-        points = [*self.failing, *region.far_ends(rule, smallest)]
+        points = [*self.failing, *self._edges_beside(region.top), *region.far_ends(rule, smallest)]
         for _ in range(_POINTS):
             point = region.moved(smallest, {dim: rng.choice(sizes[dim]) for dim in region.dims})
-            if rule.dims and rule.holds(point):
-                points += [point, region.edge(rule.holds, point, rng.choice(rule.dims))[1]]
-        best = max(points, key=self.of)
-        for near in (best, *self.refuting[-1:]):
+            if rule.holds(point):
+                points += [point, *self._edges_beside(point)]
+        for near in (max(points, key=self.of), *self.refuting[-1:]):
             for dim in region.dims:
-                equals = [other for other in rule.dims if near[other] == near[dim]]
-                moves = [dict.fromkeys(moving, size) for size in sizes[dim] for moving in {(dim,), (dim, *equals)}]
+                equals = [other for other in rule.dims if near[other] == near[dim] and dim in rule.dims]
+                moves = [dict.fromkeys(moving, size) for size in sizes[dim] for moving in dict.fromkeys([(dim,), tuple(equals) or (dim,)])]
                 reached = [point for move in moves if rule.holds(point := region.moved(near, move))]
-                points += reached
                 near = max(reached, key=self.of, default=near)
+                points += [*reached, *self._edges_beside(near)]
         return next(filter(is_new, sorted(points, key=self.of, reverse=True)), None)
+
+    def _edges_beside(self, point: Sizes) -> list[Sizes]:
+        crossings = self.region.crossings(self.rule.holds, point, self.rule.dims) if self.rule.holds(point) else []
+        return [inside for _, inside in crossings]
 
     def _sizes_to_try(self, dim: str, rng: random.Random) -> list[int]:
         region, failed = self.region, self._failed_at[dim]
@@ -90,6 +98,7 @@ class Doubt:
         for seed in seeds:
             sizes.update(seed + -seed % unit for unit in _UNITS)
             sizes.update(seed + 2**bit for bit in range(8))
+            sizes.update(seed - seed % unit + n * unit for unit in (8, 64) for n in range(-3, 5))
             sizes.update(seed + -seed % common + part for part in range(1, 257) if common % part == 0)
         return sorted(size for size in sizes if region.low[dim] <= size <= region.top[dim])
 
@@ -113,6 +122,10 @@ def _of_gap(size: int, failed: Sequence[int]) -> float:
     place = _log(size, low) / width
     share = width / _log(failed[-1], failed[0])
     return min(place / _PEAK, (1 - place) / (1 - _PEAK)) * share * width / (width + 0.3)
+
+
+def distance(one: Sizes, other: Sizes) -> float:
+    return sum(abs(_log(one[dim], other[dim])) for dim in one)
 
 
 def _log(size: int, other: int) -> float:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from hangbisect.search.rules.rule import Rule, Sizes, function_of, size_of
 
 _MODULI = range(2, 257)
+_MOST_REMAINDERS = 32
 _ALIGNMENTS = (1024, 512, 256, 128, 64, 32, 16, 10, 8, 7, 6, 5, 4, 3, 2)
 _TILES = (8, 16, 32, 64, 128, 256)
 _WEIGHTS = (1, 2, 3, 4, 5, 8)
@@ -91,18 +92,18 @@ def _terms(seen: Seen) -> Iterator[_Term]:
         yield _Term(f"when {a} is greater than {b}", f"{size_of(a)} > {size_of(b)}", (a, b), 1)
         least = min(sizes[a] // max(sizes[b], 1) for sizes in seen.failing)
         for factor in sorted({1, max(1, least - 1), max(1, least)}):
-            yield _sum({a: 1, b: -factor}, 2 if factor == 1 else 3)
+            yield _sum({a: 1, b: -factor}, 3 if factor == 1 else 4)
     for a, b in itertools.combinations(dims, 2):
         yield _Term(f"when {a} equals {b}", f"{size_of(a)} == {size_of(b)}", (a, b), 1)
         for weights in itertools.product(_WEIGHTS, repeat=2):
             if math.gcd(*weights) == 1 and weights != (1, 1):
-                yield _sum(dict(zip((a, b), weights, strict=True)), 4)
+                yield _sum(dict(zip((a, b), weights, strict=True)), 5)
         yield from (_tiles((a, b), tile) for tile in _TILES)
     for count in range(2, len(dims) + 1):
         for some in itertools.combinations(dims, count):
-            yield _product(some, 1)
-            yield _sum(dict.fromkeys(some, 1), 2)
-            yield from (_product((*some, squared), 3) for squared in some)
+            yield _product(some, 2)
+            yield _sum(dict.fromkeys(some, 1), 3)
+            yield from (_product((*some, squared), 4) for squared in some)
     for dim in seen.dims:
         yield from _residues(dim, [sizes[dim] for sizes in seen.failing])
 
@@ -128,7 +129,7 @@ def _product(factors: Sequence[str], rank: int) -> _Term:
 def _tiles(dims: tuple[str, ...], tile: int) -> _Term:
     words = " x ".join(f"ceil({dim} / {tile})" for dim in dims)
     expression = " * ".join(f"(({size_of(dim)} + {tile - 1}) // {tile})" for dim in dims)
-    return _Term(words, expression, dims, 4, is_measure=True)
+    return _Term(words, expression, dims, 5, is_measure=True)
 
 
 def _residues(dim: str, sizes: Sequence[int]) -> Iterator[_Term]:
@@ -137,11 +138,12 @@ def _residues(dim: str, sizes: Sequence[int]) -> Iterator[_Term]:
         if common and common % modulus == 0:
             rest = sizes[0] % modulus
             words = f"and only with {dim} at {f'{rest} past ' * bool(rest)}multiples of {modulus}"
-            if (modulus, rest) != (2, 1):
-                yield _Term(words, f"{size_of(dim)} % {modulus} == {rest}", (dim,), 3 if rest else 1)
+            # Any two sizes share a remainder of some large modulus. Odd sizes are "not multiples of 2".
+            if not rest or (2 < modulus <= _MOST_REMAINDERS and len(set(sizes)) > 2):
+                yield _Term(words, f"{size_of(dim)} % {modulus} == {rest}", (dim,), 4 if rest else 1)
     for modulus in _ALIGNMENTS:
         words = f"but not with {dim} at multiples of {modulus}"
-        yield _Term(words, f"{size_of(dim)} % {modulus} != 0", (dim,), 1 if modulus.bit_count() == 1 else 3)
+        yield _Term(words, f"{size_of(dim)} % {modulus} != 0", (dim,), 1 if modulus.bit_count() == 1 else 4)
 
 
 def _any_threshold(seen: Seen) -> Rule | None:
@@ -159,7 +161,7 @@ def _any_threshold(seen: Seen) -> Rule | None:
         return None
     words = " or ".join(f"{dim} from {_limit(*bracket)} up" for dim, bracket in brackets.items())
     widest, expression = (" or ".join(f"{size_of(dim)} >= {brackets[dim][n]}" for dim in brackets) for n in (0, 1))
-    return Rule(words, expression, tuple(brackets), widest, 2)
+    return Rule(words, expression, tuple(brackets), widest, 3)
 
 
 def _limit(lowest: int, highest: int) -> str:

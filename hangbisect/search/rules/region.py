@@ -33,12 +33,18 @@ class Region:
             moved[dim] = moved[leader]
         return moved
 
-    def edge(self, holds: Test, inside: Sizes, dim: str) -> tuple[Sizes | None, Sizes]:
-        """Lower `dim` to where `holds` turns: the point just outside, if there is one, and the one just inside."""
-        outside = self.moved(inside, {dim: self.low[dim]})
-        if holds(outside):
-            return None, outside
-        while inside[dim] - outside[dim] > self.step[dim]:
+    def crossings(self, holds: Test, inside: Sizes, dims: Sequence[str]) -> list[tuple[Sizes, Sizes]]:
+        """Where `holds` turns as one dim goes down or up: each point just outside, with the one just inside."""
+        ends = [(dim, self.moved(inside, {dim: end[dim]})) for dim in dims for end in (self.low, self.top)]
+        return [self._crossing(holds, end, inside, dim) for dim, end in ends if not holds(end)]
+
+    def lowered(self, holds: Test, inside: Sizes, dim: str) -> Sizes:
+        """With `dim` as low as `holds` allows."""
+        lowest = self.moved(inside, {dim: self.low[dim]})
+        return lowest if holds(lowest) else self._crossing(holds, lowest, inside, dim)[1]
+
+    def _crossing(self, holds: Test, outside: Sizes, inside: Sizes, dim: str) -> tuple[Sizes, Sizes]:
+        while abs(inside[dim] - outside[dim]) > self.step[dim]:
             middle = self.moved(inside, {dim: (outside[dim] + inside[dim]) // 2})
             outside, inside = (outside, middle) if holds(middle) else (middle, inside)
         return outside, inside
@@ -49,8 +55,8 @@ class Region:
         for dim in rule.dims:
             point = self.moved(smallest, {other: self.top[other] for other in rule.dims})
             if rule.holds(point):
-                for lowered in sorted(rule.dims, key=lambda other: other == dim):
-                    point = self.edge(rule.holds, point, lowered)[1]
+                for other in sorted(rule.dims, key=lambda other: other == dim):
+                    point = self.lowered(rule.holds, point, other)
                 ends.append(point)
         return ends
 
