@@ -178,7 +178,9 @@ def reuse(count, seed):
 
 def gpu(count, seed):
     """A linear layer that hangs from 2500 by 1300 in fp16, at a GPU's prices and a timeout of 5 s."""
-    fault = faults.Fault("linear", (1, 1024, 3840, 2560), lambda d: d[2] >= 2500 and d[3] >= 1300, 0, {2, 3}, (1,) * 4)
+    fault = faults.Fault(
+        "linear", (1, 1024, 3840, 2560), lambda d: d[2] >= 2500 and d[3] >= 1300, 0, {2, 3}, (1,) * 4
+    )
     seconds = Prices(fork=0.5, cold=5, short_deadline=2, timeout=5)
     rows = []
     for cost, shares in ((20, False), (75, False), (20, True)):

@@ -62,7 +62,9 @@ def search(fault, *, cure="none", cost=75, remedies=REMEDIES, prices=Prices(), l
             cut_short = not rigor.patient and not fatal
             wall = seconds + (prices.fork if forked else prices.cold)
             how = {"timed_out": True, "cut_short": cut_short, "fatal": fatal, "seconds": seconds}
-        outcomes.append(Outcome("hang" if fails else "pass", wall=wall, forked=forked, shared=shared, **how if fails else {}))
+        outcomes.append(
+            Outcome("hang" if fails else "pass", wall=wall, forked=forked, shared=shared, **how if fails else {})
+        )
         return outcomes[-1]
 
     space = Space(floors=dict(zip(dims, fault.floors, strict=True)), remedies=remedies, long_shots=FLAGS)

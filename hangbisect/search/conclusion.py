@@ -9,7 +9,7 @@ from hangbisect.search.contradictions import RUNS_UNTIL_GONE
 from hangbisect.search.cures import CureSearch
 from hangbisect.search.evidence import Answer, Evidence, Reliability
 from hangbisect.search.explanation import Explanation
-from hangbisect.search.flakiness import MOST_RUNS, RISK_AT_THE_END, clean_runs_needed, recurrence
+from hangbisect.search.flakiness import is_too_noisy, recurrence, stray_count
 from hangbisect.search.prober import Prober
 from hangbisect.search.rules.rule import Rule
 from hangbisect.search.shrink import boundary_of
@@ -54,7 +54,7 @@ def conclude(prober: Prober, smallest: Case, progress: Progress) -> Conclusion |
     flaky = evidence.reliability is Reliability.FLAKY and not progress.gone
     seen = evidence.failures()
     failures, total = recurrence(evidence) if flaky else (len(seen), len(seen))
-    complete = progress.settled and clean_runs_needed(evidence, RISK_AT_THE_END) < MOST_RUNS
+    complete = progress.settled and not is_too_noisy(evidence)
     skipped = {
         "start": not evidence.runs_of(start).outcomes,
         "confirmation": not progress.confirmation and (runs.fatal or not prober.effort.confirm),
@@ -106,7 +106,7 @@ def _other_failures(evidence: Evidence, progress: Progress) -> tuple[OtherFailur
 
 def _caveats(evidence: Evidence, failure: Outcome, progress: Progress, complete: bool) -> list[str]:
     seen = evidence.failures()
-    strays = sum(len(runs.failures) for runs in evidence.failing if runs.mixed)
+    strays = stray_count(evidence)
     notes = {
         f"The fault has gone: the start then passed {RUNS_UNTIL_GONE} times in a row. So no cure and no rule is "
         "claimed, and a smaller case may have failed too.": progress.gone,
@@ -114,9 +114,7 @@ def _caveats(evidence: Evidence, failure: Outcome, progress: Progress, complete:
         "The evidence stayed mixed: a smaller case may fail too.": (
             progress.finished and not complete and not progress.gone
         ),
-        f"Failures that did not come again were set aside as strays: {strays} in all.": (
-            evidence.reliability is Reliability.STRAYS
-        ),
+        f"Failures that did not come again were set aside as strays: {strays} in all.": strays,
         f"A case failed only {_SHARED}, so the search went on with a fresh one for each.": (
             progress.needs_shared_process is not None
         ),

@@ -60,11 +60,17 @@ def _find_support(smallest: Smallest) -> None:
                 case = floor.resized({dim: max(floor.axes[dim], min(size, top[dim])) for dim in group})
                 rungs.append((case, group, size == highest))
         rejections: Counter[tuple[str, ...]] = Counter()
+        clear_from: Counter[tuple[str, ...]] = Counter()
         for case, group, is_corner in sorted(rungs, key=lambda rung: rung[0].size):
-            if is_corner or rejections[group] < _MOST_REJECTED_RUNGS:
-                if smallest.offer(case):
-                    return
-                rejections[group] += prober.evidence.answer_of(case) is Answer.REJECTED and prober.space.valid(case)
+            if not is_corner and (rejections[group] == _MOST_REJECTED_RUNGS or case.size < clear_from[group]):
+                continue
+            if smallest.offer(case):
+                return
+            answer = prober.evidence.answer_of(case)
+            if answer is Answer.BREAKS:
+                clear_from[group] = 2 * case.size  # another fault lives here, and it costs as much as ours
+            elif answer is Answer.REJECTED and prober.space.valid(case):
+                rejections[group] += 1
 
 
 def _lines(smallest: Smallest) -> Iterator[tuple[str, ...]]:

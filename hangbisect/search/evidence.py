@@ -50,6 +50,7 @@ class Evidence:
         self.target: Outcome | None = None  # the failure that is being followed: the first that was seen
         self.reliability = Reliability.STEADY
         self.passes: list[tuple[Case, Outcome]] = []
+        self.largest_pass = 0
         self.failing: list[Runs] = []
         self._runs: dict[bytes, Runs] = {}
         self._families: dict[bytes, list[Runs]] = {}
@@ -66,6 +67,7 @@ class Evidence:
         if outcome.passed:
             runs.passes.append(outcome)
             self.passes.append((case, outcome))
+            self.largest_pass = max(self.largest_pass, case.size)
         elif self.is_target(outcome):
             if not runs.failures:
                 self.failing.append(runs)
@@ -78,7 +80,7 @@ class Evidence:
 
     def keep_only(self, counts: Callable[[Case, Outcome], bool]) -> None:
         kept = [(case, outcome) for case, outcome in self.everything() if counts(case, outcome)]
-        self.passes, self.failing, self._runs, self._families = [], [], {}, {}
+        self.passes, self.largest_pass, self.failing, self._runs, self._families = [], 0, [], {}, {}
         if not any(self.is_target(outcome) for _, outcome in kept):
             self.target = None
         for case, outcome in kept:

@@ -8,7 +8,6 @@ from hangbisect.search.rules.region import Region
 from hangbisect.search.rules.rule import Rule
 from hangbisect.search.rules.validator import Validator
 from hangbisect.search.smallest import Smallest
-from hangbisect.search.space import FAIR
 
 _RUNGS = 32
 _MOST_LISTED = 6
@@ -25,18 +24,20 @@ class Explanation:
 
 def explain(smallest: Smallest, origin: Case, validator: Validator | None) -> Explanation:
     """Without a validator, no probe is spent, and only what shrinking has shown is said."""
-    prober, evidence, subject = smallest.prober, smallest.prober.evidence, smallest.case
+    prober, evidence = smallest.prober, smallest.prober.evidence
     rule = validator.surviving_rule() if validator else None
-    if validator and not rule and smallest.case == subject:
+    if validator and not rule and validator.may_go_on:
         _climb_toward_the_start(smallest, origin, validator.region)
     nearest = _nearest_pass(evidence, origin)
     if nearest:
         prober.ask(nearest, rigor=prober.rigor_of_a_claim)
     matters = _dims_that_matter(evidence, origin)
     tied = _tied_dims(validator.region, smallest) if validator else []
-    notes = [f"The op rejects {' or '.join(tied)} when changed alone, so nothing is known of that."] if tied else []
+    notes = (
+        [f"Nothing is known of {', '.join(tied)}: the op rejects a change to any of them alone."] if tied else []
+    )
     if not rule and matters:
-        notes.append(_sizes_seen(evidence, origin, matters, tested=validator is not None))
+        notes.append(_sizes_seen(evidence, origin, matters, tested=validator is not None and not prober.wary))
     idle = validator.idle_dims(rule) if validator and rule else []
     return Explanation(rule, tuple(matters), tuple(dim for dim in idle if dim not in tied), nearest, tuple(notes))
 
@@ -65,7 +66,7 @@ def _nearest_pass(evidence: Evidence, origin: Case) -> Case | None:
 
 
 def _climb_toward_the_start(smallest: Smallest, origin: Case, region: Region) -> None:
-    """With no rule to name the nearest pass, spend one failure on it, in the dim that the smallest case needs most."""
+    """With no rule to name the nearest pass, spend a failure on it, in the dim that the smallest case needs most."""
     dims = [dim for dim in smallest.raised_dims if dim in region.dims]
     if not dims:
         return
@@ -75,11 +76,19 @@ def _climb_toward_the_start(smallest: Smallest, origin: Case, region: Region) ->
     # Begin above every pass that was no smaller in the other dims than the smallest case, and under the start.
     sizes = [p[dim] for p in passes if least[dim] < p[dim] < top and all(p[d] >= least[d] for d in least)]
     low = max(sizes, default=region.low[dim])
+    failed_at = 0
     for rung in range(_RUNGS):
         size = round(low * (top / max(low, 1)) ** (rung / _RUNGS))
         case = origin.resized(region.moved(origin.axes, {dim: size}))
-        if case == origin or smallest.offer(case, rigor=FAIR) or evidence.answer_of(case) is Answer.BREAKS:
-            return
+        if size < 2 * failed_at or case == origin:
+            continue
+        smallest.offer(case, rigor=smallest.prober.patience_for(case))
+        answer = evidence.answer_of(case)
+        if answer in (Answer.FAILS, Answer.BREAKS):
+            # A failure far below the start may be a window, with passes above it again.
+            if failed_at or answer is Answer.BREAKS or 4 * size > top:
+                return
+            failed_at = size
 
 
 def _sizes_seen(evidence: Evidence, origin: Case, dims: list[str], *, tested: bool) -> str:

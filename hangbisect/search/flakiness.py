@@ -4,7 +4,9 @@ import math
 
 from hangbisect.search.evidence import Evidence, Reliability
 
-MOST_RUNS = 120
+_MOST_RUNS = 120
+_FEW_STRAYS = 8
+_MOST_STRAYS = 0.1  # for each pass
 # The chance that a flaky case is taken for a pass. A slip on the way is caught at the boundary.
 RISK_ON_THE_WAY = 0.15
 RISK_AT_THE_END = 0.002
@@ -17,6 +19,18 @@ def recurrence(evidence: Evidence) -> tuple[int, int]:
     return failures, total
 
 
+def stray_count(evidence: Evidence) -> int:
+    if evidence.reliability is not Reliability.STRAYS:
+        return 0
+    return sum(len(runs.failures) for runs in evidence.failing if runs.mixed)
+
+
+def is_too_noisy(evidence: Evidence) -> bool:
+    """The fault is too rare to rule out, or the strays too many to tell from a fault that comes and goes."""
+    too_many_strays = stray_count(evidence) > max(_FEW_STRAYS, _MOST_STRAYS * len(evidence.passes))
+    return too_many_strays or clean_runs_needed(evidence, RISK_AT_THE_END) == _MOST_RUNS
+
+
 def clean_runs_needed(evidence: Evidence, risk: float) -> int:
     """The passes after which a failing case is missed with no more than this chance."""
     if evidence.reliability is not Reliability.FLAKY:
@@ -24,4 +38,4 @@ def clean_runs_needed(evidence: Evidence, risk: float) -> int:
     failures, total = recurrence(evidence)
     # A few failures give a rough rate, and one that is too high costs a false minimum.
     cautious = 0.7 * min((failures + 1) / (total + 3), 0.6)
-    return min(MOST_RUNS, math.ceil(math.log(risk) / math.log(1 - cautious)))
+    return min(_MOST_RUNS, math.ceil(math.log(risk) / math.log(1 - cautious)))

@@ -91,7 +91,7 @@ class Line:
             sizes = (case.axes[self.dims[0]] for case in self.evidence.family(self.base, Answer.FAILS))
             # The top is one of them even where its failure is only assumed.
             periods |= {2, *_periods_within(math.gcd(self.top, *sizes))}
-        if looks_finely(self.prober):
+        if looks_finely(self.prober) and self.evidence.answer_of(self.at(self.top - 1)) is Answer.PASSES:
             periods.update(_COMMON_PERIODS)
         top = self.top
         return next((d for d in sorted(periods) if top - d >= self.floor and self.offer(top - d)), None)

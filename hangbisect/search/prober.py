@@ -86,6 +86,10 @@ class Prober:
             case answer:
                 return answer is Answer.REJECTED
 
+    def patience_for(self, case: Case) -> Rigor:
+        """A short deadline is fair only to a case that is not much larger than some pass."""
+        return Rigor(patient=case.size > 2 * self.evidence.largest_pass)
+
     @property
     def rigor_of_a_claim(self) -> Rigor:
         """For a pass that the result states. Until a fork has shown the failure, perhaps none can."""

@@ -17,11 +17,16 @@ def looks_finely(prober: Prober) -> bool:
 
 
 def ladder(prober: Prober, top: int, *, for_one_dim: bool) -> list[int]:
-    """Sizes just past a power of two, where real limits lie and nothing is aligned, and the powers themselves."""
-    lowest = (2, 9, 33) if for_one_dim else (9,)
-    sizes = {*lowest, *(2**bits + 1 for bits in range(6, top.bit_length()))}
+    """Sizes just past a power of two, where real limits lie and nothing is aligned, and the powers themselves.
+
+    With slow passes, only every other one of the first.
+    """
+    powers = [2**bits for bits in range(5 if for_one_dim else 6, top.bit_length())]
+    sizes = {2, 9} if for_one_dim else {9}
     if looks_finely(prober):
-        sizes.update(2**bits for bits in range(5, top.bit_length()))
+        sizes.update(powers, (power + 1 for power in powers))
+    else:
+        sizes.update(power + 1 for power in powers[::-2])
     if prober.wary or prober.passes_are_shared:
         # The ladder serves as the first scan too, which spares a failure.
         step = max(stride(top, prober.failure_price), _DENSE_FROM)
@@ -37,9 +42,11 @@ def landmarks(prober: Prober, top: int, highest_pass: int) -> list[int]:
     There are four an octave, and eight where tiles and batches mostly lie. With slow passes there are two.
     """
     sparse = not looks_finely(prober)
+    # A scan that tries every size above the highest pass needs no landmark there, and one that failed would be waste.
+    scan_is_fine = stride(max(top - highest_pass, 1), prober.failure_price) == 1
     sizes, size = set(_FINE if prober.passes_are_shared else ()), 1
     while size < max(highest_pass, _SMALL):
         sizes.add(size)
         per_octave = 2 if sparse else 8 if _DENSE_FROM <= size < _SMALL else 4
         size += max(1, 2 ** (size.bit_length() - 1) // per_octave)
-    return sorted(size for size in sizes if size < top)
+    return sorted(size for size in sizes if size < (highest_pass if scan_is_fine else top))

@@ -127,6 +127,7 @@ class Search:
             if smallest.case != subject and not boundary_holds(smallest):
                 shrink_sizes(smallest)
         except Climbing:
+            self._withdraw_claims()
             self._progress.slow = True
             self._cure(None)
             drop_extras(smallest)

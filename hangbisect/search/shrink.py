@@ -8,8 +8,8 @@ from hangbisect.search.smallest import Smallest
 from hangbisect.search.split import least_subset
 from hangbisect.search.steps import one_step_fewer
 
-# A fault that shows half of the time gets past seven runs less than once in a hundred.
-_BOUNDARY_RUNS = 7
+# A fault that shows half of the time gets past 7 runs once in 128 times, and one in five gets past 20 as seldom.
+_BOUNDARY_RUNS, _QUICK_BOUNDARY_RUNS = 7, 20
 
 
 def shrink_sizes(smallest: Smallest) -> None:
@@ -23,11 +23,9 @@ def boundary_holds(smallest: Smallest) -> bool:
     prober, case = smallest.prober, smallest.case
     below = [case.resized({dim: case.axes[dim] - 1}) for dim in smallest.raised_dims]
     neighbours = [*one_step_fewer(case), *below]
-    clean_runs = max(
-        _BOUNDARY_RUNS if prober.thorough else 2,
-        prober.effort.tries,
-        clean_runs_needed(prober.evidence, RISK_AT_THE_END),
-    )
+    repeats = _QUICK_BOUNDARY_RUNS if prober.passes_are_quick else _BOUNDARY_RUNS
+    needed = clean_runs_needed(prober.evidence, RISK_AT_THE_END)
+    clean_runs = max(repeats if prober.thorough else 2, prober.effort.tries, needed)
     if smallest.offer_in_turn(neighbours, clean_runs):
         return False
     return not smallest.offer_in_turn(boundary_of(prober.evidence, case), rigor=prober.rigor_of_a_claim)

@@ -51,7 +51,9 @@ class Smallest:
     def _times_climb(self) -> bool:
         evidence, long = self.prober.evidence, _MOST_OF_THE_LIMIT * self.prober.effort.time_limit
         failures = evidence.runs_of(self.case).failures
-        if not any((failure.timed_out or failure.verdict == "slow") and not failure.cut_short for failure in failures):
+        if not any(
+            (failure.timed_out or failure.verdict == "slow") and not failure.cut_short for failure in failures
+        ):
             return False
         climbed = any(outcome.seconds < long / 2 for _, outcome in evidence.passes)
         slow_sizes = [case.size for case, outcome in evidence.passes if outcome.seconds >= long]

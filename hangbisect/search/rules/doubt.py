@@ -26,7 +26,12 @@ _SEEDS, _POINTS = 12, 30
 
 class Doubt:
     def __init__(
-        self, rule: Rule, rivals: Sequence[Rule], region: Region, failing: Sequence[Sizes], refuting: Sequence[Sizes]
+        self,
+        rule: Rule,
+        rivals: Sequence[Rule],
+        region: Region,
+        failing: Sequence[Sizes],
+        refuting: Sequence[Sizes],
     ) -> None:
         """`refuting` are the passes that undid earlier rules."""
         self.rule, self.rivals, self.region, self.failing, self.refuting = rule, rivals, region, failing, refuting
@@ -79,7 +84,11 @@ class Doubt:
         for near in (max(points, key=self.of), *self.refuting[-1:]):
             for dim in region.dims:
                 equals = [other for other in rule.dims if near[other] == near[dim] and dim in rule.dims]
-                moves = [dict.fromkeys(moving, size) for size in sizes[dim] for moving in dict.fromkeys([(dim,), tuple(equals) or (dim,)])]
+                moves = [
+                    dict.fromkeys(moving, size)
+                    for size in sizes[dim]
+                    for moving in dict.fromkeys([(dim,), tuple(equals) or (dim,)])
+                ]
                 reached = [point for move in moves if rule.holds(point := region.moved(near, move))]
                 near = max(reached, key=self.of, default=near)
                 points += [*reached, *self._edges_beside(near)]

@@ -63,7 +63,7 @@ class Validator:
                 return next(iter(self._fit()), None)  # those passes may have narrowed a bracket
             if len(self._surprises) == surprises:
                 break
-        if self._surprises and self.smallest.case.axes == self.least:
+        if self._surprises and self.may_go_on:
             # It may have been a stray, and then it has cost a true rule.
             self.prober.run_again(self.origin.resized(self._surprises[-1]), FRESH)
         return None
@@ -83,7 +83,7 @@ class Validator:
     def run_challenge(self, challenge: Case) -> bool:
         """Whether it fails, as the rule says."""
         clean_runs = clean_runs_needed(self.prober.evidence, RISK_AT_THE_END)
-        failing = self.smallest.offer(challenge, clean_runs, FRESH | self._patience(challenge))
+        failing = self.smallest.offer(challenge, clean_runs, FRESH | self.prober.patience_for(challenge))
         if failing:
             self._survived += 1
         else:
@@ -101,13 +101,25 @@ class Validator:
         """The dims outside the rule in which the smallest case was raised, and still failed."""
         raised = [sizes for sizes in self._failing() if all(sizes[dim] == self.least[dim] for dim in rule.dims)]
         free = [dim for dim in self.region.dims if dim not in rule.dims]
-        return [dim for dim in free if any(sizes[dim] >= max(_high(self.region.top[dim]), self.least[dim] + 1) for sizes in raised)]
+        return [
+            dim
+            for dim in free
+            if any(sizes[dim] >= max(_high(self.region.top[dim]), self.least[dim] + 1) for sizes in raised)
+        ]
+
+    @property
+    def may_go_on(self) -> bool:
+        """Not after a wedge. Nor once a smaller case has failed, since the bounds come from the smallest."""
+        return bool(self.region.dims) and not self.prober.wary and self.smallest.case.axes == self.least
 
     def _fit(self) -> list[Rule]:
-        """Empty too once a smaller case has failed, since the bounds come from the smallest."""
-        given_up = len(self._surprises) > _MOST_SURPRISES or len(self._refuting) > _MOST_REFUTATIONS
-        given_up |= self._survived > _MOST_CHALLENGES or self._scans > _MOST_SCANS
-        if given_up or self.smallest.case.axes != self.least or not self.region.dims:
+        given_up = (
+            len(self._surprises) > _MOST_SURPRISES
+            or len(self._refuting) > _MOST_REFUTATIONS
+            or self._survived > _MOST_CHALLENGES
+            or self._scans > _MOST_SCANS
+        )
+        if given_up or not self.may_go_on:
             return []
         bounds = {dim: self.least[dim] for dim in self.region.dims if self.least[dim] > self.region.low[dim]}
         seen = Seen(self.region.dims, bounds, self._failing(), self._sizes(Answer.PASSES))
@@ -138,7 +150,9 @@ class Validator:
         if free == self.idle_dims(rule):
             return None
         doubt = self._doubt()
-        corner = self.region.moved(self.least, {dim: doubt.best_size(dim, _high(top[dim]), top[dim]) for dim in free})
+        corner = self.region.moved(
+            self.least, {dim: doubt.best_size(dim, _high(top[dim]), top[dim]) for dim in free}
+        )
         return self.origin.resized(corner) if self._is_new(corner) else None
 
     def _revise(self, rules: list[Rule]) -> bool:
@@ -220,16 +234,11 @@ class Validator:
 
     def _fails_by_surprise(self, point: Sizes, rigor: Rigor = LAX) -> bool:
         case = self.origin.resized(point)
-        failing = self.smallest.offer(case, rigor=rigor | self._patience(case))
+        failing = self.smallest.offer(case, rigor=rigor | self.prober.patience_for(case))
         if failing:
             self._surprises.append(point)
             self._survived = min(self._survived, 1)
         return failing
-
-    def _patience(self, case: Case) -> Rigor:
-        """A short deadline is fair only to a case that is not much larger than some pass."""
-        known = any(2 * other.size >= case.size for other, _ in reversed(self.prober.evidence.passes))
-        return LAX if known else Rigor(patient=True)
 
     def _is_new(self, point: Sizes) -> bool:
         case = self.origin.resized(point)
