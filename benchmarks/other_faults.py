@@ -25,7 +25,7 @@ def _reaches(measure):
 
 
 def _shaped(test, *parameters):
-    """The geometry in which `test` gets its sizes, then a limit for each of those, then a pick of each parameter."""
+    """The geometry in which `test` gets its sizes, a limit for each, and a pick of each parameter."""
     count = (len(inspect.signature(test).parameters) - len(parameters)) // 2
 
     def geometry(rng, limit):

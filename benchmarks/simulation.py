@@ -42,7 +42,7 @@ class Searched:
         return sum(outcome.wall for outcome in self.outcomes)
 
 
-def search(fault, *, cure="none", cost=75, remedies=REMEDIES, prices=Prices(), luck=None, fatal=False, reuse=False):  # noqa: B008
+def search(fault, *, cure="none", cost=75, remedies=REMEDIES, prices=Prices(), luck=None, fatal=False, reuse=False):
     """`luck` is given whether a run should fail, and says whether it does. With `fatal`, each failure reboots."""
     dims = dict(zip(DIMS, fault.start, strict=False))
     start = Case("simulated", dims, {name: values[0] for name, values in CHOICES.items()}, {})
@@ -89,7 +89,7 @@ def ends_right(fault, finding):
 
 
 def rule_is_right(fault, finding, points=1500):
-    """Of random points, drawn uniformly and then log-uniformly, those called failing and those that fail overlap by 90%."""
+    """Of random points, uniform and then log-uniform, those called failing and those that fail overlap by 90%."""
     rng, condition = random.Random(0), eval(f"lambda dims: {finding.condition}")
     for draw in (rng.randint, lambda low, top: int(math.exp(rng.uniform(math.log(low), math.log(top + 1))))):
         both = either = 0

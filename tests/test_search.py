@@ -51,6 +51,11 @@ def test_at_cost_one_it_is_binary_search(least):
     assert len(found.log) <= 20 + 6
 
 
+def test_no_trade_between_dims_goes_below_a_floor():
+    found = search(case(a=50, b=60), of_dims(lambda a, b: a * b >= 24), floors={"a": 8})
+    assert min(probed.dims["a"] for probed, _ in found.log) == 8 and found.finding.smallest.size == 24
+
+
 def test_a_bit_pattern_is_not_walked_down_one_period_at_a_time():
     found = search(case(n=2887), of_dims(lambda n: n >= 66 and n & 4))
     assert found.dims == {"n": 68} and found.failures <= 15

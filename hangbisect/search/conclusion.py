@@ -94,9 +94,9 @@ def _other_failures(evidence: Evidence, progress: Progress) -> tuple[OtherFailur
     """One example of each different failure that was met on the way. A run that was cut short shows none."""
     others: list[tuple[Case, Outcome]] = []
     for case, outcome in evidence.everything():
-        if outcome.failed and not outcome.cut_short and not evidence.is_target(outcome):
-            if not any(same_failure(outcome, known) for _, known in others):
-                others.append((case, outcome))
+        is_other = outcome.failed and not outcome.cut_short and not evidence.is_target(outcome)
+        if is_other and not any(same_failure(outcome, known) for _, known in others):
+            others.append((case, outcome))
     others += filter(None, [progress.needs_shared_process])
     return tuple(
         OtherFailure(o.verdict, o.phase, f"{o.message} ({_SHARED})".strip() if o.shared else o.message, case)

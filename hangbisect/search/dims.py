@@ -94,7 +94,7 @@ def _trade(smallest: Smallest) -> None:
         return
     product = math.prod(axes[dim] for dim in dims)
     if len(dims) == 1:
-        others = [dim for dim in axes if dim not in dims and prober.start.axes[dim] >= product - 1 > 1]
+        others = [dim for dim in axes if dim not in dims and axes[dim] < product - 1 <= prober.start.axes[dim]]
         smallest.offer_in_turn([floor.resized({dim: product - 1}) for dim in others])
         return
     largest = axes[dims[-1]]

@@ -66,7 +66,7 @@ def _nearest_pass(evidence: Evidence, origin: Case) -> Case | None:
 
 
 def _climb_toward_the_start(smallest: Smallest, origin: Case, region: Region) -> None:
-    """With no rule to name the nearest pass, spend a failure on it, in the dim that the smallest case needs most."""
+    """With no rule to name the nearest pass, spend a failure on it, in the smallest case's largest dim."""
     dims = [dim for dim in smallest.raised_dims if dim in region.dims]
     if not dims:
         return

@@ -42,7 +42,7 @@ def landmarks(prober: Prober, top: int, highest_pass: int) -> list[int]:
     There are four an octave, and eight where tiles and batches mostly lie. With slow passes there are two.
     """
     sparse = not looks_finely(prober)
-    # A scan that tries every size above the highest pass needs no landmark there, and one that failed would be waste.
+    # A scan that tries every size above the highest pass needs no landmark there.
     scan_is_fine = stride(max(top - highest_pass, 1), prober.failure_price) == 1
     sizes, size = set(_FINE if prober.passes_are_shared else ()), 1
     while size < max(highest_pass, _SMALL):

@@ -17,6 +17,7 @@ from hangbisect.search.evidence import Answer, Reliability
 from hangbisect.search.explanation import Explanation, explain
 from hangbisect.search.flakiness import RISK_AT_THE_END, clean_runs_needed
 from hangbisect.search.prober import Contradiction, Prober
+from hangbisect.search.rules.points import Points
 from hangbisect.search.rules.validator import Validator
 from hangbisect.search.shrink import boundary_holds, drop_extras, shrink_sizes
 from hangbisect.search.smallest import Climbing, Smallest
@@ -140,7 +141,7 @@ class Search:
             subject = smallest.case
             if not self._evidence.runs_of(subject).failures and not self.reproduce().failed:
                 return  # the failure was assumed, and nothing has shown it
-            validator = Validator(smallest, origin) if prober.thorough and not prober.wary else None
+            validator = Validator(Points(smallest, origin)) if prober.thorough and not prober.wary else None
             self._cure(validator)
             self._progress.explanation = explain(smallest, origin, validator)
             self._announce()
@@ -153,7 +154,7 @@ class Search:
             self._announce()
 
     def _confirm(self) -> bool:
-        """Run the smallest case once more, as the user would. Coming last, it shows that the fault is still there."""
+        """Run the smallest case once more, as the user would. Coming last, it shows that the fault remains."""
         prober, evidence, case = self._prober, self._evidence, self._smallest.case
         runs = evidence.runs_of(case)
         if not runs.failures or runs.fatal or not prober.effort.confirm or self.conclusion() is None:

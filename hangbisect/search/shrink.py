@@ -26,9 +26,9 @@ def boundary_holds(smallest: Smallest) -> bool:
     repeats = _QUICK_BOUNDARY_RUNS if prober.passes_are_quick else _BOUNDARY_RUNS
     needed = clean_runs_needed(prober.evidence, RISK_AT_THE_END)
     clean_runs = max(repeats if prober.thorough else 2, prober.effort.tries, needed)
-    if smallest.offer_in_turn(neighbours, clean_runs):
-        return False
-    return not smallest.offer_in_turn(boundary_of(prober.evidence, case), rigor=prober.rigor_of_a_claim)
+    if not smallest.offer_in_turn(neighbours, clean_runs):
+        smallest.offer_in_turn(boundary_of(prober.evidence, case), rigor=prober.rigor_of_a_claim)
+    return smallest.case == case
 
 
 def boundary_of(evidence: Evidence, case: Case) -> list[Case]:

@@ -21,6 +21,7 @@ _BITS = range(1, 8)
 _REMAINDER, _BIT, _GAP, _EDGE, _RATIO, _RIVAL, _NEAR_A_PASS = 0.06, 0.1, 1.0, 1.0, 0.3, 1.5, 1.0
 _FREE_DIM = 0.35  # the share of a size's doubt that counts where the rule does not speak of its dim
 _PEAK = 0.3  # a gap most often begins soon after the failure below it
+_MANY_PAIRS = 20  # of dims: each point then costs more to weigh, so fewer are tried
 _SEEDS, _POINTS = 12, 30
 
 
@@ -109,7 +110,8 @@ class Doubt:
             sizes.update(seed + 2**bit for bit in range(8))
             sizes.update(seed - seed % unit + n * unit for unit in (8, 64) for n in range(-3, 5))
             sizes.update(seed + -seed % common + part for part in range(1, 257) if common % part == 0)
-        return sorted(size for size in sizes if region.low[dim] <= size <= region.top[dim])
+        within = sorted(size for size in sizes if region.low[dim] <= size <= region.top[dim])
+        return within[:: 1 + len(region.dims) ** 2 // _MANY_PAIRS]
 
 
 def _of_remainders(size: int, failed: Sequence[int]) -> float:

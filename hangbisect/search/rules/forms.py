@@ -23,11 +23,12 @@ _MOST_DIMS = 5
 
 @dataclass(frozen=True)
 class _Term:
-    words: str  # with `{}` where the bounds go, if they come first
+    words: str
     expression: str
     dims: tuple[str, ...]
     rank: int
     is_measure: bool = False  # the expression is a number, and cases fail from some limit of it up
+    is_periodic: bool = False  # its words follow the bounds, where those of the others lead
 
 
 @dataclass(frozen=True)
@@ -76,13 +77,13 @@ def _with_bounds(
     lowest = max(accounted) + 1
     own, widest = (f"{term.expression} >= {n}" if term.is_measure else term.expression for n in (limit, lowest))
     said = f"when {term.words} reaches {_limit(lowest, limit)}" if term.is_measure else term.words
-    if term.is_measure or said.startswith("when"):
-        said += f", with {words}" if words else ""
-    else:
+    if term.is_periodic:
         said = f"{words or 'at any size'}, {said}"
+    elif words:
+        said += f", with {words}"
     dims = tuple(dict.fromkeys((*term.dims, *needed)))
     rank = term.rank + (term.is_measure and bool(needed))
-    return Rule(said, " and ".join([own, *tests]), dims, " and ".join([widest, *tests]), rank)
+    return Rule(said, " and ".join([own, *tests]), dims, " and ".join([widest, *tests]), rank, term.is_periodic)
 
 
 def _terms(seen: Seen) -> Iterator[_Term]:
@@ -140,10 +141,13 @@ def _residues(dim: str, sizes: Sequence[int]) -> Iterator[_Term]:
             words = f"and only with {dim} at {f'{rest} past ' * bool(rest)}multiples of {modulus}"
             # Any two sizes share a remainder of some large modulus. Odd sizes are "not multiples of 2".
             if not rest or (2 < modulus <= _MOST_REMAINDERS and len(set(sizes)) > 2):
-                yield _Term(words, f"{size_of(dim)} % {modulus} == {rest}", (dim,), 4 if rest else 1)
+                yield _Term(
+                    words, f"{size_of(dim)} % {modulus} == {rest}", (dim,), 4 if rest else 1, is_periodic=True
+                )
     for modulus in _ALIGNMENTS:
         words = f"but not with {dim} at multiples of {modulus}"
-        yield _Term(words, f"{size_of(dim)} % {modulus} != 0", (dim,), 1 if modulus.bit_count() == 1 else 4)
+        rank = 1 if modulus.bit_count() == 1 else 4
+        yield _Term(words, f"{size_of(dim)} % {modulus} != 0", (dim,), rank, is_periodic=True)
 
 
 def _any_threshold(seen: Seen) -> Rule | None:

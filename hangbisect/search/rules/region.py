@@ -44,10 +44,11 @@ class Region:
         return lowest if holds(lowest) else self._crossing(holds, lowest, inside, dim)[1]
 
     def _crossing(self, holds: Test, outside: Sizes, inside: Sizes, dim: str) -> tuple[Sizes, Sizes]:
-        while abs(inside[dim] - outside[dim]) > self.step[dim]:
+        while True:
             middle = self.moved(inside, {dim: (outside[dim] + inside[dim]) // 2})
+            if not min(outside[dim], inside[dim]) < middle[dim] < max(outside[dim], inside[dim]):
+                return outside, inside
             outside, inside = (outside, middle) if holds(middle) else (middle, inside)
-        return outside, inside
 
     def far_ends(self, rule: Rule, smallest: Sizes) -> list[Sizes]:
         """For each of its dims, the point on the rule's edge that leans most on that dim."""

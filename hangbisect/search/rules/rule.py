@@ -14,6 +14,7 @@ class Rule:
     dims: tuple[str, ...]  # those that it speaks of
     widest: str  # the expression again, with each limit that is only bracketed at the low end of its bracket
     rank: int = 0  # how far-fetched its form is: 0 for lower bounds alone
+    is_periodic: bool = False
 
     def holds(self, dims: Sizes) -> bool:
         return bool(function_of(self.expression)(dims))

@@ -1,0 +1,106 @@
+"""Testing a rule where it says "passes". Such probes are cheap, so there are many; a failure is a surprise."""
+
+import itertools
+
+from hangbisect.search.evidence import Answer
+from hangbisect.search.rules.points import Points
+from hangbisect.search.rules.rule import Rule, Sizes
+from hangbisect.search.space import FRESH, LAX, Rigor
+from hangbisect.search.split import first_failing
+
+# Random points that must pass: as many as fit in the time, within these bounds.
+_SECONDS_OF_POINTS = 8
+_FEWEST_POINTS, _MOST_POINTS = 16, 200
+_MOST_OTHER_FAILURES = 2
+_MOST_SURPRISES = 5
+_MOST_SCANS = 6
+_PLAIN_RANK = 3  # rivals of a higher rank get no probe until something has surprised
+_WIDEST_BRACKET = 0.01
+_LONGEST_PERIOD = 1024
+
+
+class PassingSide:
+    def __init__(self, points: Points) -> None:
+        self.points, self.region = points, points.region
+        self.surprises: list[Sizes] = []
+        self._scans = 0
+
+    @property
+    def exhausted(self) -> bool:
+        return len(self.surprises) > _MOST_SURPRISES or self._scans > _MOST_SCANS
+
+    def revises(self, rules: list[Rule]) -> bool:
+        """Run the likeliest surprises, and say whether the rules must be fitted again."""
+        if self._a_rival_wins(rules) or self._scan_a_bracket(rules[0]):
+            return True
+        return any(self._ask(point, FRESH) is Answer.FAILS for point in self._corners(rules[0]))
+
+    def bears_out(self, rule: Rule) -> bool:
+        """Test at random, and along the rule's edge. False at a surprise, or if too little could be tested."""
+        rng, answers, seconds = self.points.seeded_random(), [], 0.0
+        for point in itertools.islice(self.region.random_points(rng), _MOST_POINTS):
+            if rule.may_hold(point):
+                if not (crossings := self.region.crossings(rule.may_hold, point, rule.dims)):
+                    continue
+                point = rng.choice(crossings)[0]
+            answers.append(self._ask(point))
+            if answers[-1] is Answer.FAILS or answers.count(Answer.BREAKS) > _MOST_OTHER_FAILURES:
+                return False
+            seconds += self.points.seconds_spent_on(point)
+            if seconds > _SECONDS_OF_POINTS and len(answers) >= _FEWEST_POINTS:
+                break
+        return answers.count(Answer.PASSES) >= min(_FEWEST_POINTS, len(answers) / 2)
+
+    def _a_rival_wins(self, rules: list[Rule]) -> bool:
+        """Probe where rivals say "fails" and the leader does not, first where the fewest of them do.
+
+        A wrong rival then costs a pass, and the first failure lies on the edge of the right one.
+        """
+        leader, *others = rules
+        rivals = [rival for rival in others if rival.rank <= _PLAIN_RANK or self.surprises]
+        ends = [end for rival in rivals for end in self.region.far_ends(rival, self.points.least)]
+        ends = [end for end in ends if not leader.may_hold(end) and self.points.is_new(end)]
+        while ends := [end for end in ends if any(rival.holds(end) for rival in rivals)]:
+            point = min(ends, key=lambda end: sum(rival.holds(end) for rival in rivals))
+            if self._ask(point) is Answer.FAILS:
+                return True
+            rivals = [rival for rival in rivals if not rival.holds(point)]
+        return False
+
+    def _scan_a_bracket(self, rule: Rule) -> bool:
+        """Scan across a limit that is only roughly known. True if there was one."""
+        for point in (*self.points.failing(), *self.region.far_ends(rule, self.points.least)):
+            for dim in rule.dims:
+                low, high = (self.region.lowered(holds, point, dim) for holds in (rule.may_hold, rule.holds))
+                if high[dim] - low[dim] > _WIDEST_BRACKET * high[dim] and self.points.is_new(low):
+                    self._scan(point, dim, low[dim], high[dim])
+                    return True
+        return False
+
+    def _scan(self, point: Sizes, dim: str, low: int, high: int) -> None:
+        def fails(size: int) -> bool:
+            return self._ask(self.region.moved(point, {dim: size})) is Answer.FAILS
+
+        self._scans += 1
+        first_failing(low - 1, high, fails, lambda _: self.points.prober.failure_price)
+
+    def _corners(self, rule: Rule) -> list[Sizes]:
+        """Just outside the rule, at its corners and beside the start. The result rests on these."""
+        region, least = self.region, self.points.least
+        raised = region.moved(least, {dim: region.top[dim] for dim in region.dims if dim not in rule.dims})
+        anchors = [*region.far_ends(rule, least), raised, region.top]
+        return [point for anchor in anchors for dim in rule.dims if (point := self._step_out(rule, anchor, dim))]
+
+    def _step_out(self, rule: Rule, inside: Sizes, dim: str) -> Sizes | None:
+        """A point that differs in this dim, and that the rule says passes. From the start it is the nearest."""
+        if inside == self.region.top and rule.is_periodic:
+            for size in range(inside[dim], inside[dim] - _LONGEST_PERIOD, -1):
+                if not rule.may_hold(point := self.region.moved(inside, {dim: size})):
+                    return point
+        return next((outside for outside, _ in self.region.crossings(rule.may_hold, inside, [dim])), None)
+
+    def _ask(self, point: Sizes, rigor: Rigor = LAX) -> Answer:
+        answer = self.points.ask(point, rigor=rigor)
+        if answer is Answer.FAILS:
+            self.surprises.append(point)
+        return answer

@@ -1,0 +1,45 @@
+"""The cases that a rule is about, as points: the origin's family, within the region that the op takes."""
+
+import random
+
+from hangbisect.case import Case
+from hangbisect.search.evidence import Answer
+from hangbisect.search.rules.region import region_of
+from hangbisect.search.rules.rule import Sizes
+from hangbisect.search.smallest import Smallest
+from hangbisect.search.space import LAX, Rigor
+
+
+class Points:
+    def __init__(self, smallest: Smallest, origin: Case) -> None:
+        """`origin` and the smallest case both fail, and differ in dims alone."""
+        self.smallest, self.prober, self.origin = smallest, smallest.prober, origin
+        self.least = smallest.case.axes
+        self.failed_with_remedies: list[Sizes] = []
+        floors = {dim: min(size, self.prober.space.floor(dim)) for dim, size in origin.axes.items()}
+        taken, rejected = self.that_gave(Answer.FAILS, Answer.PASSES), self.that_gave(Answer.REJECTED)
+        self.region = region_of(origin.axes, floors, taken, some_were_rejected=bool(rejected))
+
+    def ask(self, point: Sizes, clean_runs: int = 1, rigor: Rigor = LAX) -> Answer:
+        """Run the case of these sizes. It may turn out to be the new smallest."""
+        case = self.origin.resized(point)
+        self.smallest.offer(case, clean_runs, rigor | self.prober.patience_for(case))
+        return self.prober.evidence.answer_of(case)
+
+    def is_new(self, point: Sizes) -> bool:
+        case = self.origin.resized(point)
+        unknown = self.prober.evidence.answer_of(case) is Answer.UNKNOWN and case != self.origin
+        return unknown and point not in self.failed_with_remedies and self.prober.space.valid(case)
+
+    def failing(self) -> list[Sizes]:
+        return [self.origin.axes, *self.that_gave(Answer.FAILS), *self.failed_with_remedies]
+
+    def that_gave(self, *answers: Answer) -> list[Sizes]:
+        return [case.axes for case in self.prober.evidence.family(self.origin, *answers)]
+
+    def seconds_spent_on(self, point: Sizes) -> float:
+        return sum(outcome.wall for outcome in self.prober.evidence.runs_of(self.origin.resized(point)).outcomes)
+
+    def seeded_random(self) -> random.Random:
+        """The same each time, so that a later rule is tested on points that have already been run."""
+        return random.Random(self.origin.key)
