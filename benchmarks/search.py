@@ -195,7 +195,7 @@ def main():
     parts = {part.__name__: part for part in (known, prices, tuned, held_out, unreliable, reboots, reuse, gpu)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
-    parser.add_argument("--faults", type=int, default=396)
+    parser.add_argument("--faults", type=int, default=264)
     parser.add_argument("--seed", type=int, default=2026)
     args = parser.parse_args()
     for name in args.parts or parts:

@@ -61,6 +61,11 @@ def test_a_bit_pattern_is_not_walked_down_one_period_at_a_time():
     assert found.dims == {"n": 68} and found.failures <= 15
 
 
+def test_a_huge_size_that_must_be_aligned_is_not_walked_down_either():
+    found = search(case(n=2**31), of_dims(lambda n: UNSUPPORTED if n % 8 else n >= 1_590_000_001), cost=20)
+    assert found.dims == {"n": 1_590_000_008} and found.failures <= 20
+
+
 def test_an_assumed_failure_is_followed_without_running_the_start():
     found = prepared(case(n=2000), lambda c: c.dims["n"] > 10)
     found.search.run()

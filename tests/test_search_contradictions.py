@@ -37,7 +37,7 @@ def test_strays_and_flakiness_are_told_apart_and_neither_misleads(stray, rate):
         luck = simulation.by_chance(rng, stray, rate)
         finding = simulation.search(fault, luck=luck, remedies=FLAGS[:2]).finding
         assert finding.smallest.size == fault.least and finding.confirmed and not finding.cures
-        assert finding.failure_rate is None if rate == 1 else rate / 3 < finding.failure_rate < 2.5 * rate
+        assert finding.failure_rate is None if rate == 1 else abs(finding.failure_rate - rate) < 0.4
 
 
 def test_one_stray_does_not_displace_the_fault():

@@ -14,6 +14,7 @@ _RERUNS = 6
 _FAILURES_OF_A_FLAKY_CASE = 3
 _FAILURES_OF_A_STEADY_START = 3
 _ROUNDS_OF_FORK_AND_COLD = 2
+_PASSES_A_ROUND = 3
 _FAILURES_FOR_A_RATE = 4
 # A fault that shows one time in ten stays away for so many runs twice in a thousand.
 RUNS_UNTIL_GONE = 60
@@ -35,7 +36,8 @@ def misleading_shortcut(prober: Prober, case: Case) -> Rigor | None:
             prober.run_once(case, FRESH)
     if _differ_by(runs, lambda outcome: outcome.shared):
         return FRESH
-    for rigor in (LAX, STRICT) * _ROUNDS_OF_FORK_AND_COLD:
+    failing_way, passing_way = (LAX, STRICT) if runs.failures[0].forked else (STRICT, LAX)
+    for rigor in (failing_way, *[passing_way] * _PASSES_A_ROUND) * _ROUNDS_OF_FORK_AND_COLD:
         if _differ_by(runs, lambda outcome: outcome.forked):
             prober.run_once(case, rigor)
     return Rigor(cold=True) if _differ_by(runs, lambda outcome: outcome.forked) else None

@@ -19,6 +19,7 @@ _MOST_REJECTED_RUNGS = 2
 # A product is chased by trial only where that could gain more than this share of it.
 _WORTH_A_FAILURE = 0.008
 _MOST_TRADES = 256
+_MOST_FACTORS = 3
 
 
 def shrink_dims(smallest: Smallest) -> None:
@@ -90,7 +91,7 @@ def _trade(smallest: Smallest) -> None:
     """Try other shapes of a slightly smaller product, which no move of a single dim can reach."""
     prober, case, floor = smallest.prober, smallest.case, _floor_case(smallest)
     dims, axes = smallest.raised_dims, case.axes
-    if not dims or case.steps:
+    if not dims or len(dims) > _MOST_FACTORS or case.steps:
         return
     product = math.prod(axes[dim] for dim in dims)
     if len(dims) == 1:
@@ -116,6 +117,8 @@ def _factored(product: int, dims: list[str], prober: Prober) -> dict[str, int] |
     low, high = prober.space.floor(first), prober.start.axes[first]
     if not rest:
         return {first: product} if low <= product <= high else None
+    if product > math.prod(prober.start.axes[dim] for dim in dims):
+        return None
     small = [size for size in range(1, min(math.isqrt(product), 2**16) + 1) if product % size == 0]
     for size in [*reversed(small), *(product // size for size in reversed(small))]:
         if low <= size <= high and (shape := _factored(product // size, rest, prober)):

@@ -11,9 +11,9 @@ from hangbisect.search.smallest import Smallest
 from hangbisect.search.split import first_failing
 
 _SMALL_PRIMES = (2, 3, 5, 7)
-_MOST_PERIODS = 2
+_SHORT_PERIODS = 2
 _SWEEP_RUNGS = 24  # each is this share of its size above the last
-_LONGEST_SWEEP = 128
+_LONGEST_SWEEP = 256
 _COMMON_PERIODS = (3, 4, 5, 7, 8, 16, 32, 64, 128, 256)
 
 
@@ -57,15 +57,16 @@ class Line:
         """Move the smallest case down to the least size on this line that fails."""
         self._scan(self._highest_pass(by_inference=True), period=1)
         for attempt in itertools.count():
-            if not (period := self._false_boundary()):
+            # The shortest period is the likeliest. Where that has twice been wrong, the longest gains the most.
+            is_irregular = attempt >= _SHORT_PERIODS
+            if not (period := self._false_boundary(longest_first=is_irregular)):
                 return
-            if attempt < _MOST_PERIODS:
-                self._scan(self._highest_pass(by_inference=False, period=period), period)
-            else:
+            self._scan(self._highest_pass(by_inference=False, period=period), period)
+            if is_irregular:
                 self._sweep()
 
     def _sweep(self) -> None:
-        """Failures follow no one period here. Climb in uneven steps, then try each size below the first failure."""
+        """Failures follow no one period here. Climb in uneven steps, then try each size just below the top."""
         size = self.floor
         while size < self.top and not self.offer(size):
             size += 1 + size // _SWEEP_RUNGS
@@ -84,17 +85,18 @@ class Line:
 
         first_failing((low - phase) // period, self.top // period, lambda n: self.offer(n * period + phase), cost)
 
-    def _false_boundary(self) -> int | None:
+    def _false_boundary(self, *, longest_first: bool) -> int | None:
         """A distance below the top at which the line fails again, as it does when alignment matters."""
         periods = {1}
         if self.prober.thorough:
             sizes = (case.axes[self.dims[0]] for case in self.evidence.family(self.base, Answer.FAILS))
             # The top is one of them even where its failure is only assumed.
             periods |= {2, *_periods_within(math.gcd(self.top, *sizes))}
-        if looks_finely(self.prober) and self.evidence.answer_of(self.at(self.top - 1)) is Answer.PASSES:
+        if looks_finely(self.prober) and self.evidence.answer_of(self.at(self.top - 1)) is not Answer.BREAKS:
             periods.update(_COMMON_PERIODS)
         top = self.top
-        return next((d for d in sorted(periods) if top - d >= self.floor and self.offer(top - d)), None)
+        distances = sorted(periods, reverse=longest_first)
+        return next((d for d in distances if top - d >= self.floor and self.offer(top - d)), None)
 
     def _highest_pass(self, *, by_inference: bool, period: int = 1) -> int:
         """The largest size below the top that does not fail. Inference trusts a pass of a larger case."""
@@ -120,5 +122,5 @@ def _periods_within(common: int) -> set[int]:
     """The alignments that sizes with this common divisor may owe their failure to."""
     periods = {common}
     for prime in _SMALL_PRIMES:
-        periods |= {common // prime**n for n in range(1, 8) if common % prime**n == 0}
+        periods |= {common // prime**n for n in range(1, common.bit_length()) if common % prime**n == 0}
     return {period for period in periods if period > 2}

@@ -18,7 +18,14 @@ from hangbisect.search.rules.rule import Rule, Sizes
 _MODULI = {2: 1.5, 3: 1.0, 4: 1.0, 5: 0.6, 7: 0.5, 8: 1.0, 16: 1.0, 32: 1.0, 64: 1.0, 128: 0.6, 256: 0.6}
 _UNITS = (1, 2, 6, 16, 30, 64, 192, 210, 256, 768)
 _BITS = range(1, 8)
-_REMAINDER, _BIT, _GAP, _EDGE, _RATIO, _RIVAL, _NEAR_A_PASS = 0.06, 0.1, 1.0, 1.0, 0.3, 1.5, 1.0
+# The doubt that each kind of novelty earns.
+_REMAINDER = 0.06
+_BIT = 0.16  # a bit that has been the same in every failure
+_GAP = 1.0
+_EDGE = 1.0
+_RATIO = 0.3
+_RIVAL = 1.5  # another rule that fits says "passes"
+_NEAR_A_PASS = 1.0
 _FREE_DIM = 0.35  # the share of a size's doubt that counts where the rule does not speak of its dim
 _PEAK = 0.3  # a gap most often begins soon after the failure below it
 _MANY_PAIRS = 20  # of dims: each point then costs more to weigh, so fewer are tried

@@ -24,10 +24,15 @@ class PassingSide:
         self.points, self.region = points, points.region
         self.surprises: list[Sizes] = []
         self._scans = 0
+        self._other_failures: set[tuple[int, ...]] = set()
 
     @property
     def exhausted(self) -> bool:
-        return len(self.surprises) > _MOST_SURPRISES or self._scans > _MOST_SCANS
+        return (
+            len(self.surprises) > _MOST_SURPRISES
+            or self._scans > _MOST_SCANS
+            or len(self._other_failures) > _MOST_OTHER_FAILURES
+        )
 
     def revises(self, rules: list[Rule]) -> bool:
         """Run the likeliest surprises, and say whether the rules must be fitted again."""
@@ -44,7 +49,7 @@ class PassingSide:
                     continue
                 point = rng.choice(crossings)[0]
             answers.append(self._ask(point))
-            if answers[-1] is Answer.FAILS or answers.count(Answer.BREAKS) > _MOST_OTHER_FAILURES:
+            if answers[-1] is Answer.FAILS or self.exhausted:
                 return False
             seconds += self.points.seconds_spent_on(point)
             if seconds > _SECONDS_OF_POINTS and len(answers) >= _FEWEST_POINTS:
@@ -62,7 +67,7 @@ class PassingSide:
         ends = [end for end in ends if not leader.may_hold(end) and self.points.is_new(end)]
         while ends := [end for end in ends if any(rival.holds(end) for rival in rivals)]:
             point = min(ends, key=lambda end: sum(rival.holds(end) for rival in rivals))
-            if self._ask(point) is Answer.FAILS:
+            if self._ask(point) is Answer.FAILS or self.exhausted:
                 return True
             rivals = [rival for rival in rivals if not rival.holds(point)]
         return False
@@ -79,7 +84,7 @@ class PassingSide:
 
     def _scan(self, point: Sizes, dim: str, low: int, high: int) -> None:
         def fails(size: int) -> bool:
-            return self._ask(self.region.moved(point, {dim: size})) is Answer.FAILS
+            return self._ask(self.region.moved(point, {dim: size})) in (Answer.FAILS, Answer.BREAKS)
 
         self._scans += 1
         first_failing(low - 1, high, fails, lambda _: self.points.prober.failure_price)
@@ -103,4 +108,6 @@ class PassingSide:
         answer = self.points.ask(point, rigor=rigor)
         if answer is Answer.FAILS:
             self.surprises.append(point)
+        elif answer is Answer.BREAKS:
+            self._other_failures.add(tuple(point.values()))
         return answer
