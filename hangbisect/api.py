@@ -12,15 +12,15 @@ from typing import Any, TypeVar
 from hangbisect.case import Case, Change
 from hangbisect.errors import UsageError
 from hangbisect.machine.facts import Machine
+from hangbisect.observer import Observer, Progress
 from hangbisect.ops.catalogue import build
 from hangbisect.report.junit import junit_xml
 from hangbisect.report.markdown import Form
-from hangbisect.results import CaseResult, Comparison, Finding, Result, Target, Trace, to_json
+from hangbisect.results import CaseResult, Comparison, Finding, Fix, Result, Stall, Target, Trace, to_json
 from hangbisect.settings import Job, Settings, Stack
-from hangbisect.store import folder
-from hangbisect.workflows import jobs, reporting, requests
+from hangbisect.store import result_files
+from hangbisect.workflows import jobs, requests
 from hangbisect.workflows.requests import Dims
-from hangbisect.workflows.run import Observer, Progress
 
 __all__ = [
     "Case",
@@ -28,12 +28,14 @@ __all__ = [
     "Change",
     "Comparison",
     "Finding",
+    "Fix",
     "Machine",
     "Observer",
     "Progress",
     "Result",
     "Settings",
     "Stack",
+    "Stall",
     "Target",
     "Trace",
     "UsageError",
@@ -41,6 +43,7 @@ __all__ = [
     "bisect_command",
     "bisect_function",
     "doctor",
+    "fix_program",
     "junit_xml",
     "load_result",
     "make_case",
@@ -120,21 +123,28 @@ def doctor(settings: Settings = _DEFAULTS, *, observer: Observer = _SILENT) -> R
 def trace_program(
     program: Sequence[str], settings: Settings = _DEFAULTS, *, observer: Observer = _SILENT
 ) -> Result:
-    """`hangbisect trace`: run an unmodified program, and shrink the op in which it hangs."""
-    return _start(requests.trace_job(program, settings), observer, Result)
+    """`hangbisect trace`: run an unmodified program, say where it fails, and shrink the op that is to blame."""
+    return _start(requests.program_job("trace", program, settings), observer, Result)
+
+
+def fix_program(program: Sequence[str], settings: Settings = _DEFAULTS, *, observer: Observer = _SILENT) -> Result:
+    """`hangbisect fix`: work around what fails in a program, which is run again until it ends well."""
+    return _start(requests.program_job("fix", program, settings), observer, Result)
 
 
 def versions(
-    subject: Case | str | os.PathLike[str],
+    subject: Case | str | os.PathLike[str] | list[str],
     stacks: Sequence[Stack],
     settings: Settings = _DEFAULTS,
     *,
     test_all: bool = False,
     observer: Observer = _SILENT,
 ) -> Comparison:
-    """Run a case or a list on stacks, oldest first, and shrink on the first that fails."""
+    """Run a case, a shape list or a program's words on stacks, oldest first, and shrink on the first that fails."""
     if isinstance(subject, Case):
         job = requests.case_job(subject, settings)
+    elif isinstance(subject, list):
+        job = requests.program_job("trace", subject, settings)
     else:
         job = requests.scan_job(os.fspath(subject), {}, settings, observer)
     return _start(requests.versions_job(job, stacks, test_all=test_all), observer, Comparison)
@@ -157,15 +167,15 @@ def resume(
 
 def load_result(run: str | os.PathLike[str]) -> Result | Comparison:
     """The result that is stored in a run's folder."""
-    return folder.read_result(Path(run))
+    return result_files.read_result(Path(run))
 
 
 def write_report(run: str | os.PathLike[str], *, form: Form = "rocm", plot: bool = False) -> str:
     """`hangbisect report`: write report.md again, and plot.png if asked. Returns the report."""
     result = load_result(run)
     if plot:
-        reporting.write_plot(Path(run), result)
-    return reporting.write_report(Path(run), result, form)
+        result_files.write_plot(Path(run), result)
+    return result_files.write_report(Path(run), result, form)
 
 
 def _start(job: Job, observer: Observer, kind: type[_Found]) -> _Found:

@@ -5,9 +5,11 @@ from typing import Literal
 
 import msgspec
 
-Verdict = Literal["pass", "hang", "crash", "error", "wrong", "slow", "oom", "unsupported"]
+from hangbisect.supervisor.protocol import Snapshot, StopCause
 
-FAILURES = ("hang", "crash", "error", "wrong", "slow")
+Verdict = Literal["pass", "hang", "crash", "error", "wrong", "slow", "oom", "unsupported", "overflow", "nan"]
+
+FAILURES = ("hang", "crash", "error", "wrong", "slow", "overflow", "nan")
 # The case's own lines have not begun in these phases.
 STARTUP_PHASES = ("start", "import", "setup", "init")
 
@@ -50,6 +52,9 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     process: Process | None = None  # as it stood at the deadline
     survivor: Process | None = None  # still there after SIGKILL
     kernel_log: KernelLog | None = None
+    snapshot: Snapshot | None = None  # of every process and thread, at the deadline
+    stopped_for: StopCause | None = None
+    stuck_op: tuple[int, int] | None = None  # in a traced program: the pid, and the op's number in its ring
 
     @property
     def passed(self) -> bool:
@@ -69,4 +74,8 @@ def same_failure(one: Outcome, other: Outcome) -> bool:
 
 
 def _signature(outcome: Outcome) -> tuple[str | None, int | None, str]:
-    return outcome.phase, outcome.status, _NUMBERS.sub("#", outcome.message.lower())
+    return outcome.phase, outcome.status, without_numbers(outcome.message)
+
+
+def without_numbers(message: str) -> str:
+    return _NUMBERS.sub("#", message.lower())

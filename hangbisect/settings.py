@@ -12,7 +12,7 @@ from hangbisect.errors import UsageError
 from hangbisect.machine import flags
 
 DEFAULT_TIMEOUT = 30.0
-_SECONDS = ("timeout", "startup_timeout", "slow_after", "max_time", "recover_timeout")
+_SECONDS = ("timeout", "startup_timeout", "slow_after", "max_time", "recover_timeout", "stall_after", "stop_after")
 _POSITIVE = (*_SECONDS, "tries", "max_hangs", "hang_cost")
 
 
@@ -42,6 +42,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     recover: str | None = None
     recover_timeout: float = 60.0
     out: str | None = None
+    stall_after: float | None = None
+    stop_after: float | None = None
+    save_inputs: bool = False
+    reuse_process: bool = False
 
     def __post_init__(self) -> None:
         for name in _POSITIVE:
@@ -99,8 +103,9 @@ class Entry(msgspec.Struct, frozen=True):
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    kind: Literal["case", "scan", "doctor", "trace"]
+    kind: Literal["case", "scan", "doctor", "trace", "fix"]
     name: str
+    id: str = ""  # tells its files on another machine from those of other runs
     entries: tuple[Entry, ...]
     settings: Settings
     stacks: tuple[Stack, ...] = ()

@@ -1,10 +1,9 @@
 """What each command does: one call, its result shown, and an exit code."""
 
-import sys
 from pathlib import Path
 
 from hangbisect.cli import commands
-from hangbisect.cli.display import Display
+from hangbisect.cli.display import Display, print_out
 from hangbisect.cli.options import Values
 from hangbisect.cli.parser import parser
 from hangbisect.cli.values import given_settings, job_of, stacks_of
@@ -13,15 +12,15 @@ from hangbisect.report import terminal, words
 from hangbisect.results import SCHEMA, to_json
 from hangbisect.scripts.kinds import describe
 from hangbisect.settings import Job
-from hangbisect.store import folder
-from hangbisect.workflows import jobs, reporting, requests
+from hangbisect.store import result_files
+from hangbisect.workflows import jobs, requests
 
 
 def perform(command: str, values: Values) -> int:
     try:
         return {"versions": _versions, "resume": _resume, "report": _report}.get(command, _start)(command, values)
     except UsageError as error:
-        print(f"Error: {words.printable(str(error))}", file=sys.stderr)
+        Display({}).note(f"Error: {error}")
         return 2
 
 
@@ -29,7 +28,7 @@ def _start(command: str, values: Values) -> int:
     with Display(values) as display:
         job = job_of(command, values, display.observer)
         if values.get("list"):
-            print(to_json({"schema": SCHEMA, "cases": job.entries}) if values["json"] else _listing(job))
+            print_out(to_json({"schema": SCHEMA, "cases": job.entries}) if values["json"] else _listing(job))
             return 0
         return display.finish(jobs.start(job, display.observer))
 
@@ -64,8 +63,8 @@ def _resume(_: str, values: Values) -> int:
 def _report(_: str, values: Values) -> int:
     path = Path(values["run"])
     with Display(values) as display:
-        result = folder.read_result(path)
-        text = reporting.write_report(path, result, values["form"] or "rocm")
+        result = result_files.read_result(path)
+        text = result_files.write_report(path, result, values["form"] or "rocm")
         display.write_extras(path, result)
-    print(to_json(result) if values["json"] else text.rstrip())
+    print_out(to_json(result) if values["json"] else text.rstrip())
     return 0

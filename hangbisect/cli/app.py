@@ -1,5 +1,6 @@
 """The entry point. It loads no more than `--help` and shell completion need."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -26,10 +27,11 @@ def _version(asked: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
 ) -> None:
-    """Find the smallest PyTorch case that hangs a GPU, a workaround, and a script for the bug report.
+    """Find why a PyTorch program hangs or goes wrong, get it running again, and write the bug report.
 
     \b
-    Example: hangbisect linear 3840x2560 --dtype fp16
+    Examples: hangbisect fix -- python app.py
+              hangbisect linear 3840x2560 --dtype fp16
 
     Exit codes: 0 all passed, 1 a failure was found, 2 bad usage or input, 3 the device is wedged (resume
     later), 125 nothing could be tested, 130 interrupted.
@@ -37,6 +39,10 @@ def _root(
 
 
 def main() -> None:
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # it is closed, and the next file to be opened would take its place
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
+            os.set_inheritable(getattr(sys, name).fileno(), True)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     layout = {"help_option_names": ["-h", "--help"], "max_content_width": 110}

@@ -17,7 +17,7 @@ class Command:
     parameters: Sequence[Parameter]
 
 
-_COMMON = (*options.PROBING, *options.SEARCHING, *options.BUDGETS, options.OUT, *options.OUTPUT)
+_COMMON = (*options.PROBING, *options.SEARCHING, options.REUSE, *options.BUDGETS, options.OUT, *options.OUTPUT)
 _TORCH = (options.CHECK, options.SLOW_AFTER, options.LAUNCHER, *_COMMON)
 _RUN = argument("run", str, "DIR", "A run's folder.")
 _SOME_RUN = "hangbisect-runs/20260312-101500-linear"
@@ -39,7 +39,7 @@ _SCAN = Command(
             "source",
             str,
             "FILE",
-            f"A file, or one of {', '.join(shipped())}.",
+            f"A file, a model's folder, or one of {', '.join(shipped())}.",
             autocompletion=options.completing(list(shipped())),
         ),
         option("list", bool, "--list", "Print the cases and run nothing."),
@@ -48,14 +48,13 @@ _SCAN = Command(
             for override in (spec.DTYPE, _TOKENS, spec.REPEAT, catalogue.WARMUP, spec.INPUTS, spec.BACKWARD)
         ),
         *_TORCH,
-        options.JUNIT,
     ),
 )
 _DOCTOR = Command(
     "doctor",
     "Print the machine's facts and climb a ladder of small cases.",
     "--python ~/ComfyUI/venv",
-    (options.CHECK, options.LAUNCHER, *options.PROBING, *options.BUDGETS, options.OUT, *options.OUTPUT[:2]),
+    (options.CHECK, options.LAUNCHER, *options.PROBING, *options.BUDGETS, options.OUT, *options.OUTPUT[:3]),
 )
 _RUN_COMMAND = Command(
     "run",
@@ -72,28 +71,38 @@ _RUN_COMMAND = Command(
         *_COMMON,
     ),
 )
+_OF_A_PROGRAM = (
+    argument("program", list[str], "PROGRAM", "After --, the program and its arguments."),
+    *options.TRACING,
+    options.ASSUME,
+    options.LAUNCHER,
+    *_COMMON,
+)
 _TRACE = Command(
     "trace",
-    "Find the op that hangs inside an unmodified program, and shrink it.",
+    "Say where an unmodified program hangs or goes wrong, and shrink the op that is to blame.",
     "-- python main.py --listen",
-    (
-        argument("program", list[str], "PROGRAM", "After --, the program and its arguments."),
-        options.ASSUME,
-        *_COMMON,
-    ),
+    _OF_A_PROGRAM,
+)
+_FIX = Command(
+    "fix",
+    "Get a program running again: trace it, work around what fails, and run it again. Exit 0: it works.",
+    "-- python app.py",
+    _OF_A_PROGRAM,
 )
 _VERSIONS = Command(
     "versions",
-    "Run one case or list on several stacks, oldest first, and shrink on the first that fails.",
+    "Run one case, list or program on several stacks, oldest first, and shrink on the first that fails.",
     "--python rocm6.2/bin/python --python rocm6.4/bin/python -- linear 3840x2560",
     (
-        argument("command", list[str], "COMMAND", "After --, a case's command, or scan, with its options."),
+        argument(
+            "command", list[str], "COMMAND", "After --, a case's command, scan, run or trace, with its options."
+        ),
         option("pythons", list[str], "--python", "A stack: an interpreter or a venv.", "PATH"),
         option("hosts", list[str], "--launcher", "A stack: a container or a host, such as 'ssh box'.", "PREFIX"),
         option("all", bool, "--all", "Test every stack. Otherwise more than four are bisected."),
         options.OUT,
         *options.OUTPUT,
-        options.JUNIT,
     ),
 )
 _RESUME = Command(
@@ -105,16 +114,15 @@ _RESUME = Command(
         option("retry_last", bool, "--retry-last", "The reboot had another cause: run the last probe again."),
         *options.BUDGETS,
         *options.OUTPUT,
-        options.JUNIT,
     ),
 )
 _REPORT = Command(
     "report",
     "Write and print a run's bug report again. It needs no GPU.",
     f"{_SOME_RUN} --format pytorch --plot",
-    (_RUN, *options.OUTPUT, options.JUNIT),
+    (_RUN, *options.OUTPUT),
 )
 
 # These can follow the `--` of `versions`.
-COMPARABLE = (*map(_op_command, catalogue.COMMANDS), _SCAN, _DOCTOR, _RUN_COMMAND)
-ALL = (*COMPARABLE, _TRACE, _VERSIONS, _RESUME, _REPORT)
+COMPARABLE = (*map(_op_command, catalogue.COMMANDS), _SCAN, _DOCTOR, _RUN_COMMAND, _TRACE)
+ALL = (_FIX, *COMPARABLE, _VERSIONS, _RESUME, _REPORT)

@@ -1,22 +1,38 @@
 """Narration and live progress on stderr, and the result on stdout."""
 
-import contextlib
+import os
 import shutil
 import sys
 import threading
 from pathlib import Path
+from typing import TextIO
 
 from hangbisect.cli.options import FORMS, Values
 from hangbisect.errors import UsageError
+from hangbisect.observer import Observer, Progress
 from hangbisect.report import terminal, words
 from hangbisect.report.junit import junit_xml
+from hangbisect.report.next_step import why_stopped
 from hangbisect.report.plot import require_matplotlib
 from hangbisect.results import Comparison, Result, to_json
-from hangbisect.store import folder
-from hangbisect.workflows import reporting
-from hangbisect.workflows.run import Observer, Progress
+from hangbisect.store import folder, result_files
 
 _ERASE_LINE = "\r\x1b[K"
+
+
+def _discard(stream: TextIO) -> None:
+    """Or Python would try to write the rest again as it exits, and change the exit code."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def print_out(text: str) -> None:
+    """A reader that has gone, as `head` does, is no error."""
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        _discard(sys.stdout)
+        if not isinstance(error, BrokenPipeError):
+            raise UsageError(f"cannot write to stdout: {error.strerror}") from None
 
 
 class Display:
@@ -55,9 +71,12 @@ class Display:
 
     def _write(self, text: str, *, live: bool) -> None:
         # A terminal that has gone away must not end the search.
-        with self._lock, contextlib.suppress(OSError):
-            sys.stderr.write((_ERASE_LINE if self._live else "") + text)
-            sys.stderr.flush()
+        with self._lock:
+            try:
+                sys.stderr.write((_ERASE_LINE if self._live else "") + text)
+                sys.stderr.flush()
+            except OSError:
+                _discard(sys.stderr)
             self._live = live
 
     def __enter__(self) -> "Display":
@@ -70,19 +89,28 @@ class Display:
         if self._values.get("junit"):
             folder.write(Path(self._values["junit"]), junit_xml(result))
         if self._values.get("plot"):
-            plot = reporting.write_plot(path, result)
+            plot = result_files.write_plot(path, result)
             self.note(f"The plot is {plot}" if plot else "There is no finding to plot.")
 
     def finish(self, result: Result | Comparison) -> int:
         self._write("", live=False)
         as_json = self._values.get("json")
         if result.status == "untestable" or (as_json and result.status != "finished"):
-            self.note(terminal.ending(result))
+            self.note(why_stopped(result))
         try:
             if self._values.get("form"):
-                reporting.write_report(Path(result.run), result, self._values["form"])
+                result_files.write_report(Path(result.run), result, self._values["form"])
             self.write_extras(Path(result.run), result)
         finally:
-            if as_json or result.status != "untestable":
-                print(to_json(result) if as_json else terminal.render(result))
+            # `doctor` has its facts even where nothing could be tested, and any command may have a cure for that.
+            has_more = isinstance(result, Comparison) or result.findings or result.command == "doctor"
+            if as_json or result.status != "untestable" or has_more:
+                self._show(to_json(result) if as_json else terminal.render(result), result)
         return result.exit_code
+
+    def _show(self, text: str, result: Result | Comparison) -> None:
+        """The exit code stays the result's, since its folder has all of it."""
+        try:
+            print_out(text)
+        except UsageError as error:
+            self.note(f"Error: {error}. The result is in {result.run}.")

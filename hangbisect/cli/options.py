@@ -34,7 +34,9 @@ def completing(words: Sequence[str]) -> Callable[[str], list[str]]:
 
 
 def is_switch(given: spec.Dim | spec.Choice | spec.Param) -> bool:
-    return isinstance(given, spec.Choice) and set(given.values) == set(spec.SWITCH)
+    if isinstance(given, spec.Choice):
+        return set(given.values) == set(spec.SWITCH)
+    return given.default in spec.SWITCH
 
 
 def op_option(given: spec.Dim | spec.Choice | spec.Param, *, with_default: bool = True) -> Parameter:
@@ -78,6 +80,23 @@ SEARCHING = (
     option("no_confirm", bool, "--no-confirm", "Do not run the repro at the end."),
     option("no_shrink", bool, "--no-shrink", "Give a verdict only."),
 )
+REUSE = option(
+    "reuse_process",
+    bool,
+    "--reuse-process",
+    "Run the cases that should pass in one process. Claims are checked afresh.",
+)
+TRACING = (
+    option("stall_after", float, "--stall-after", "S seconds in which no process ends an op is a hang.", "S"),
+    option("stop_after", float, "--stop-after", "A program that has not ended after S seconds is a hang.", "S"),
+    option("check", bool, "--check", "Find the first op whose result is wrong, a NaN or an infinity."),
+    option(
+        "save_inputs",
+        bool,
+        "--save-inputs",
+        "If shapes do not show it, run the program again and shrink the op's data.",
+    ),
+)
 BUDGETS = (
     option("max_hangs", int, "--max-hangs", "Stop after this many failures, with the best so far.", "N"),
     option("max_time", float, "--max-time", "Start no probe after this many seconds.", "S"),
@@ -85,10 +104,10 @@ BUDGETS = (
     option("recover_timeout", float, "--recover-timeout", "Seconds to wait for a bad device. Default: 60.", "S"),
 )
 OUT = option("out", str, "--out", "The run's folder. Default: a new one under ./hangbisect-runs/.", "DIR")
-JUNIT = option("junit", str, "--junit", "Also write JUnit XML to this file.", "FILE")
 FORMS = ("rocm", "pytorch")
 OUTPUT = (
     option("json", bool, "--json", "Print the result as JSON."),
+    option("junit", str, "--junit", "Also write JUnit XML to this file.", "FILE"),
     option(
         "form",
         str,

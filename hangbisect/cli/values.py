@@ -5,11 +5,11 @@ from typing import Any
 
 from hangbisect.cli.options import OWN, Values
 from hangbisect.errors import UsageError
+from hangbisect.observer import Observer
 from hangbisect.ops import catalogue
 from hangbisect.ops.shapes import parse_size
 from hangbisect.settings import Job, Settings, Stack
 from hangbisect.workflows import requests
-from hangbisect.workflows.run import Observer
 
 
 def job_of(command: str, values: Values, observer: Observer) -> Job:
@@ -20,8 +20,8 @@ def job_of(command: str, values: Values, observer: Observer) -> Job:
             return requests.scan_job(values["source"], own, settings, observer)
         case "doctor":
             return requests.doctor_job(settings)
-        case "trace":
-            return requests.trace_job(values["program"], settings)
+        case "trace" | "fix":
+            return requests.program_job(command, values["program"], settings)
         case "run":
             dims = {name: _range(name, text) for name, text in _named_once("--dim", values["dims"]).items()}
             choices = {name: text.split(",") for name, text in _named_once("--choice", values["choices"]).items()}

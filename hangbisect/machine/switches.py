@@ -11,7 +11,7 @@ from hangbisect.machine.facts import Backend
 @dataclass(frozen=True)
 class Switch:
     name: str
-    read: str  # a Python expression
+    read: str  # a Python expression, in which `chosen` has what the tracer saw being set
     write: str  # a Python statement, with {} for the value
     default: SwitchValue | None  # None where it depends on the machine
     bears_on: str = ""  # a pattern for the names of the ops that read it
@@ -74,7 +74,7 @@ CATALOGUE = (
     _attribute("cuda.matmul.allow_fp16_accumulation", False, _BLAS_OPS),
     Switch(
         "blas",
-        "torch.backends.cuda.preferred_blas_library().name.lower()",
+        "chosen.get('blas')",
         "torch.backends.cuda.preferred_blas_library({})",
         None,
         _BLAS_OPS,

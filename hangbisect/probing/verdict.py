@@ -3,138 +3,133 @@
 import re
 import signal
 from dataclasses import dataclass
+from typing import TypeVar
 
 import msgspec
 
+from hangbisect.machine import messages
 from hangbisect.outcome import STARTUP_PHASES, KernelLog, Outcome, Process, Verdict, same_failure
+from hangbisect.supervisor.protocol import CLOCKS, PATIENCE, Observation
 
 UNTESTABLE_STATUS = 125
 
-_GPU_HANG = re.compile(r"^.*(?:GPU Hang|the launch timed out).*$", re.MULTILINE)
-_NO_CODE = re.compile(
-    r"^.*(?:rocBLAS error: Cannot read|invalid device function|no kernel image is available"
-    r"|hipErrorNoBinaryForGpu).*$",
-    re.MULTILINE,
-)
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|not enough memory|^MemoryError|bad_alloc|_STATUS_ALLOC_FAILED"
-    r"|hipErrorOutOfMemory",
-    re.IGNORECASE,
-)
-_UNSUPPORTED = re.compile(
-    r"not implemented for|^NotImplementedError|No available kernel|No viable backend|_STATUS_NOT_SUPPORTED"
-    r"|module 'torch[\w.]*' has no attribute|No module named 'torch|unable to find an engine"
-)
-_GPU_ERROR = re.compile(r"(?:CUDA|HIP|cuDNN|MIOpen)\w* ?(?:error|status)|_STATUS_|AcceleratorError", re.IGNORECASE)
+_Struct = TypeVar("_Struct")
+_WHY_STOPPED = {
+    "deadline": "no answer in {:.3g} s",
+    "op": "no answer in {:.3g} s",
+    "collective": "a collective did not end in {:.3g} s",
+    "silence": "no op ended in {:.3g} s",
+    "time": "it had not ended after {:.3g} s",
+}
 _LAST_WORDS = re.compile(r"^.*(?:fault|error|assert|abort|exception|what\(\)).*$", re.IGNORECASE | re.MULTILINE)
 # Only a cold start prints the warnings of `import torch`, and a fork has to read the same.
 _WARNINGS = re.compile(r"^(?:\S.*:\d+: \w*Warning: .*(?:\n  .*)?|\[W.*)$", re.MULTILINE)
 _DUMP = "Fatal Python error: "
 _TRACEBACK = "Traceback (most recent call last):"
 _OUR_FRAMES = re.compile(
-    r'^  File "(?:<frozen runpy>|<string>|.*/(?:runpy|hangbisect_far/host)\.py)".*\n(?:    .*\n)*', re.M
+    r'^  File "(?:<frozen runpy>|<string>|.*/(?:runpy|hangbisect_far/supervisor/host)\.py)".*\n(?:    .*\n)*', re.M
 )
 _LONGEST_STACK = 6000
-
-
-class Observation(msgspec.Struct, frozen=True):
-    """The supervisor's account of one run."""
-
-    status: int | None
-    timed_out: bool
-    phase: str
-    clock: str
-    step: int | None
-    imported: bool
-    forked: bool
-    seconds: float
-    wall: float
-    op_seconds: float | None
-    facts: str  # JSON, as the control printed it
-    stderr: str
-    process: Process | None
-    survivor: Process | None
-    oom_killed: bool
-    kernel_log: KernelLog | None = None
 
 
 @dataclass(frozen=True)
 class Expectation:
     timeout: float
-    deadline: float
     slow_after: float | None = None
-    # A user's program has no phases to get through, and says by its exit code what could not be tested.
-    foreign: bool = False
-    # With made-up inputs an exception is most likely our doing, unless it is the GPU's or this very one.
-    invented_inputs: bool = False
-    traced_error: str | None = None
+    # These two are explained in scripts/kinds.py.
+    judged_by_exit_code: bool = False
+    errors_of_its_own: tuple[str, ...] | None = None
 
 
 def judge(seen: Observation, expected: Expectation) -> Outcome:
     verdict, message = _verdict(seen, expected)
-    if verdict == "pass" and not seen.survivor:
-        seconds, wall = round(seen.seconds, 4), round(seen.wall, 4)
-        return Outcome("pass", seconds=seconds, wall=wall, op_seconds=seen.op_seconds, forked=seen.forked)
+    common = Outcome(
+        verdict, seconds=round(seen.seconds, 4), wall=round(seen.wall, 4), forked=seen.forked, shared=seen.shared
+    )
     if verdict == "pass":
-        verdict, message = "hang", "it ended, but left a process that cannot be killed"
-    return Outcome(
-        verdict,
-        phase=None if verdict == "slow" else seen.phase,
+        return msgspec.structs.replace(common, op_seconds=seen.op_seconds)
+    timed_out = seen.stopped_for not in (None, "user")
+    return msgspec.structs.replace(
+        common,
+        phase=None if verdict == "slow" and not timed_out else seen.phase,
         message=message[:500],
         status=seen.status,
         step=seen.step,
-        seconds=round(seen.seconds, 4),
-        wall=round(seen.wall, 4),
-        timed_out=seen.timed_out,
-        cut_short=seen.timed_out and seen.clock == "work" and expected.deadline < expected.timeout,
-        forked=seen.forked,
+        timed_out=timed_out,
+        cut_short=seen.stopped_for == "deadline"
+        and seen.phase not in CLOCKS
+        and seen.limit < expected.timeout
+        and not seen.progress,
         stack=stack_in(seen.stderr),
-        process=seen.process,
-        survivor=seen.survivor,
-        kernel_log=seen.kernel_log,
+        process=_as(Process, seen.process),
+        survivor=_as(Process, seen.survivor),
+        kernel_log=_as(KernelLog, seen.kernel_log),
+        snapshot=seen.snapshot,
+        stopped_for=seen.stopped_for,
+        stuck_op=seen.stuck_op,
     )
 
 
+def _as(kind: type[_Struct], seen: object) -> _Struct | None:
+    return None if seen is None else msgspec.convert(seen, kind, from_attributes=True)
+
+
 def _verdict(seen: Observation, expected: Expectation) -> tuple[Verdict, str]:
+    if seen.stopped_for == "user":
+        return "unsupported", "it was stopped by the user"
+    if seen.stopped_for and seen.progress:
+        return (
+            "slow",
+            f"it was stopped after {PATIENCE} timeouts, still {seen.progress}; it is not known to be stuck",
+        )
+    if seen.stopped_for:
+        return "hang", _WHY_STOPPED[seen.stopped_for].format(seen.limit)
+    if seen.status:
+        return _failure(seen, seen.status, expected)
+    if seen.survivor:
+        return "hang", "it ended, but left a process that cannot be killed"
+    if not expected.judged_by_exit_code and seen.phase != "exit":
+        return "error", "the process left with exit code 0 before its last phase"
+    if expected.slow_after is not None and seen.seconds > expected.slow_after:
+        return "slow", f"took {seen.seconds:.1f} s, over the {expected.slow_after:.1f} s allowed"
+    return "pass", ""
+
+
+def _failure(seen: Observation, status: int, expected: Expectation) -> tuple[Verdict, str]:
     said = _WARNINGS.sub("", seen.stderr.partition(_DUMP)[0])
-    if seen.timed_out or seen.status is None:
-        return "hang", f"no answer in {expected.deadline if seen.clock == 'work' else seen.wall:.3g} s"
-    if seen.status == 0:
-        if not expected.foreign and seen.phase != "exit":
-            return "error", "the process left with exit code 0 before its last phase"
-        if expected.slow_after is not None and seen.seconds > expected.slow_after:
-            return "slow", f"took {seen.seconds:.1f} s, over the {expected.slow_after:.1f} s allowed"
-        return "pass", ""
-    if match := _GPU_HANG.search(said):
+    # What a program printed before the traceback that ended it, it may well have got over.
+    last_part = said.rpartition(_TRACEBACK)[2] if status > 0 else said
+    if match := messages.GPU_HANG.search(said):
         return "hang", match[0].strip()
-    if match := _NO_CODE.search(said):
+    if match := messages.NO_CODE.search(last_part):
         return "unsupported", match[0].strip()
     if seen.oom_killed:
         return "oom", "the kernel killed it for lack of memory"
-    if seen.status < 0:
+    if status < 0:
         last_words = _LAST_WORDS.findall(said)[-1:]
-        return "crash", ": ".join([signal_name(-seen.status), *map(str.strip, last_words)])
-    message = _last_error(said) or f"exit code {seen.status}"
+        return "crash", ": ".join([signal_name(-status), *map(str.strip, last_words)])
+    message = _last_error(said) or f"exit code {status}"
     return _error_verdict(seen, expected, message), message.removeprefix("AssertionError: ")
 
 
 def _error_verdict(seen: Observation, expected: Expectation, message: str) -> Verdict:
-    if expected.foreign and seen.status == UNTESTABLE_STATUS:
+    if expected.judged_by_exit_code and seen.status == UNTESTABLE_STATUS:
         return "unsupported"
-    if _OUT_OF_MEMORY.search(message):
+    if messages.OUT_OF_MEMORY.search(message):
         return "oom"
     if seen.phase in STARTUP_PHASES:
         return "unsupported"
-    if expected.foreign:
+    if expected.judged_by_exit_code:
         return "error"
     if message.startswith("AssertionError: wrong values"):
         return "wrong"
-    if _UNSUPPORTED.search(message):
+    if messages.UNSUPPORTED.search(message):
         return "unsupported"
-    if expected.invented_inputs and not _GPU_ERROR.search(message):
-        traced = Outcome("error", message=expected.traced_error or "")
-        return "error" if same_failure(traced, Outcome("error", message=message)) else "unsupported"
-    return "error"
+    if expected.errors_of_its_own is None or messages.is_gpu_error(message):
+        return "error"
+    raised = Outcome("error", message=message)
+    is_its_own = any(same_failure(Outcome("error", message=own), raised) for own in expected.errors_of_its_own)
+    return "error" if is_its_own else "unsupported"
 
 
 def signal_name(signum: int) -> str:

@@ -1,10 +1,11 @@
 """JUnit XML: a suite for each stack, and a test for each case."""
 
+import shlex
 from xml.etree import ElementTree
 
 from hangbisect.outcome import FAILURES
-from hangbisect.report import words
-from hangbisect.results import Comparison, Result
+from hangbisect.report import traced, words
+from hangbisect.results import Comparison, Result, Trace
 
 
 def junit_xml(found: Result | Comparison) -> str:
@@ -17,9 +18,25 @@ def junit_xml(found: Result | Comparison) -> str:
     return words.printable(ElementTree.tostring(root, "unicode", xml_declaration=True)) + "\n"
 
 
+def _add_program(suite: ElementTree.Element, name: str, result: Result, trace: Trace) -> None:
+    test = ElementTree.SubElement(suite, "testcase", classname=name, name=shlex.join(trace.program), time="0")
+    if result.fix and result.fix.works:
+        return
+    if trace.verdict in FAILURES:
+        failure = ElementTree.SubElement(
+            test, "failure", type=trace.verdict, message=f"{trace.verdict}: {traced.headline(trace)}"
+        )
+        failure.text = "\n".join(f"{label}: {text}" for label, text in traced.details(trace))
+    elif trace.verdict != "pass":
+        ElementTree.SubElement(test, "skipped", message=result.reason or traced.headline(trace))
+
+
 def _suite(name: str, result: Result) -> ElementTree.Element:
     suite = ElementTree.Element("testsuite", name=name)
-    for row in (*result.cases, *filter(None, [result.together])):
+    if result.trace:
+        _add_program(suite, name, result, result.trace)
+    # The replays of `fix` are failures that it has worked around.
+    for row in () if result.fix else (*result.cases, *filter(None, [result.together])):
         test = ElementTree.SubElement(suite, "testcase", classname=name, name=row.name, time=str(row.seconds or 0))
         if row.verdict in FAILURES:
             failure = ElementTree.SubElement(

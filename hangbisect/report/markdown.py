@@ -7,8 +7,9 @@ from typing import Literal
 
 from tabulate import tabulate
 
-from hangbisect.report import words
-from hangbisect.results import Comparison, Finding, Result
+from hangbisect.outcome import FAILURES
+from hangbisect.report import stacks, traced, words
+from hangbisect.results import Comparison, Finding, Result, Trace
 from hangbisect.scripts.kinds import describe
 from hangbisect.supervisor.system import without_identity
 from hangbisect.version import VERSION
@@ -27,7 +28,7 @@ _COMPONENTS = {
 def bug_report(found: Result | Comparison, form: Form = "rocm") -> str:
     preface = []
     if isinstance(found, Comparison):
-        preface = [_table(*words.stacks(found)), found.first_bad and f"First bad: {_text(found.first_bad)}"]
+        preface = [_table(*words.stacks(found)), _text(words.first_bad(found))]
         tested = (target.result for target in reversed(found.targets) if not target.skipped)
         result = found.first_bad_result or next(tested, found.targets[-1].result)
     else:
@@ -35,19 +36,23 @@ def bug_report(found: Result | Comparison, form: Form = "rocm") -> str:
     problem = [*preface, *_problem(result)]
     steps = [block for finding in result.findings for block in _steps(finding)] or ["Nothing to reproduce."]
     evidence = [block for finding in result.findings for block in _evidence(finding, result)]
+    evidence += _evidence_of_the_program(result.trace, with_log=not result.findings) if result.trace else []
     machine = result.machine
     facts = _fenced("\n".join(f"{name}: {text}" for name, text in words.facts(machine)))
     credit = f"Written by hangbisect {VERSION} from {result.probes.total} probes, {result.probes.failing} failing."
-    if form == "pytorch":
+    sections: dict[str, Sequence[str | None]]
+    if not traced.is_for_a_vendor(result):
         title = _title(result)
-        sections: dict[str, Sequence[str | None]] = {
+        nobody = "This is no bug report: nothing in it points at torch or at the GPU's software."
+        sections = {"What happened": [nobody, *problem], "Details": [*steps, *evidence, facts, credit]}
+    elif form == "pytorch":
+        title = _title(result)
+        sections = {
             "🐛 Describe the bug": [*problem, *steps, *evidence, credit],
             "Versions": [facts],
         }
     else:
         title = f"[Issue]: {_title(result)}"
-        ops = {part.op for finding in result.findings for part in finding.smallest.parts}
-        components = sorted({_COMPONENTS[op] for op in ops if op in _COMPONENTS and machine.backend == "rocm"})
         sections = {
             "Problem Description": problem,
             "Operating System": [_text(f"{machine.os or 'Unknown'}, kernel {machine.kernel}")],
@@ -58,11 +63,7 @@ def bug_report(found: Result | Comparison, form: Form = "rocm") -> str:
             "ROCm Version": [
                 _text(machine.rocm or machine.system_rocm or f"None ({machine.runtime or 'no GPU runtime'})")
             ],
-            "ROCm Component": [
-                f"Not determined. The op usually runs in {', '.join(components)}."
-                if components
-                else "Not determined."
-            ],
+            "ROCm Component": [_component(result)],
             "Steps to Reproduce": steps,
             "(Optional for Linux users) Output of /opt/rocm/bin/rocminfo --support": ["Not collected."],
             "Additional Information": [*evidence, facts, credit],
@@ -73,9 +74,12 @@ def bug_report(found: Result | Comparison, form: Form = "rocm") -> str:
 
 def _title(result: Result) -> str:
     on = words.stack_name(result.machine)
-    if not result.findings:
+    replayed = [finding for finding in result.findings if finding.repro]
+    if not replayed and result.trace and result.trace.verdict in FAILURES:
+        return _text(f"{result.trace.verdict.capitalize()} in a traced program on {on}".replace("Nan", "NaN", 1))
+    if not replayed:
         return _text(f"{'No failure found' if result.exit_code == 0 else 'No repro'} on {on}")
-    first = result.findings[0]
+    first = replayed[0]
     return _text(f"{first.verdict.capitalize()} in {describe(first.smallest)[:120]} on {on}")
 
 
@@ -84,8 +88,15 @@ def _problem(result: Result) -> list[str | None]:
     if result.status != "finished":
         blocks.append(f"This run is not finished: {_text(result.reason or result.status)}.")
     if result.trace:
-        blocks.append(_bullets([("Traced", shlex.join(result.trace.program)), *words.traced(result.trace)]))
+        blocks += _program(result.trace)
+    if result.fix and result.fix.changes:
+        blocks.append(
+            _bullets([("Works" if result.fix.works else "Tried", change) for change in result.fix.changes])
+        )
     for number, finding in enumerate(result.findings, 1):
+        if not finding.repro:  # no case of it is known to fail
+            blocks += map(_text, finding.notes)
+            continue
         lines = [("Started from", describe(finding.start)), ("Fails", describe(finding.smallest))]
         lines += [("Passes", describe(case)) for case in finding.boundary]
         lines += [line for line in words.statements(finding) if line[0] != "Smallest"]
@@ -102,11 +113,50 @@ def _problem(result: Result) -> list[str | None]:
     return blocks + [f"Warning: {_text(warning)}." for warning in result.warnings]
 
 
+def _program(trace: Trace) -> list[str]:
+    lines = [
+        ("Traced", shlex.join(trace.program)),
+        (trace.verdict or "stopped", traced.headline(trace)),
+        *traced.details(trace),
+    ]
+    if trace.verdict != "pass" and not trace.reproduced:
+        lines += [("Last ops", traced.op_line(op)) for op in trace.last_ops]
+    return [_bullets(lines), _table(*traced.ranks(trace))]
+
+
+def _component(result: Result) -> str:
+    stalled = result.trace.stall.processes if result.trace and result.trace.stall else ()
+    hung = [process for finding in result.findings for process in finding.processes]
+    if seen := stacks.rocm_components(hung or stalled):
+        return f"{seen[0]}{''.join(f', called from {name}' for name in seen[1:])}, by the native stack."
+    ops = {part.op for finding in result.findings for part in finding.smallest.parts}
+    usual = sorted({_COMPONENTS[op] for op in ops if op in _COMPONENTS and result.machine.backend == "rocm"})
+    return f"Not determined. The op usually runs in {', '.join(usual)}." if usual else "Not determined."
+
+
+def _evidence_of_the_program(trace: Trace, *, with_log: bool) -> list[str]:
+    blocks = (
+        ["The program's stacks, innermost first:", _fenced(stacks.as_text(trace.stall.processes))]
+        if trace.stall
+        else []
+    )
+    return blocks + (
+        ["Kernel log:", _fenced(words.kernel_text(trace.kernel_log))] if with_log and trace.kernel_log else []
+    )
+
+
 def _steps(finding: Finding) -> list[str]:
     if not finding.script:
         return []
     name = (finding.repro or "repro.py").rpartition("/")[2]
+    beside = [
+        f"It reads `{name}`, which lies beside it. **That file holds the program's own data:** look before you share it."
+        for name in finding.smallest.files
+    ]
+    own = ["**The values in it come from the program's own data.**"] if finding.data and not beside else []
     return [
+        *beside,
+        *own,
         f"Save this as `{name}` and run it with `python`. It prints each phase as it enters it.",
         _fenced(finding.script, "python"),
     ]
@@ -115,6 +165,8 @@ def _steps(finding: Finding) -> list[str]:
 def _evidence(finding: Finding, result: Result) -> list[str]:
     of = f" (finding {result.findings.index(finding) + 1})" if len(result.findings) > 1 else ""
     blocks = [f"Python stack{of}:", _fenced(finding.stack)] if finding.stack else []
+    if any(thread.native for process in finding.processes for thread in process.threads):
+        blocks += [f"Native stacks{of}, innermost first:", _fenced(stacks.as_text(finding.processes))]
     if process := finding.process:
         blocks.append(
             _text(f"Process state {process.state}, wait channel {process.wchan or 'none or not readable'}.")

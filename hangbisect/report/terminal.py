@@ -1,38 +1,37 @@
-"""A result as a person sees it."""
+"""A result as a person sees it: one screen, which ends with the next thing to do."""
 
-import shlex
 from collections.abc import Sequence
 
 from tabulate import tabulate
 
-from hangbisect.report import words
-from hangbisect.results import Comparison, Finding, Result
+from hangbisect.report import traced, words
+from hangbisect.report.next_step import next_steps, why_stopped
+from hangbisect.results import Comparison, Finding, Fix, Result, Trace
 from hangbisect.scripts.kinds import describe
+
+_MOST_CASES = 14
+_MOST_FINDINGS = 2
+_MOST_ROWS = 6
+_MOST_LAST_OPS = 3
+_LONGEST_TEXT = 240
 
 
 def render(result: Result | Comparison) -> str:
     blocks = _comparison(result) if isinstance(result, Comparison) else _result(result)
-    return words.printable("\n\n".join(filter(None, [*blocks, ending(result)])))
-
-
-def ending(result: Result | Comparison) -> str:
-    """Why the run did not finish, and how to go on."""
-    if result.status == "finished":
-        return ""
-    if result.status == "untestable":
-        return f"Nothing could be tested: {result.reason}"
-    more = " (with a larger --max-hangs or --max-time)" if result.status == "budget" else ""
-    wedged = "the device is wedged: " if result.status == "wedged" else ""
-    return f"Stopped: {wedged}{result.reason}.\nTo go on{more}: {resume_command(result.run)}"
-
-
-def resume_command(run: str) -> str:
-    return f"hangbisect resume {shlex.quote(f'./{run}' if run.startswith('-') else run)}"
+    return words.printable("\n\n".join(filter(None, [*blocks, why_stopped(result), _labelled(next_steps(result))])))
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]], align: Sequence[str] | None = None) -> str:
     text = tabulate(rows, headers, "plain", disable_numparse=True, colalign=align) if rows else ""
     return "\n".join(map(str.rstrip, text.splitlines()))
+
+
+def _cut_table(
+    headers: Sequence[str], rows: Sequence[Sequence[str]], most: int, align: Sequence[str] | None = None
+) -> str:
+    return table(headers, rows[:most], align) + (
+        f"\nand {len(rows) - most} more, in report.md" if len(rows) > most else ""
+    )
 
 
 def _labelled(lines: Sequence[tuple[str, str]]) -> str:
@@ -42,37 +41,82 @@ def _labelled(lines: Sequence[tuple[str, str]]) -> str:
     )
 
 
+def _shortened(lines: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [(name, text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…") for name, text in lines]
+
+
 def _result(result: Result) -> list[str]:
+    if result.fix and result.fix.works:
+        return _fixed(result.fix)
     blocks = []
     if result.command == "doctor":
         blocks += [_labelled(words.facts(result.machine)), *(f"Warning: {text}." for text in result.warnings)]
+    if result.fix:
+        blocks.append(
+            "\n".join([f"NOT FIXED  after {_runs(result.fix)}", *(f"Tried: {c}" for c in result.fix.changes)])
+        )
     if result.trace:
-        shapes = ("Shape list", f"{result.trace.shapes}   ({result.trace.distinct_cases} distinct cases)")
-        blocks.append(_labelled([*words.traced(result.trace), shapes]))
+        blocks += _trace(result.trace)
     elif any(row.verdict for row in result.cases) and (result.command != "case" or not result.findings):
-        if result.command != "doctor":
-            blocks.append(f"On {words.stack_name(result.machine)}")
-        blocks.append(table(*words.cases(result), ("left", "left", "right", "right", "left")))
-        first_calls = any(row.op_seconds and not row.case.params.get("warmup") for row in result.cases)
-        if first_calls and result.machine.device != "cpu":
-            blocks.append("A time includes loading the op's kernels, unless its case has a warm-up (--warmup N).")
-    for finding in result.findings:
+        blocks += _cases(result)
+    replayed = [finding for finding in result.findings if finding.repro and not result.fix]
+    for finding in replayed[:_MOST_FINDINGS]:
         blocks += _finding(finding, result)
-    if result.probes.total:
+    if len(replayed) > _MOST_FINDINGS:
+        blocks.append(f"And {len(replayed) - _MOST_FINDINGS} more findings, in report.md.")
+    blocks += [note for finding in result.findings if not finding.repro for note in finding.notes]
+    if result.probes.total and (replayed or not result.trace):
         blocks.append(_totals(result))
     return blocks
 
 
+def _runs(fix: Fix) -> str:
+    return f"{fix.runs} run{'s' * (fix.runs != 1)} of the program"
+
+
+def _fixed(fix: Fix) -> list[str]:
+    if not fix.changes:
+        return ["PASS  the program ran to its end under trace, and needed nothing"]
+    return [f"FIXED  it works, after {_runs(fix)}", "\n".join(fix.changes)]
+
+
+def _cases(result: Result) -> list[str]:
+    headers, rows = words.cases(result)
+    if len(rows) > _MOST_CASES:
+        rows = [row for row in rows if row[1] != "pass"]
+    blocks = [f"On {words.stack_name(result.machine)}"] * (result.command != "doctor")
+    blocks.append(_cut_table(headers, rows, _MOST_CASES, ("left", "left", "right", "right", "left")))
+    first_calls = any(row.op_seconds and not row.case.params.get("warmup") for row in result.cases)
+    if first_calls and rows and result.machine.device != "cpu":
+        blocks.append("A time includes loading the op's kernels, unless its case has a warm-up (--warmup N).")
+    return blocks
+
+
+def _trace(trace: Trace) -> list[str]:
+    lines = traced.details(trace)
+    if trace.verdict in ("error", "crash") and not trace.suspect:
+        lines += [("Last ops", traced.op_line(op)) for op in trace.last_ops[-_MOST_LAST_OPS:]]
+    if trace.shapes and trace.verdict == "pass":
+        lines.append(("Shape list", f"{trace.shapes}   ({trace.distinct_cases} distinct cases)"))
+    is_stuck = trace.stall and trace.verdict in ("hang", None) and not trace.suspect
+    has_ranks = trace.ranks and trace.verdict != "pass"
+    return [
+        f"{(trace.verdict or 'stopped').upper()}  {traced.headline(trace)}",
+        _labelled(_shortened(lines)),
+        _cut_table(*traced.ranks(trace), 2 * _MOST_ROWS) if has_ranks else "",
+        _cut_table(*traced.standing(trace.stall), _MOST_ROWS) if trace.stall and is_stuck and not has_ranks else "",
+    ]
+
+
 def _finding(finding: Finding, result: Result) -> list[str]:
     subject = f"{describe(finding.start)} on {words.stack_name(result.machine)}"
-    lines = words.statements(finding)
+    lines = _shortened(words.statements(finding))
     if finding.kernel_log and finding.kernel_log.lines:
         lines += [("Kernel", line) for line in finding.kernel_log.lines[:3]]
-    if finding.repro:
-        lines.append(("Repro", f"{finding.repro}   ({words.standing(finding)}; report.md is beside it)"))
+    lines.append(("Repro", f"{finding.repro}   ({words.standing(finding)})"))
     return [
         f"{finding.verdict.upper()}  {subject}: {words.what_happened(finding)}",
-        table(*words.sizes(finding), ("left", "right", "right", "left")) if finding.repro else "",
+        _cut_table(*words.sizes(finding), 2 * _MOST_ROWS, ("left", "right", "right", "left")),
         _labelled(lines),
     ]
 
@@ -86,9 +130,10 @@ def _totals(result: Result) -> str:
 
 
 def _comparison(comparison: Comparison) -> list[str]:
-    blocks = [table(*words.stacks(comparison))]
-    bad = comparison.first_bad_result
-    if bad:
-        blocks.append(f"First bad: {comparison.first_bad}")
-        blocks += [block for finding in bad.findings for block in _finding(finding, bad)]
+    blocks = [table(*words.stacks(comparison)), words.first_bad(comparison)]
+    if bad := comparison.first_bad_result:
+        blocks += _trace(bad.trace) if bad.trace else []
+        blocks += [
+            block for finding in bad.findings[:_MOST_FINDINGS] if finding.repro for block in _finding(finding, bad)
+        ]
     return blocks

@@ -4,8 +4,8 @@ import re
 
 from hangbisect.case import Case
 from hangbisect.machine.facts import Machine
-from hangbisect.outcome import KernelLog
-from hangbisect.results import CaseResult, Comparison, Finding, Result, Trace, TracedOp
+from hangbisect.outcome import FAILURES, KernelLog
+from hangbisect.results import CaseResult, Comparison, Finding, Result
 from hangbisect.scripts.kinds import describe
 
 Table = tuple[list[str], list[list[str]]]
@@ -45,10 +45,14 @@ def sizes(finding: Finding) -> Table:
         ]
         rows.append([dim, str(start.axes[dim]) if alike else "", str(size), ", ".join(map(str, passes))])
     for name, value in start.choices.items():
-        cures = [cure.choices[name] for cure in finding.cures if not cure.env and list(cure.choices) == [name]]
-        if cures or name == "dtype" or value != smallest.choices[name] or start.params.get("alternatives"):
+        cures = [cure.choices[name] for cure in finding.cures if str(cure) == f"{name} {cure.choices.get(name)}"]
+        if cures or name == "dtype" or value != smallest.choices[name] or start.alternatives:
             rows.append([name, value, smallest.choices[name], ", ".join(cures)])
     rows += [[name, value, smallest.env.get(name, "unset"), ""] for name, value in start.env.items()]
+    rows += [
+        [name, str(value), str(smallest.switches.get(name, "default")), ""]
+        for name, value in start.switches.items()
+    ]
     return ["", "start", "smallest", "passes at"], rows
 
 
@@ -56,17 +60,21 @@ def statements(finding: Finding) -> list[tuple[str, str]]:
     """Labelled lines, of which those with nothing to say are left out."""
     rate = f"{finding.failure_rate or 0:.0%}: {finding.failures} of {finding.runs} runs of failing cases"
     lines = [
+        ("Data", finding.data),
+        ("Cause", finding.programs_mistake and "a mistake of the program's, and no fault of the driver's"),
         ("Smallest", describe(finding.smallest) if finding.smallest.steps else ""),
         ("Rule", finding.rule and f"{finding.rule} (agrees with every probe)"),
         ("Matters", ", ".join(finding.matters)),
         ("Do not matter", ", ".join(finding.does_not_matter)),
         ("Nearest pass", finding.nearest_working and _change(finding.start, finding.nearest_working)),
         *(("Works with", str(cure)) for cure in finding.cures),
+        ("Workaround", finding.workaround_words),
         ("No help", ", ".join(map(str, finding.did_not_help))),
         ("Failure rate", finding.failure_rate and rate),
         *(("Also seen", f"{o.verdict} at {describe(o.case)}: {o.message}") for o in finding.also_seen),
         ("Not run", " and ".join(f"the {name}" for name in finding.skipped)),
         *(("Note", note) for note in finding.notes),
+        ("Note", finding.stacks_problem and f"Some native stacks are missing: {finding.stacks_problem}"),
     ]
     return [(name, text) for name, text in lines if text]
 
@@ -112,8 +120,18 @@ def stacks(comparison: Comparison) -> Table:
         detail = f"{failed.message[:120]}{where(failed.phase)}" if failed else result.reason
         if verdict == "pass" and (untested := sum(row.verdict != "pass" for row in result.cases)):
             detail = f"{untested} of its {len(result.cases)} cases could not be tested"
+        if result.trace and verdict not in ("pass", "untestable"):
+            detail = result.trace.message[:120]
+        if verdict in FAILURES and comparison.first_bad_range and not target.shows_the_failure:
+            detail = f"another failure: {detail}"
         rows.append([target.name, machine.torch or "", machine.runtime or "", verdict, detail])
     return ["stack", "torch", "runtime", "verdict", ""], rows
+
+
+def first_bad(comparison: Comparison) -> str:
+    *unknown, bad = comparison.first_bad_range or [comparison.first_bad or ""]
+    doubt = f", or one of the stacks before it that are not known to be good: {', '.join(unknown)}"
+    return f"First bad: {bad}{doubt if unknown else ''}" if bad else ""
 
 
 def facts(machine: Machine) -> list[tuple[str, str]]:
@@ -136,23 +154,3 @@ def facts(machine: Machine) -> list[tuple[str, str]]:
         ("Flags", " ".join(f"{name}={value}" for name, value in machine.flags.items()) or "none set"),
     ]
     return [(name, text) for name, text in lines if text]
-
-
-def traced(trace: Trace) -> list[tuple[str, str]]:
-    suspect = trace.suspect
-    ending = {"pass": "ended well", None: "did not run to its end"}.get(
-        trace.verdict, f"{trace.verdict}: {trace.message}"
-    )
-    outside = trace.verdict not in ("pass", None) and not suspect
-    lines = [
-        ("Program", ending + (", outside any torch op" if outside else "")),
-        ("In op", suspect and suspect.call),
-        ("Called at", suspect and suspect.line),
-        *(("Called from", line) for line in (suspect.callers if suspect else ())),
-        *(("Last ops", _op_line(op)) for op in trace.last_ops if outside or (suspect and not trace.reproduced)),
-    ]
-    return [(name, text) for name, text in lines if text]
-
-
-def _op_line(op: TracedOp) -> str:
-    return f"{op.call} at {op.line}" if op.line else op.call

@@ -31,11 +31,23 @@ class Kind:
     # One of its streams may wait for another, and then a flag that makes them take turns is a deadlock.
     streams_may_wait: bool = False
     can_share_process: Callable[[Case], bool] = lambda case: False
+    # None, unless its inputs are made up and may be nonsense to it. Then only these errors count, and the GPU's.
+    errors_of_its_own: Callable[[Case], tuple[str, ...] | None] = lambda case: None
+
+
+def _traced_errors(case: Case) -> tuple[str, ...] | None:
+    traced = [part for part in case.parts if catalogue.OPS[part.op].recorded]
+    return tuple(part.params["error"] for part in traced if "error" in part.params) if traced else None
 
 
 def _ops_kind(*params: str) -> Kind:
     return Kind(
-        op_script.render, params, naming.steps_label, naming.steps_description, can_share_process=lambda case: True
+        op_script.render,
+        params,
+        naming.steps_label,
+        naming.steps_description,
+        can_share_process=lambda case: True,
+        errors_of_its_own=_traced_errors,
     )
 
 
@@ -57,7 +69,7 @@ KINDS = {
     },
     SEQUENCE: _ops_kind("feed"),
     control.CONTROL: Kind(control.render),
-    user_code.RUN: _user_code_kind(user_code.render_command, "command"),
+    user_code.RUN: _user_code_kind(user_code.render_command, "command", "save"),
     user_code.FUNCTION: _user_code_kind(user_code.render_function),
 }
 

@@ -1,4 +1,4 @@
-"""A run's folder, and the files in it other than the journal."""
+"""A run's folder: making one, and writing a file into it."""
 
 import contextlib
 import itertools
@@ -7,16 +7,14 @@ import re
 import time
 from pathlib import Path
 
-import msgspec
-
 from hangbisect.errors import UsageError
-from hangbisect.results import SCHEMA, Comparison, Result
-from hangbisect.store.journal import JOURNAL, cannot_write, sync_folder
+from hangbisect.supervisor.linux import sync_folder
 
-RESULT = "result.json"
-REPORT = "report.md"
+JOURNAL = "journal.jsonl"
+ATTACHMENTS = "attachments"
 _OURS = re.compile(
-    r"journal\.jsonl|result\.json|report\.md|repro(-\d+)?\.py|shapes\.toml|plot\.png|trace|stack-\d+"
+    r"journal\.jsonl|result\.json|report\.md|repro(-\d+)?\.py|workaround(_\d+)?\.py|shapes\.toml|plot\.png"
+    r"|attachments|trace(-\d+)?|stack-\d+"
 )
 
 
@@ -63,23 +61,5 @@ def write(path: Path, content: str | bytes) -> None:
     sync_folder(path.parent)
 
 
-class _Peek(msgspec.Struct):
-    schema: int
-    targets: list[msgspec.Raw] | None = None
-
-
-def read_result(folder: Path) -> Result | Comparison:
-    path = folder / RESULT
-    try:
-        data = path.read_bytes()
-        peek = msgspec.json.decode(data, type=_Peek)
-        if peek.schema > SCHEMA:
-            raise UsageError(f"{path} has schema {peek.schema}, from a later hangbisect: upgrade to open it")
-        if peek.targets is None:
-            return msgspec.json.decode(data, type=Result)
-        return msgspec.json.decode(data, type=Comparison)
-    except OSError as error:
-        hint = "; resume the run to get one" if (folder / JOURNAL).exists() else ""
-        raise UsageError(f"{folder} holds no result: {RESULT}: {error.strerror}{hint}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise UsageError(f"{path}: {error}") from None
+def cannot_write(path: Path, error: OSError) -> UsageError:
+    return UsageError(f"cannot write {path}: {error.strerror}. What is journalled is kept: mend that, then resume")

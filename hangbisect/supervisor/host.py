@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import array
 import atexit
-import contextlib
 import gc
 import os
 import pkgutil  # noqa: F401  (runpy would import it in every child)
@@ -19,17 +18,17 @@ import traceback
 import weakref
 from typing import NoReturn
 
-from .processes import die_with_parent, listdir
+from . import linux
 
 _GPU_DEVICES = ("/dev/kfd", "/dev/dri/", "/dev/nvidia", "/dev/dxg")
 
 
 def serve(fd: int, script: str, preload: bool) -> None:
     """Answer "ready" or an objection, then for each pair of pipes a pid and, later, a status."""
-    channel = socket.socket(fileno=fd)
+    channel, supervisor = socket.socket(fileno=fd), os.getppid()
     sys.path[0] = os.path.dirname(script)
     torch = __import__("torch") if preload else None
-    held = [path for path in _open_files() if path.startswith(_GPU_DEVICES)]
+    held = [path for path in linux.open_files(os.getpid()).values() if path.startswith(_GPU_DEVICES)]
     channel.send(f"importing torch opened {held[0]}".encode() if held else b"ready")
     for finalizer in weakref.finalize._registry:  # type: ignore[attr-defined]
         finalizer.atexit = False  # torch's own, which would triple the cost of a probe
@@ -41,9 +40,10 @@ def serve(fd: int, script: str, preload: bool) -> None:
         pipes = array.array("i", rights[0][2])
         pid = os.fork()
         if pid == 0:
-            channel.close()
             os.setsid()
-            die_with_parent()
+            linux.allow_sampling_by(supervisor)
+            channel.send(b"%d" % os.getpid())
+            channel.close()
             for target, pipe in enumerate(pipes, 1):
                 os.dup2(pipe, target)
                 os.close(pipe)
@@ -52,16 +52,8 @@ def serve(fd: int, script: str, preload: bool) -> None:
             _finish(_run(script))
         for pipe in pipes:
             os.close(pipe)
-        channel.send(b"%d" % pid)
-        channel.send(b"%d" % os.waitpid(pid, 0)[1])
-
-
-def _open_files() -> list[str]:
-    paths = []
-    for fd in listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            paths.append(os.readlink(f"/proc/self/fd/{fd}"))
-    return paths
+        channel.send(str(linux.exit_status(pid, wait=True)).encode())
+        os.waitpid(pid, 0)
 
 
 def _run(script: str) -> int:

@@ -9,7 +9,7 @@ import platform
 import re
 from typing import Any
 
-from .processes import listdir, read
+from .linux import listdir, read
 
 _KFD_NODES = "sys/class/kfd/kfd/topology/nodes"
 _AMDGPU_PARAMETERS = ("lockup_timeout", "gpu_recovery", "cwsr_enable")

@@ -1,26 +1,17 @@
-"""A trace's folder, from our side: preparing it, watching it, and reading what the program left."""
+"""What the tracer recorded, read from its files."""
 
 import contextlib
-import json
-import mmap
-import os
-import shutil
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
-from hangbisect.store.journal import cannot_write, sync_folder
-from hangbisect.supervisor import processes
-from hangbisect.tracer import ring
-
-_STARTUP = Path(ring.__file__).parent / "startup"
-_MOST_IDLE_RINGS = 8
-# An op that raised is to blame only if the program did little more before it failed.
-_OPS_AFTER_AN_ERROR = 32
+from hangbisect.case import SwitchValue
+from hangbisect.supervisor.ranks import Rank, read_ranks
+from hangbisect.tracer import layout, ring
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -32,13 +23,80 @@ class Call(msgspec.Struct, frozen=True):
     args: list[Any] | None = None
     kwargs: dict[str, Any] = {}
     backends: list[str] = []  # of attention, that were switched on
+    switches: dict[str, SwitchValue] = {}
+    module: str | None = None
+    forward_lines: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()  # for unseen work: the line of the last op before it
+    behind: bool = False  # it was queued behind a collective, and not waited for
+    thread: int | None = None
+    # Not in the record itself:
+    pid: int = 0
+    number: int = 0
     state: int = ring.DONE
     began: float = 0.0
     error: str | None = None
 
     @property
     def line(self) -> str | None:
-        return self.lines[0] if self.lines else None
+        """A GPU's backward pass has no line of its own."""
+        return next(iter(self.lines or self.forward_lines), None)
+
+    @property
+    def own_line(self) -> str | None:
+        """The outermost that was recorded, which is the user's own if any is."""
+        return next(reversed(self.lines or self.forward_lines), None)
+
+
+class _Event(msgspec.Struct, frozen=True, tag_field="event", tag=str.lower):
+    pid: int
+    time: float
+
+
+class Began(_Event, frozen=True):
+    parent: int
+    rank: str | None  # as its environment says, which its own children inherit
+    forked_beside: tuple[str, ...]  # the other threads of its parent
+
+
+class Ended(_Event, frozen=True):
+    pass
+
+
+class Died(_Event, frozen=True):
+    """Of an exception."""
+
+    words: str
+    whole: str  # with its causes
+
+
+class Raised(_Event, frozen=True):
+    call: Call
+    error: str
+
+
+class Value(_Event, frozen=True):
+    id: int
+    kind: Literal["wrong", "overflow", "undefined"]
+    words: str
+    call: Call
+    fits: tuple[str, ...] = ()
+
+
+class Forgiven(_Event, frozen=True):
+    id: int
+
+
+class Reference(_Event, frozen=True):
+    op: str
+    checked: bool
+
+
+class Unsaved(_Event, frozen=True):
+    why: str
+
+
+Event = Began | Ended | Died | Raised | Value | Forgiven | Reference | Unsaved
+_Kind = TypeVar("_Kind", bound=Event)
 
 
 class Program(msgspec.Struct, frozen=True):
@@ -46,90 +104,72 @@ class Program(msgspec.Struct, frozen=True):
     flags: dict[str, str] = {}
 
 
+@dataclass(frozen=True)
 class Recording:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.absolute()
+    cases: tuple[Call, ...]  # each distinct one, in the order in which it first ran
+    rings: Mapping[int, tuple[Call, ...]]  # each process's last ops, oldest first
+    ranks: Mapping[int, Rank]
+    dumps: Mapping[int, str]  # faulthandler's
+    program: Program
+    all_events: tuple[Event, ...]
 
-    def prepare(self, flag_names: Iterable[str], setup: str | None) -> dict[str, str]:
-        """Begin afresh. Returns the environment that makes a Python record here."""
-        try:
-            shutil.rmtree(self.folder, ignore_errors=True)
-            self.folder.mkdir()
-            (self.folder / ring.CONFIG).write_text(json.dumps({"flags": sorted(flag_names), "setup": setup}))
-            (self.folder / ring.CASES).touch()
-            (self.folder / ring.STACK).touch()
-        except OSError as error:
-            raise cannot_write(self.folder, error) from None
-        sync_folder(self.folder)
-        sync_folder(self.folder.parent)
-        path = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
-        return {"HANGBISECT_TRACE": str(self.folder), "PYTHONPATH": path}
+    def events(self, kind: type[_Kind]) -> list[_Kind]:
+        return [event for event in self.all_events if isinstance(event, kind)]
 
-    def overdue(self, timeout: float, startup: float) -> bool:
-        """Whether a live process has had an op in flight for too long."""
-        idle = []
-        for path in self._rings():
-            flying = list(_calls(path, only=ring.IN_FLIGHT))
-            if processes.describe(int(path.name.partition("-")[2])):
-                if any(time.monotonic() - c.began > (startup if c.op == ring.IMPORT else timeout) for c in flying):
-                    return True
-            elif not flying:
-                idle.append(path)
-        # A program may start any number of processes, and the folder must not grow with them.
-        for path in sorted(idle, key=os.path.getmtime)[:-_MOST_IDLE_RINGS]:
-            path.unlink()
-        return False
-
-    def cases(self) -> list[Call]:
-        """Each distinct case, in the order in which it first ran."""
-        calls = []
-        for line in (processes.read(str(self.folder / ring.CASES)) or "").splitlines():
-            began, _, record = line.partition(" ")
-            with contextlib.suppress(ValueError, msgspec.DecodeError):  # a power cut tears the last line
-                calls.append(replace(msgspec.json.decode(record, type=Call), began=float(began)))
-        return calls
-
-    def last_ops(self, *, after_power_cut: bool = False) -> tuple[list[Call], Call | None]:
-        """The ops up to the one that is to blame, and that one if there is one."""
-        rings = [sorted(_calls(path), key=lambda call: call.began) for path in self._rings()]
-        flying = [(call, calls) for calls in rings for call in calls if call.state == ring.IN_FLIGHT]
-        raised = [(c, calls) for calls in rings for c in calls[-_OPS_AFTER_AN_ERROR:] if c.state == ring.RAISED]
-        blamed = min(flying, key=_began, default=None) or max(raised, key=_began, default=None)
-        if after_power_cut and (cases := self.cases()) and (not blamed or blamed[0].began < cases[-1].began):
-            blamed = cases[-1], cases  # the rings were not synced, and what is left of them is older
-        if blamed is None:
-            return max(rings, key=lambda calls: calls[-1].began if calls else 0, default=[]), None
-        suspect, calls = blamed
-        return [call for call in calls if call.began <= suspect.began], suspect
-
-    def program(self) -> Program:
-        with contextlib.suppress(OSError, msgspec.DecodeError):
-            return msgspec.json.decode((self.folder / ring.PROCESS).read_bytes(), type=Program)
-        return Program()
-
-    def stack(self) -> str:
-        return processes.read(str(self.folder / ring.STACK)) or ""
-
-    def _rings(self) -> list[Path]:
-        return list(self.folder.glob("ring-*"))
+    def rank_of(self, pid: int) -> int | None:
+        joined = next((number for number, rank in self.ranks.items() if rank.pid == pid), None)
+        began = {event.pid: event for event in self.events(Began)}
+        if joined is not None or pid not in began:
+            return joined
+        rank, parent = began[pid].rank, began.get(began[pid].parent)
+        is_inherited = parent is not None and parent.rank == rank
+        return int(rank) if rank and rank.isdecimal() and not is_inherited else None
 
 
-def _began(blamed: tuple[Call, list[Call]]) -> float:
-    return blamed[0].began
+def read_folder(folder: Path) -> Recording:
+    files = {}
+    for path in sorted(folder.glob("*")):
+        if not path.name.startswith(layout.INPUTS):
+            with contextlib.suppress(OSError):
+                files[path.name] = path.read_bytes()
+    return read_files(files)
 
 
-def _calls(path: Path, only: int | None = None) -> Iterator[Call]:
-    """A slot that is being written, or a ring that is being made, is passed over."""
-    with (
-        contextlib.suppress(OSError, ValueError),
-        path.open("rb") as file,
-        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as memory,
-    ):
-        for slot in range(0, len(memory) - ring.SLOT_BYTES + 1, ring.SLOT_BYTES):
-            state, length, _, began = ring.HEADER.unpack_from(memory, slot)
-            if state and only in (None, state):
-                data = memory[slot + ring.HEADER.size : slot + ring.HEADER.size + length]
-                record, _, error = data.decode(errors="replace").partition("\n")
-                with contextlib.suppress(msgspec.DecodeError):
-                    call = msgspec.json.decode(record, type=Call)
-                    yield replace(call, state=state, began=began, error=error.partition("\n")[0] or None)
+def read_files(files: Mapping[str, bytes]) -> Recording:
+    """A power cut may have torn any of them, so what cannot be read is passed over."""
+
+    def by_pid(prefix: str) -> dict[int, bytes]:
+        named = ((name.removeprefix(prefix), data) for name, data in files.items() if name.startswith(prefix))
+        return {int(pid): data for pid, data in named if pid.isdecimal()}
+
+    return Recording(
+        tuple(_cases(files.get(layout.CASES, b""))),
+        {
+            pid: tuple(sorted(_calls(pid, data), key=lambda call: call.began))
+            for pid, data in by_pid(layout.OPS).items()
+        },
+        read_ranks(by_pid(layout.COLLECTIVES)),
+        {pid: data.decode(errors="replace") for pid, data in by_pid(layout.DUMP).items()},
+        next(_decoded(files.get(layout.PROGRAM, b""), Program), Program()),
+        tuple(_decoded(files.get(layout.EVENTS, b""), Event)),
+    )
+
+
+def _decoded(lines: bytes, kind: Any) -> Iterator[Any]:
+    decoder = msgspec.json.Decoder(kind)
+    for line in lines.splitlines():
+        with contextlib.suppress(ValueError, msgspec.DecodeError):
+            yield decoder.decode(line)
+
+
+def _cases(lines: bytes) -> Iterator[Call]:
+    for began, _, record in (line.partition(b" ") for line in lines.splitlines()):
+        with contextlib.suppress(ValueError, msgspec.DecodeError):
+            yield replace(msgspec.json.decode(record, type=Call), began=float(began))
+
+
+def _calls(pid: int, data: bytes) -> Iterator[Call]:
+    for slot in ring.slots(data):
+        place = {"pid": pid, "number": slot.number, "state": slot.state, "began": slot.began, "error": slot.error}
+        with contextlib.suppress(msgspec.ValidationError):
+            yield msgspec.convert(slot.record | place, Call)

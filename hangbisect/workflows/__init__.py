@@ -1,1 +1,1 @@
-"""From a job to its result: reproduce, shrink, confirm and find cures, on one stack or several."""
+"""From a job to its result: one file for each kind of job, and the steps that they share."""

@@ -1,13 +1,13 @@
-"""Starting a job, or going on with one: both run the same code over the journal."""
+"""Starting a job, or going on with one. Both run the same workflow, over the same journal."""
 
 import contextlib
+import functools
 import os
+import secrets
 import shutil
-import signal
 import sys
-import threading
 import tokenize
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,35 +16,39 @@ from msgspec.structs import asdict, replace
 
 from hangbisect.errors import Status, Stop, UsageError
 from hangbisect.machine import flags
-from hangbisect.report.terminal import resume_command
+from hangbisect.observer import Observer
+from hangbisect.probing.context import RunContext
+from hangbisect.probing.link import LinkOpener, open_link
+from hangbisect.report.next_step import resume_command
 from hangbisect.results import Comparison, Result
 from hangbisect.settings import Job, Settings, Stack
 from hangbisect.store import folder
-from hangbisect.store.journal import FORMAT, Header, Journal, Void
-from hangbisect.version import VERSION
-from hangbisect.workflows.run import Observer, Run
-from hangbisect.workflows.scanning import scan
-from hangbisect.workflows.survey import Survey
-from hangbisect.workflows.tracing import trace
+from hangbisect.store.journal import Journal
+from hangbisect.store.records import Void
+from hangbisect.workflows.draft import ResultDraft
+from hangbisect.workflows.fix import fix
+from hangbisect.workflows.scan import scan
+from hangbisect.workflows.trace import trace
 from hangbisect.workflows.versions import Versions
 
 _LARGEST_SETUP = 2**20
 
 
-def start(job: Job, observer: Observer) -> Result | Comparison:
+def start(job: Job, observer: Observer, opener: LinkOpener = open_link) -> Result | Comparison:
     job = _completed(job)
-    header = Header(FORMAT, VERSION, job)
     try:
-        msgspec.json.encode(header)
+        msgspec.json.encode(job)
     except UnicodeEncodeError as error:
         raise UsageError(f"{error.object!a} is not valid UTF-8") from None
     path = folder.create(job.settings.out, job.name)
-    with contextlib.closing(Journal(path, header)) as journal:
+    with contextlib.closing(Journal(path, job)) as journal:
         observer.note(f"If this run is cut short, even by a reboot: {resume_command(str(path))}")
-        return _execute(Run(job, path, journal, observer))
+        return _execute(RunContext(job, path, journal, observer, opener))
 
 
-def resume(path: Path, observer: Observer, *, retry_last: bool, changes: dict[str, Any]) -> Result | Comparison:
+def resume(
+    path: Path, observer: Observer, *, retry_last: bool, changes: dict[str, Any], opener: LinkOpener = open_link
+) -> Result | Comparison:
     """`changes` are settings that may differ from the first time, such as a budget."""
     with contextlib.closing(Journal(path)) as journal:
         history = journal.history
@@ -53,10 +57,10 @@ def resume(path: Path, observer: Observer, *, retry_last: bool, changes: dict[st
         if not os.path.isdir(job.cwd):
             raise UsageError(f"the run's working folder {job.cwd} is gone")
         if retry_last:
-            blamed = [probe for probe, outcome in history.outcomes.items() if outcome.fatal]
-            for probe in sorted(history.in_flight) or sorted(blamed)[-1:]:
-                journal.append(Void(probe, "--retry-last"))
-        return _execute(Run(job, path, journal, observer))
+            blamed = [probe for probe, outcome in history.finished() if outcome.fatal]
+            for probe in history.in_flight() or blamed[-1:]:
+                journal.append(Void(probe.id, "--retry-last"))
+        return _execute(RunContext(job, path, journal, observer, opener))
 
 
 def _completed(job: Job) -> Job:
@@ -68,12 +72,22 @@ def _completed(job: Job) -> Job:
     names = flags.recorded(settings.named_flags)
     return replace(
         job,
+        id=secrets.token_hex(6),
+        program=job.program if job.compare or settings.launchers else _on_this_machine(job.program, settings),
         stacks=tuple(_located(stack, must_exist=not job.compare) for stack in stacks),
         setup=None if settings.setup is None else _read_setup(settings.setup),
         cwd=os.getcwd(),
         interpreter=sys.executable,
         shell_flags={name: value for name, value in sorted(os.environ.items()) if name in names},
     )
+
+
+def _on_this_machine(program: tuple[str, ...], settings: Settings) -> tuple[str, ...]:
+    if not program or shutil.which(program[0]):
+        return program
+    if program[0].endswith(".py") and os.path.isfile(program[0]):
+        return _located(Stack(python=settings.python), must_exist=True).python or sys.executable, *program
+    raise UsageError(f"{program[0]}: no such program")
 
 
 def _located(stack: Stack, *, must_exist: bool) -> Stack:
@@ -103,18 +117,9 @@ def _read_setup(path: str) -> str:
     return text
 
 
-def _execute(run: Run) -> Result | Comparison:
-    job = run.job
-    save: Callable[[Status, str], Result | Comparison]
-    work: Callable[[], None]
-    if job.compare:
-        versions = Versions(run)
-        work, save = versions.compare, versions.save
-    else:
-        survey = Survey(run, run.folder, job.entries, shrink=job.settings.shrink)
-        save = survey.save
-        work = (lambda: trace(survey)) if job.kind == "trace" else lambda: scan(survey, list(enumerate(job.stacks)))
-    with _signals_set(run.interrupt):
+def _execute(run: RunContext) -> Result | Comparison:
+    work, save = _workflow(run)
+    with run.stop.on_signals():
         try:
             run.at_once([work])  # off the main thread, where the signal handlers run
         except Stop as stop:
@@ -122,17 +127,15 @@ def _execute(run: Run) -> Result | Comparison:
         return save("finished", "")
 
 
-@contextlib.contextmanager
-def _signals_set(interrupt: threading.Event) -> Iterator[None]:
-    """Ctrl-C raises nothing by itself: each wait notices it, so no record is cut in half."""
-    before = {}
-    if threading.current_thread() is threading.main_thread():
-        # Under nohup a hang-up is ignored, and has to stay so.
-        hangup = () if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else (signal.SIGHUP,)
-        for signum in (signal.SIGINT, signal.SIGTERM, *hangup):
-            before[signum] = signal.signal(signum, lambda *_: interrupt.set())
-    try:
-        yield
-    finally:
-        for signum, handler in before.items():
-            signal.signal(signum, handler or signal.SIG_DFL)
+def _workflow(run: RunContext) -> tuple[Callable[[], None], Callable[[Status, str], Result | Comparison]]:
+    """What does the job, and what saves as much of it as is done."""
+    job = run.job
+    if job.compare:
+        versions = Versions(run)
+        return versions.compare, versions.save
+    draft = ResultDraft(run, run.folder)
+    if job.kind == "fix":
+        return functools.partial(fix, draft, 0, job.stacks[0]), draft.save
+    if job.kind == "trace":
+        return functools.partial(trace, draft, 0, job.stacks[0], shrink=job.settings.shrink), draft.save
+    return functools.partial(scan, draft, dict(enumerate(job.stacks)), shrink=job.settings.shrink), draft.save

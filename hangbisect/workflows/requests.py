@@ -5,7 +5,8 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -13,10 +14,10 @@ from hangbisect.case import Case
 from hangbisect.errors import UsageError
 from hangbisect.inputs.load import load
 from hangbisect.inputs.shipped import shipped
+from hangbisect.observer import Observer
 from hangbisect.scripts import user_code
 from hangbisect.scripts.kinds import label
 from hangbisect.settings import DEFAULT_TIMEOUT, Entry, Job, Settings, Stack
-from hangbisect.workflows.run import Observer
 
 Dims = Mapping[str, int | tuple[int, int]]
 
@@ -76,7 +77,7 @@ def scan_job(source: str, overrides: Mapping[str, Any], settings: Settings, obse
     slow_after = settings.slow_after or shapes.slow_after
     timeout = settings.timeout or shapes.timeout or max(DEFAULT_TIMEOUT, 2 * (slow_after or 0))
     settings = replace(settings, timeout=timeout, slow_after=slow_after)
-    name = os.path.splitext(os.path.basename(source))[0]
+    name = Path(source).stem
     return Job(kind="scan", name=name, entries=tuple(shapes.entries), settings=settings)
 
 
@@ -85,16 +86,10 @@ def doctor_job(settings: Settings) -> Job:
     return replace(job, kind="doctor", name="doctor")
 
 
-def trace_job(program: Sequence[str], settings: Settings) -> Job:
+def program_job(kind: Literal["trace", "fix"], program: Sequence[str], settings: Settings) -> Job:
     if not program or isinstance(program, str):
         raise UsageError("give the program as a list of words, after --")
-    if settings.launchers:
-        raise UsageError("trace runs on this machine: run hangbisect itself behind the launcher")
-    if program[0].endswith(".py") and os.path.isfile(program[0]) and not shutil.which(program[0]):
-        program = [settings.python or sys.executable, *program]
-    if not shutil.which(program[0]):
-        raise UsageError(f"{program[0]}: no such program")
-    return Job(kind="trace", name="trace", entries=(), settings=settings, program=tuple(program))
+    return Job(kind=kind, name=kind, entries=(), settings=settings, program=tuple(program))
 
 
 def versions_job(job: Job, stacks: Sequence[Stack], *, test_all: bool) -> Job:

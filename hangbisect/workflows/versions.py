@@ -1,54 +1,105 @@
-"""One job on several stacks, oldest first: which is the first to fail, and what is smallest there."""
+"""One job on several stacks, oldest first: which is the first to show the failure, and what is smallest there."""
 
 import functools
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from hangbisect.errors import Status, Stop, Untestable
-from hangbisect.outcome import FAILURES
-from hangbisect.results import Comparison, Result, Target
-from hangbisect.workflows.reporting import write_result
-from hangbisect.workflows.run import Run
-from hangbisect.workflows.scanning import scan
-from hangbisect.workflows.station import Unreachable
-from hangbisect.workflows.survey import Survey
+from hangbisect.outcome import FAILURES, Outcome, same_failure
+from hangbisect.probing.context import RunContext
+from hangbisect.probing.runner import Unreachable
+from hangbisect.results import Comparison, Finding, Result, Target, Trace
+from hangbisect.store.result_files import write_result
+from hangbisect.version import VERSION
+from hangbisect.workflows.draft import ResultDraft
+from hangbisect.workflows.scan import scan
+from hangbisect.workflows.trace import trace
 
 # Up to so many stacks, a whole table is worth more than the hang that bisection might spare.
-FEW_STACKS = 4
+_FEW_STACKS = 4
+# Such a stack lacks something, and has not come as far as the fault.
+_LACKING = re.compile(
+    r"ImportError|ModuleNotFoundError|SyntaxError|module '\S+' has no attribute|command not found"
+)
+
+
+class Standings(NamedTuple):
+    """The stacks that have been tested, by what they say of the one failure that is followed."""
+
+    good: set[int]
+    bad: set[int]
+
+    def suspects(self, count: int) -> range:
+        """From after the last good stack to the first bad one, or to the end if none is known to be bad."""
+        end = min(self.bad, default=count - 1)
+        return range(max((n for n in self.good if n <= end), default=-1) + 1, end + 1)
+
+
+def _failures(result: Result) -> list[Outcome]:
+    seen: list[Finding | Trace] = [*result.findings, *filter(None, [result.trace])]
+    return [
+        Outcome(one.verdict, message=one.message, status=_exit_code_in(one.message))
+        for one in seen
+        if one.verdict and one.verdict in FAILURES
+    ]
+
+
+def _exit_code_in(message: str) -> int | None:
+    said = re.fullmatch(r"exit code (\d+)", message)
+    return int(said[1]) if said else None
+
+
+def standings(results: Mapping[int, Result]) -> Standings:
+    """The failure that is followed is that of the newest stack, as git bisect follows that of HEAD."""
+    failures = {n: _failures(results[n]) for n in sorted(results, reverse=True)}
+    every = [failure for own in failures.values() for failure in own]
+    followed = min(every, key=lambda failure: bool(_LACKING.search(failure.message)), default=None)
+    bad = {n for n, own in failures.items() if followed and any(same_failure(followed, failure) for failure in own)}
+    # A stack that could not run the cases that fail elsewhere has not passed them.
+    rows = {
+        row
+        for n in bad
+        for row, case in enumerate(results[n].cases)
+        if case.verdict in FAILURES and not results[n].trace
+    }
+    good = {
+        n
+        for n, result in results.items()
+        if result.verdict == "pass" and (not rows or any(result.cases[row].verdict == "pass" for row in rows))
+    }
+    return Standings(good, bad)
 
 
 class Versions:
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self.stacks = run.job.stacks
-        self.results: dict[int, Result] = {}
+    def __init__(self, run: RunContext) -> None:
+        self._run, self._stacks = run, run.job.stacks
+        self._results: dict[int, Result] = {}
         self._queued: set[int] = set()
+        self._wedged: set[int] = set()
 
     def compare(self) -> None:
-        if self.run.job.compare == "all" or len(self.stacks) <= FEW_STACKS:
-            self._test(range(len(self.stacks)))
-        while between := self._undecided():
+        count = len(self._stacks)
+        self._test(range(count) if self._run.job.compare == "all" or count <= _FEW_STACKS else [count - 1])
+        while between := self._untested_suspects():
             # With launchers that can work at once, cut in three.
-            cuts = 2 if len({self.stacks[n].launcher for n in between}) > 1 else 1
+            cuts = 2 if len({self._stacks[n].launcher for n in between}) > 1 else 1
             self._test({between[len(between) * (cut + 1) // (cuts + 1)] for cut in range(cuts)})
-        if (first := self._first_bad()) is not None and self.run.settings.shrink:
-            self.run.observer.note(f"The first bad stack is {self.stacks[first].title}: shrinking there.")
-            self._survey(first, shrink=True)
+        bad = standings(self._results).bad
+        if bad and self._run.settings.shrink:
+            self._run.observer.note(
+                f"The first stack that shows the failure is {self._stacks[min(bad)].title}: shrinking there."
+            )
+            self._run_on(min(bad), shrink=True)
 
-    def _first_bad(self) -> int | None:
-        return min((n for n, result in self.results.items() if result.verdict in FAILURES), default=None)
-
-    def _undecided(self) -> list[int]:
-        """The untested stacks between the last good one and the first bad one."""
-        first = self._first_bad()
-        bad = len(self.stacks) if first is None else first
-        good = max((n for n, result in self.results.items() if n < bad and result.verdict == "pass"), default=-1)
-        return [n for n in range(good + 1, bad) if n not in self.results]
+    def _untested_suspects(self) -> list[int]:
+        return [n for n in standings(self._results).suspects(len(self._stacks)) if n not in self._results]
 
     def _test(self, indices: Iterable[int]) -> None:
         lanes: dict[str | None, list[int]] = {}
         for index in sorted(indices):
-            lanes.setdefault(self.stacks[index].launcher, []).append(index)
-        self.run.at_once(functools.partial(self._in_turn, lane) for lane in lanes.values())
+            lanes.setdefault(self._stacks[index].launcher, []).append(index)
+        self._run.at_once(functools.partial(self._in_turn, lane) for lane in lanes.values())
         if len(lanes) > 1:
             # A scheduler may have held one back for as long as the others ran.
             self._in_turn(sorted(self._queued))
@@ -56,38 +107,54 @@ class Versions:
 
     def _in_turn(self, indices: list[int]) -> None:
         for index in indices:
-            self._survey(index, shrink=False)
-            result = self.results[index]
-            self.run.observer.note(f"{self.stacks[index].title}: {result.verdict or result.reason}")
+            self._run_on(index, shrink=False)
+            result = self._results[index]
+            self._run.observer.note(f"{self._stacks[index].title}: {result.verdict or result.reason}")
 
-    def _survey(self, index: int, *, shrink: bool) -> None:
-        survey = self._blank(index, shrink=shrink)
+    def _run_on(self, index: int, *, shrink: bool) -> None:
+        draft, stack = self._draft(index), self._stacks[index]
         try:
-            scan(survey, [(index, self.stacks[index])])
+            if self._run.job.kind == "trace":
+                trace(draft, index, stack, shrink=shrink, replay=shrink)
+            else:
+                # Only the last step may know of other stacks' wedges: before it, their order is a matter of timing.
+                scan(draft, {index: stack}, shrink=shrink, after_a_wedge=shrink and bool(self._wedged))
         except Stop as stop:
-            if shrink and not survey.result(stop.status).findings:
+            if shrink and not _failures(draft.result(stop.status)):
                 raise  # the verdict that is already known stands
-            self.results[index] = survey.save(stop.status, str(stop))
+            self._results[index] = draft.save(stop.status, str(stop))
             if isinstance(stop, Unreachable):
                 self._queued.add(index)
             if not isinstance(stop, Untestable):
                 raise
         else:
-            self.results[index] = survey.save("finished")
+            self._results[index] = draft.save("finished")
+        if draft.has_met_a_wedge:
+            self._wedged.add(index)
 
-    def _blank(self, index: int, *, shrink: bool = False) -> Survey:
-        return Survey(self.run, self.run.folder / f"stack-{index + 1}", self.run.job.entries, shrink=shrink)
+    def _draft(self, index: int) -> ResultDraft:
+        return ResultDraft(self._run, self._run.folder / f"stack-{index + 1}")
 
     def save(self, status: Status, reason: str = "") -> Comparison:
+        known = standings(self._results)
         targets = [
-            Target(stack.title, self.results.get(n) or self._blank(n).result("finished"), n not in self.results)
-            for n, stack in enumerate(self.stacks)
+            Target(
+                stack.title,
+                self._results.get(n) or self._draft(n).result("finished"),
+                n not in self._results,
+                n in known.bad,
+            )
+            for n, stack in enumerate(self._stacks)
         ]
-        first = self._first_bad()
-        # Until every earlier stack is known or ruled out, it is only a bad stack, not the first.
-        first_bad = None if first is None or self._undecided() else self.stacks[first].title
+        suspects = tuple(self._stacks[n].title for n in known.suspects(len(targets))) if known.bad else ()
         comparison = Comparison(
-            run=str(self.run.folder), status=status, reason=reason, targets=tuple(targets), first_bad=first_bad
+            version=VERSION,
+            run=str(self._run.folder),
+            status=status,
+            reason=reason,
+            targets=tuple(targets),
+            first_bad=suspects[0] if len(suspects) == 1 else None,
+            first_bad_range=suspects,
         )
-        write_result(self.run.folder, comparison)
+        write_result(self._run.folder, comparison)
         return comparison

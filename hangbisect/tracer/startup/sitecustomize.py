@@ -1,4 +1,4 @@
-"""Python runs this at start-up. It runs the program's own sitecustomize, then waits for torch."""
+"""Python runs this at start-up. It runs the program's own sitecustomize, then starts the tracer."""
 
 import importlib
 import os
@@ -6,7 +6,7 @@ import sys
 import types
 
 
-def _start() -> None:
+def _start(config: str) -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if entry != here]
     ours = sys.modules.pop("sitecustomize")
@@ -17,10 +17,10 @@ def _start() -> None:
             raise
     finally:
         sys.modules.setdefault("sitecustomize", ours)
-        package = sys.modules["hangbisect_inject"] = types.ModuleType("hangbisect_inject")
-        package.__path__ = [os.path.dirname(here)]
-        importlib.import_module("hangbisect_inject.hooks").install(os.environ["HANGBISECT_TRACE"])
+        package = sys.modules["hangbisect_traced"] = types.ModuleType("hangbisect_traced")
+        package.__path__ = [os.path.dirname(os.path.dirname(here))]
+        importlib.import_module("hangbisect_traced.tracer.hooks").install(config)
 
 
 if __name__ == "sitecustomize" and "HANGBISECT_TRACE" in os.environ:
-    _start()
+    _start(os.environ["HANGBISECT_TRACE"])

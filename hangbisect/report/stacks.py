@@ -1,0 +1,96 @@
+"""The stacks of many processes and threads, with equal ones folded."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from hangbisect.supervisor.protocol import ProcessStacks
+from hangbisect.trace import frames
+
+_MOST_NAMES = 4
+# Libraries by the name that ROCm's issue form has for them. The runtime comes last, since all of them call it.
+_LIBRARIES = {
+    "libMIOpen": "MIOpen",
+    "libhipblaslt": "hipBLASLt",
+    "librocblas": "rocBLAS",
+    "librccl": "RCCL",
+    "libaotriton": "AOTriton",
+    "librocsolver": "rocSOLVER",
+    "librocfft": "rocFFT",
+    "librocsparse": "rocSPARSE",
+    "librocrand": "rocRAND",
+    "librocprofiler": "ROCProfiler",
+    "libamd_comgr": "comgr",
+    "libhiprtc": "HIPRTC",
+    "libhsa-runtime": "ROCR-Runtime (HSA)",
+    "libamdhip": "HIP",
+}
+
+
+class Fold(NamedTuple):
+    who: str
+    python: tuple[str, ...]
+    native: tuple[str, ...]
+
+
+def folded(processes: Sequence[ProcessStacks]) -> list[Fold]:
+    """Threads with frames, those in the user's code first."""
+    alike: dict[tuple[tuple[str, ...], tuple[str, ...]], list[str]] = {}
+    for process in processes:
+        for thread in process.threads:
+            if thread.python or thread.native:
+                name = f"{process.role or process.name} {process.pid}".replace(
+                    f"rank {process.rank} ", f"rank {process.rank}, pid "
+                )
+                own = name if thread is process.threads[0] else f"{name} ({thread.name})"
+                alike.setdefault((thread.python, thread.native), []).append(own)
+    folds = [Fold(_some(names), python, native) for (python, native), names in alike.items()]
+    return sorted(folds, key=lambda fold: not any(map(frames.is_users, fold.python)))
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
+def as_text(processes: Sequence[ProcessStacks]) -> str:
+    blocks = [
+        "\n".join(
+            [
+                f"{fold.who}:",
+                *(f"  {frames.short(frame)}" for frame in fold.python),
+                *(f"  native: {frame}" for frame in fold.native),
+            ]
+        )
+        for fold in folded(processes)
+    ]
+    for process in processes:
+        bare = [thread for thread in process.threads if not thread.python and not thread.native]
+        if bare:
+            kinds = sorted(
+                {
+                    f"{thread.name} ({thread.state}{f' in {thread.wchan}' if thread.wchan else ''})"
+                    for thread in bare
+                }
+            )
+            blocks.append(
+                f"{process.role or process.name} {process.pid}: {len(bare)} without Python frames: {_some(kinds)}"
+            )
+    return "\n\n".join(blocks)
+
+
+def traceback_text(process: ProcessStacks) -> str:
+    """As faulthandler would print it."""
+    lines = []
+    for thread in (thread for thread in process.threads if thread.python):
+        lines.append(f"Thread {thread.name} (most recent call first):")
+        lines += [re.sub(r"(.*):(\d+) in ", r'  File "\1", line \2 in ', frame) for frame in thread.python]
+    return "\n".join(lines)
+
+
+def rocm_components(processes: Iterable[ProcessStacks]) -> list[str]:
+    """ROCm's libraries on the stacks of Python's threads, each thread's innermost first."""
+    native = (frame for process in processes for thread in process.threads for frame in thread.native)
+    return list(
+        dict.fromkeys(name for frame in native for library, name in _LIBRARIES.items() if f"({library}" in frame)
+    )

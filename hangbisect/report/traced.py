@@ -1,0 +1,99 @@
+"""What the terminal and the report both say of a traced program."""
+
+from hangbisect.machine import messages
+from hangbisect.report import stacks
+from hangbisect.report.words import Table
+from hangbisect.results import Result, Stall, Trace, TracedOp
+from hangbisect.trace import frames
+
+_MOST_CAUGHT = 3
+_MOST_OPS_WITHOUT_REFERENCE = 4
+
+
+def is_for_a_vendor(result: Result) -> bool:
+    """Whether anything points at torch or the GPU's software, and not at the program."""
+    trace = result.trace
+    if any(finding.programs_mistake for finding in result.findings) or (
+        trace and trace.verdict in ("overflow", "nan")
+    ):
+        return False
+    if trace is None or result.findings:
+        return True
+    in_the_runtime = (
+        trace.stall
+        and trace.verdict == "hang"
+        and (stacks.rocm_components(trace.stall.processes) or "GPU" in trace.stall.summary)
+    )
+    return bool(in_the_runtime) or trace.verdict == "crash" or messages.is_gpu_error(trace.message)
+
+
+def headline(trace: Trace) -> str:
+    if trace.verdict == "pass":
+        return "the program ended well"
+    if trace.verdict is None:
+        return f"the program did not run to its end{f'; {trace.stall.summary}' if trace.stall else ''}"
+    if trace.stall and trace.verdict in ("hang", "slow"):
+        return f"{trace.stall.summary} ({trace.message})"
+    if trace.verdict == "overflow":
+        return f"{trace.message}. That is the dtype's limit, and no fault of the driver's"
+    return trace.message + ("" if trace.suspect else ", outside any torch op")
+
+
+def details(trace: Trace) -> list[tuple[str, str]]:
+    """Labelled lines, the user's own first."""
+    lines = _of_the_suspect(trace.suspect) if trace.suspect else []
+    if trace.stall and trace.verdict not in ("hang", "slow", None):
+        lines.append(("Last silence", trace.stall.summary))
+    lines += [("Caught", f"{op.error} in {op_line(op)}") for op in trace.caught[:_MOST_CAUGHT]]
+    if len(trace.caught) > _MOST_CAUGHT:
+        lines.append(("Caught", f"and {len(trace.caught) - _MOST_CAUGHT} more, in result.json"))
+    if checked := trace.checked:
+        some = ", ".join(checked.ops_without_reference[:_MOST_OPS_WITHOUT_REFERENCE])
+        more = ", …" * (len(checked.ops_without_reference) > _MOST_OPS_WITHOUT_REFERENCE)
+        lines += [("Would fit in", ", ".join(checked.fits))]
+        lines += [
+            (
+                "Checked",
+                f"{checked.compared} distinct cases; {checked.without_reference} had no reference{some and f' ({some}{more})'}",
+            )
+        ]
+    if trace.stall and trace.stall.stacks_problem:
+        lines.append(("Note", f"Some native stacks are missing: {trace.stall.stacks_problem}"))
+    return [(name, text) for name, text in [*lines, *(("Note", note) for note in trace.notes)] if text]
+
+
+def _of_the_suspect(op: TracedOp) -> list[tuple[str, str]]:
+    is_forward_only = op.forward_line is not None and op.own_line == op.forward_line
+    inner = [line for line in (op.line, *op.callers) if line and line != op.own_line]
+    return [
+        ("Called at", "" if is_forward_only else frames.short(op.own_line or "")),
+        ("Forward call", frames.short(op.forward_line or "")),
+        ("In op", op.call),
+        ("In layer", op.module or ""),
+        ("On rank", "" if op.rank is None else str(op.rank)),
+        ("By way of", ", ".join(map(frames.short, reversed(inner)))),
+    ]
+
+
+def op_line(op: TracedOp) -> str:
+    return f"{op.call} at {frames.short(op.own_line)}" if op.own_line else op.call
+
+
+def ranks(trace: Trace) -> Table:
+    rows = []
+    for rank in trace.ranks:
+        last = rank.last
+        where = frames.short(last.line or "") if last else ""
+        what = f"{last.op} {last.shape or ''}".strip() + (", not ended" if last.pending else "") if last else ""
+        rows.append([str(rank.rank), str(rank.collectives), f"{where}  {what}".strip(), rank.last_words or ""])
+    return ["rank", "collectives", "the last", "died of" * any(rank.last_words for rank in trace.ranks)], rows
+
+
+def standing(stall: Stall) -> Table:
+    """Each fold of threads, by the user's line and the innermost frame."""
+    rows = []
+    for fold in stacks.folded(stall.processes):
+        users = next(filter(frames.is_users, frames.of_its_own(fold.python)), "")
+        innermost = next((frames.short(frame) for frame in fold.python[:1] if frame != users), "")
+        rows.append([fold.who, frames.short(users), innermost])
+    return ["who", "at", "innermost"], rows

@@ -1,0 +1,33 @@
+"""Files that belong to a case, such as saved inputs or a workaround. Each is stored under its digest."""
+
+import hashlib
+import re
+from pathlib import Path
+
+from hangbisect.errors import UsageError
+from hangbisect.store import folder
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=12).hexdigest()
+
+
+def attach(run: Path, data: bytes) -> str:
+    """Returns what a case's `files` refer to it by."""
+    digest = digest_of(data)
+    if not _path(run, digest).exists():
+        folder.write(_path(run, digest), data)
+    return digest
+
+
+def read(run: Path, digest: str) -> bytes:
+    try:
+        return _path(run, digest).read_bytes()
+    except OSError as error:
+        raise UsageError(f"{_path(run, digest)}: {error.strerror}") from None
+
+
+def _path(run: Path, digest: str) -> Path:
+    if not re.fullmatch("[0-9a-f]+", digest):
+        raise UsageError(f"{digest!r} does not name a file of the run")
+    return run / folder.ATTACHMENTS / digest

@@ -1,0 +1,100 @@
+"""What a journal's records say so far. It holds no case, so its size does not grow with theirs."""
+
+import threading
+from collections import defaultdict
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from hangbisect.case import Case
+from hangbisect.outcome import Outcome
+from hangbisect.store.records import End, Facts, Header, Record, Role, Start, Void, Wedge
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    id: int
+    stack: int
+    role: Role
+    entry: int | None
+    script: str | None
+    boot_id: str
+    time: float
+
+    @property
+    def is_a_check(self) -> bool:
+        """Of the device. Such a probe is not counted, and is never blamed for a wedge."""
+        return self.role in ("control", "health")
+
+
+class History:
+    """Each stack's thread adds to it and reads it."""
+
+    def __init__(self, header: Header) -> None:
+        self.job = header.job
+        self.first_format = self.last_format = header.format
+        self.failures = 0  # of cases and programs
+        self._lock = threading.RLock()
+        self._facts: dict[int, Facts] = {}
+        self._probes: dict[int, Probe] = {}
+        self._outcomes: dict[int, Outcome] = {}
+        self._in_flight: set[int] = set()
+        self._by_case: dict[tuple[int, bytes], list[int]] = defaultdict(list)
+
+    def add(self, record: Record) -> None:
+        with self._lock:
+            match record:
+                case Header():
+                    self.last_format = record.format
+                case Facts():
+                    self._facts[record.stack] = record
+                case Start():
+                    self._add_start(record)
+                case End():
+                    self._in_flight.discard(record.id)
+                    self._outcomes[record.id] = record.outcome
+                    self.failures += self._counts_as_failure(record.id)
+                case Void():
+                    self._in_flight.discard(record.id)
+                    self.failures -= self._counts_as_failure(record.id)
+                    self._outcomes.pop(record.id, None)
+                case Wedge() if record.id in self._outcomes:
+                    self._outcomes[record.id] = replace(self._outcomes[record.id], wedged=True)
+
+    def _add_start(self, start: Start) -> None:
+        self._probes[start.id] = Probe(
+            start.id, start.stack, start.role, start.entry, start.script, start.boot_id, start.time
+        )
+        self._in_flight.add(start.id)
+        if start.role != "health":
+            self._by_case[start.stack, start.case.key].append(start.id)
+
+    def _counts_as_failure(self, probe: int) -> bool:
+        return probe in self._outcomes and self._outcomes[probe].failed and not self._probes[probe].is_a_check
+
+    @property
+    def next_id(self) -> int:
+        return len(self._probes) + 1
+
+    def has_started(self, probe: int) -> bool:
+        return probe in self._probes
+
+    def facts(self, stack: int) -> Facts | None:
+        return self._facts.get(stack)
+
+    def outcome(self, probe: int) -> Outcome:
+        return self._outcomes[probe]
+
+    def in_flight(self) -> list[Probe]:
+        with self._lock:
+            return [self._probes[probe] for probe in sorted(self._in_flight)]
+
+    def finished(self) -> list[tuple[Probe, Outcome]]:
+        with self._lock:
+            return [(self._probes[probe], outcome) for probe, outcome in self._outcomes.items()]
+
+    def runs_of(self, stack: int, case: Case) -> list[tuple[Probe, Outcome]]:
+        """The finished probes of this case, oldest first."""
+        key = stack, case.key
+        with self._lock:
+            return [(self._probes[n], self._outcomes[n]) for n in self._by_case.get(key, ()) if n in self._outcomes]

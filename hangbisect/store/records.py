@@ -1,0 +1,66 @@
+"""The lines of a journal."""
+
+from typing import Literal
+
+import msgspec
+
+from hangbisect.case import Case
+from hangbisect.machine.facts import Machine
+from hangbisect.outcome import Outcome
+from hangbisect.settings import Job
+
+FORMAT = 2
+
+# "control" is the first control on a stack, and "health" any later check of its device.
+Role = Literal["case", "program", "control", "health"]
+
+
+class _Record(msgspec.Struct, frozen=True, tag=str.lower):
+    pass
+
+
+class Header(_Record, frozen=True):
+    """The first line. Another follows where a later hangbisect went on with the run in its own format."""
+
+    format: int
+    hangbisect: str
+    job: Job
+
+
+class Facts(_Record, frozen=True):
+    stack: int
+    machine: Machine
+    failed_control: int | None = None  # the probe in which its control failed before any case had run
+
+
+class Start(_Record, frozen=True):
+    id: int
+    stack: int
+    role: Role
+    entry: int | None  # the row of the result that it serves, if any
+    case: Case
+    script: str | None  # a digest of the text that ran. Format 1 kept none
+    deadline: float
+    boot_id: str
+    time: float
+
+
+class End(_Record, frozen=True):
+    id: int
+    outcome: Outcome
+
+
+class Void(_Record, frozen=True):
+    """The probe showed nothing, and may run again."""
+
+    id: int
+    why: str
+
+
+class Wedge(_Record, frozen=True):
+    """The device was bad after this probe."""
+
+    id: int
+
+
+Record = Header | Facts | Start | End | Void | Wedge

@@ -1,0 +1,51 @@
+"""The repro files of one result, and whatever has to lie beside them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from hangbisect.results import Finding
+from hangbisect.store import attachments, folder
+
+
+class Repros:
+    def __init__(self, run: Path, path: Path) -> None:
+        """`path` is the result's folder, which under `versions` lies within the run's."""
+        self._run, self._path = run, path
+        self._written: dict[Path, str] = {}  # each file's text, or the digest of one that is attached
+
+    def path(self, index: int) -> Path:
+        return self._path / (f"repro-{index + 1}.py" if index else "repro.py")
+
+    def write(self, findings: Sequence[Finding]) -> None:
+        """Only what has changed is written."""
+        for finding in findings:
+            if finding.repro:
+                self._write_one(Path(finding.repro), finding)
+
+    def _write_one(self, repro: Path, finding: Finding) -> None:
+        for name, digest in finding.smallest.files.items():
+            if self._written.get(self._path / name) != digest:
+                folder.write(self._path / name, attachments.read(self._run, digest))
+                self._written[self._path / name] = digest
+        if self._written.get(repro) != finding.script:
+            folder.write(repro, finding.script)
+            self._written[repro] = finding.script
+
+    def remove_all_but(self, findings: Sequence[Finding]) -> None:
+        kept = {Path(finding.repro) for finding in findings if finding.repro}
+        kept |= {self._path / name for finding in findings for name in finding.smallest.files}
+        for stale in {*self._written, self.path(len(findings))} - kept:
+            stale.unlink(missing_ok=True)
+            self._written.pop(stale, None)
+
+    @contextlib.contextmanager
+    def in_advance(self, index: int, script: str) -> Iterator[None]:
+        """Should the first run of a case take the machine down, its script is there after the reboot."""
+        path = self.path(index)
+        is_free = not path.exists()
+        if is_free:
+            folder.write(path, script)
+        yield
+        if is_free and path not in self._written:
+            path.unlink(missing_ok=True)

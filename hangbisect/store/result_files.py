@@ -1,0 +1,68 @@
+"""A result in its folder: as JSON, as a report and as a plot. Nothing is run."""
+
+from pathlib import Path
+
+import msgspec
+
+from hangbisect.errors import UsageError
+from hangbisect.report.markdown import Form, bug_report
+from hangbisect.report.plot import plot_png, require_matplotlib
+from hangbisect.results import SCHEMA, Comparison, Result, to_json
+from hangbisect.store import folder
+from hangbisect.store.journal import read_records
+from hangbisect.store.records import End, Start
+
+RESULT = "result.json"
+REPORT = "report.md"
+PLOT = "plot.png"
+
+
+def write_result(path: Path, result: Result | Comparison) -> None:
+    folder.write(path / RESULT, to_json(result) + "\n")
+    write_report(path, result, "rocm")
+
+
+def write_report(path: Path, result: Result | Comparison, form: Form) -> str:
+    text = bug_report(result, form)
+    folder.write(path / REPORT, text)
+    return text
+
+
+def write_plot(path: Path, found: Result | Comparison) -> Path | None:
+    """None if there is no finding with probes to draw."""
+    require_matplotlib()
+    result = found.first_bad_result if isinstance(found, Comparison) else found
+    findings = [finding for finding in result.findings if finding.probe_ids] if result else []
+    if not findings:
+        return None
+    wanted = {probe for finding in findings for probe in finding.probe_ids}
+    records = [
+        record for record, _ in read_records(path) if isinstance(record, Start | End) and record.id in wanted
+    ]
+    cases = {record.id: record.case for record in records if isinstance(record, Start)}
+    ends = {record.id: record.outcome for record in records if isinstance(record, End)}
+    probes = [[(cases[n], ends[n]) for n in finding.probe_ids if n in ends] for finding in findings]
+    folder.write(path / PLOT, plot_png(findings, probes))
+    return path / PLOT
+
+
+class _Peek(msgspec.Struct):
+    schema: int
+    targets: list[msgspec.Raw] | None = None
+
+
+def read_result(run: Path) -> Result | Comparison:
+    path = run / RESULT
+    try:
+        data = path.read_bytes()
+        peek = msgspec.json.decode(data, type=_Peek)
+        if peek.schema > SCHEMA:
+            raise UsageError(f"{path} has schema {peek.schema}, from a later hangbisect: upgrade to open it")
+        if peek.targets is None:
+            return msgspec.json.decode(data, type=Result)
+        return msgspec.json.decode(data, type=Comparison)
+    except OSError as error:
+        hint = "; resume the run to get one" if (run / folder.JOURNAL).exists() else ""
+        raise UsageError(f"{run} holds no result: {RESULT}: {error.strerror}{hint}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UsageError(f"{path}: {error}") from None

@@ -1,0 +1,51 @@
+"""One process in which scripts run one after another, until the first of them fails."""
+
+from __future__ import annotations
+
+import os
+from typing import Callable
+
+from .children import Child
+
+# An exception ends it, just as it would end the script. The globals stay, so the opening runs only once.
+_DRIVER = """\
+def serve(turns, path):
+    import sys
+    scope = {{"__name__": "__main__", "__file__": path}}
+    for _ in open(turns):
+        with open(path, encoding="utf-8") as file:
+            code = compile(file.read(), path, "exec")
+        exec(code, scope)
+        sys.stderr.flush()
+        print("[done] 0", flush=True)
+
+serve({turns!r}, {script!r})
+"""
+
+
+class SharedProcess:
+    def __init__(self, script: str, start: Callable[[], Child]) -> None:
+        """`start` runs whatever is in the file `script` in a new process."""
+        self._script = script
+        turns = os.path.join(os.path.dirname(script), ".turns")
+        if not os.path.exists(turns):
+            os.mkfifo(turns)
+        self._turns = os.open(turns, os.O_RDWR)
+        with open(script, "w", encoding="utf-8") as file:
+            file.write(_DRIVER.format(turns=turns, script=self.case_script))
+        self.child = start()
+        self._has_opened = False
+
+    @property
+    def case_script(self) -> str:
+        return os.path.join(os.path.dirname(self._script), "shared.py")
+
+    def run(self, opening: str, work: str) -> None:
+        with open(self.case_script, "w", encoding="utf-8") as file:
+            # Blank lines stand for the opening, so that a traceback has the repro's line numbers.
+            file.write(("\n" * opening.count("\n") if self._has_opened else opening) + "\n" + work)
+        self._has_opened = True
+        os.write(self._turns, b"\n")
+
+    def close(self) -> None:
+        os.close(self._turns)

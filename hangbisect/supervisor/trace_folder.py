@@ -1,0 +1,130 @@
+"""A trace's folder while the program runs: which processes end ops, and which ops are in flight."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import mmap
+import os
+import shutil
+from typing import Any, Iterator, NamedTuple
+
+from ..tracer import layout, ring
+from . import linux, ranks
+
+_MOST_ENDED_RINGS = 8
+
+
+class Flight(NamedTuple):
+    pid: int
+    number: int
+    op: str
+    thread: int | None  # the kernel's number for it
+
+
+class TraceFolder:
+    def __init__(self, path: str) -> None:
+        """Begins afresh."""
+        self.path = path
+        self.has_had_an_op = False
+        self._fingerprints: dict[str, bytes] = {}
+        self._ended: list[str] = []
+        self._events_read = 0
+        shutil.rmtree(path, ignore_errors=True)
+        os.makedirs(path, 0o700)
+        for name in (layout.CASES, layout.EVENTS):
+            open(os.path.join(path, name), "w").close()
+        for folder in (path, os.path.dirname(path)):
+            linux.sync_folder(folder)
+
+    def _names(self, *prefixes: str) -> Iterator[tuple[str, int]]:
+        for name in linux.listdir(self.path):
+            pid = name.rpartition("-")[2]
+            if name.startswith(prefixes) and pid.isdigit():
+                yield name, int(pid)
+
+    def _map(self, name: str) -> mmap.mmap | None:
+        """None for a ring that is just being made."""
+        with contextlib.suppress(OSError, ValueError), open(os.path.join(self.path, name), "rb") as file:
+            return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        return None
+
+    def look(self) -> tuple[set[int], list[Flight]]:
+        """The processes that have begun or ended something since the last look, and the ops in flight."""
+        active, flights = set(), []
+        for name, pid in self._names(layout.OPS, layout.COLLECTIVES):
+            memory = None if name in self._ended else self._map(name)
+            if memory is None:
+                continue
+            fingerprint = ring.fingerprint(memory)
+            if self._fingerprints.get(name) != fingerprint:
+                active.add(pid)
+                self.has_had_an_op = self.has_had_an_op or any(map(_is_op, ring.slots(memory)))
+            self._fingerprints[name] = fingerprint
+            flying = self.in_flight(pid) if name.startswith(layout.OPS) else []
+            if not linux.describe(pid):
+                self._retire(name, pid)
+            elif flying and pid not in active and linux.has_unmapped(pid, name):
+                self._remove(name)  # the process has called exec, and its ops are no more
+            else:
+                flights += flying
+        return active, flights
+
+    def in_flight(self, pid: int) -> list[Flight]:
+        slots = ring.slots(self._map(f"{layout.OPS}{pid}") or b"", only=ring.IN_FLIGHT)
+        return [
+            Flight(pid, slot.number, slot.record["op"], slot.record.get("tid"))
+            for slot in slots
+            if "behind" not in slot.record
+        ]
+
+    def _retire(self, name: str, pid: int) -> None:
+        """A program may start any number of processes, and the folder must not grow with them."""
+        layout.log_event(self.path, "ended", needed=False, pid=pid)
+        self._ended.append(name)
+        del self._fingerprints[name]
+        spare = [name for name in self._ended if name.startswith(layout.OPS) and not self._has_dumped(name)]
+        for old in spare[:-_MOST_ENDED_RINGS]:
+            self._ended.remove(old)
+            self._remove(old)
+
+    def _has_dumped(self, ring_name: str) -> bool:
+        return bool(linux.read(os.path.join(self.path, ring_name.replace(layout.OPS, layout.DUMP))))
+
+    def _remove(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(self.path, name))
+
+    def remove_empty_dumps(self) -> None:
+        for name, pid in self._names(layout.DUMP):
+            if not linux.describe(pid) and not linux.read(os.path.join(self.path, name)):
+                self._remove(name)
+
+    def dump_of(self, pid: int) -> str | None:
+        """None if the process has no tracer."""
+        return linux.read(os.path.join(self.path, f"{layout.DUMP}{pid}"))
+
+    def ranks(self) -> dict[int, ranks.Rank]:
+        rings = {pid: self._map(name) for name, pid in self._names(layout.COLLECTIVES)}
+        return ranks.read_ranks({pid: memory for pid, memory in rings.items() if memory})
+
+    def new_events(self) -> list[dict[str, Any]]:
+        events = []
+        with contextlib.suppress(OSError, ValueError), open(os.path.join(self.path, layout.EVENTS), "rb") as file:
+            file.seek(self._events_read)
+            for line in file.read().split(b"\n")[:-1]:
+                self._events_read += len(line) + 1
+                events.append(json.loads(line))
+        return events
+
+    def contents(self) -> dict[str, bytes]:
+        """The files that tell where the program stands."""
+        found = {}
+        for name in (layout.EVENTS, *(name for name, _ in self._names(layout.OPS, layout.COLLECTIVES))):
+            with contextlib.suppress(OSError), open(os.path.join(self.path, name), "rb") as file:
+                found[name] = file.read()
+        return found
+
+
+def _is_op(slot: ring.Slot) -> bool:
+    return slot.record["op"] not in (layout.IMPORT, layout.JOIN)

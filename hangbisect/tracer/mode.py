@@ -1,0 +1,69 @@
+"""The dispatch mode through which torch shows its ops. It belongs to one thread, so each thread enters its own."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, Callable
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
+
+from .recorder import Recorder
+
+# These tensors communicate inside their ops, so they are let to take an op apart while the mode looks on.
+_DISTRIBUTED = ("DTensor", "AsyncCollectiveTensor")
+_threads = threading.local()
+
+
+def hide_from_compiler(function: Any) -> bool:
+    """Keep torch.compile out of a function and all that it calls, without importing the compiler."""
+    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    if not hasattr(frames, "set_code_exec_strategy"):
+        return False
+    compiler: Any = frames
+    compiler.set_code_exec_strategy(
+        function.__code__, compiler._FrameExecStrategy(*[compiler._FrameAction.SKIP] * 2)
+    )
+    return True
+
+
+def enter(recorder: Recorder) -> None:
+    _Mode(recorder).__enter__()
+    if threading.current_thread() is not threading.main_thread():
+        _threads.exit = _ThreadExit()
+
+
+class _ThreadExit:
+    """Leaves the mode as its thread ends. torch would free it later, and abort if Python had begun to exit."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+
+    def __del__(self, current: Callable[[], int] = threading.get_ident) -> None:
+        if current() == self.thread:  # a daemon thread's, or after a fork any, is freed by another thread
+            _pop_mode()
+
+
+class _Mode(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._dispatch = recorder.dispatch
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # torch's own way imports the compiler at the first op, which crashes if two threads get there at once.
+        return not hide_from_compiler(cls.__torch_dispatch__)
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch.compile would fall back to eager, and the program would not be the same
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(kind.__name__ in _DISTRIBUTED for kind in types):
+            return NotImplemented
+        return self._dispatch(func, args, kwargs or {})
+
+
+hide_from_compiler(Recorder.dispatch)

@@ -1,0 +1,87 @@
+"""Triton's kernels bypass the dispatcher, so their launchers are wrapped. Each is then recorded as an op is."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+import torch
+
+from . import arguments
+from .descriptions import Description, opening
+from .mode import hide_from_compiler
+from .recorder import Recorder, plain_call
+
+_MOST_CACHED = 4096
+Naming = Callable[[Any, Any, Any], "tuple[str, Any]"]  # a launcher and its arguments, to a name and a grid
+
+
+def _by_hand(kernel: Any, args: Any, kwargs: Any) -> tuple[str, Any]:
+    grid = kwargs.get("grid")
+    if callable(grid):
+        names = getattr(kernel, "arg_names", ())
+        defaults = {p.name: p.default for p in getattr(kernel, "params", ()) if p.has_default}
+        grid = grid({**defaults, **dict(zip(names, args)), **kwargs})
+    return kernel.fn.__name__, grid
+
+
+def _by_inductor(tuner: Any, args: Any, kwargs: Any) -> tuple[str, Any]:
+    name = tuner.inductor_meta.get("kernel_name") or tuner.fn.__name__
+    if not hasattr(tuner, "_interpret_args_grid") or len(tuner.launchers) != 1:  # it is not tuned yet
+        return name, None
+    return name, tuner._interpret_args_grid(args, tuner.launchers[0].config)[1]
+
+
+# The module, its class whose `run` launches, and how to name a launch.
+LAUNCHERS: dict[str, tuple[str, Naming]] = {
+    "triton.runtime.jit": ("JITFunction", _by_hand),
+    "triton.runtime.interpreter": ("InterpretedFunction", _by_hand),
+    "torch._inductor.runtime.triton_heuristics": ("CachingAutotuner", _by_inductor),
+}
+
+
+def wrap_launcher(recorder: Recorder, module: Any) -> None:
+    class_name, naming = LAUNCHERS[module.__name__]
+    launcher = getattr(module, class_name, None)
+    if launcher is None:
+        return
+    real = launcher.run
+    known: dict[Any, Description] = {}
+
+    @functools.wraps(real)
+    def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("warmup"):
+            return real(kernel, *args, **kwargs)
+        try:
+            name, grid = naming(kernel, args, kwargs)
+            grid = None if grid is None else [int(size) for size in grid]
+        except Exception:  # the launch itself will say what is wrong
+            name, grid = type(kernel).__name__, None
+        named = {word: value for word, value in kwargs.items() if word not in ("grid", "warmup", "stream")}
+        key = name, arguments.key([grid, *args, *named.values()])
+        if key not in known:
+            if len(known) >= _MOST_CACHED:
+                known.clear()
+            known[key] = _describe(name, grid, args, named, hash(key))
+        # The ops by which Triton tunes or interprets a kernel are no ops of the program's.
+        with torch._C._DisableTorchDispatch():
+            return recorder.run(known[key], plain_call, real, (kernel, *args), kwargs)
+
+    hide_from_compiler(run)
+    launcher.run = run
+
+
+def _describe(name: str, grid: list[int] | None, args: Any, named: dict[str, Any], identity: int) -> Description:
+    devices: list[Any] = []
+    fields = {
+        "op": f"triton.{name}",
+        "launches": True,
+        "args": [arguments.encoded(value, devices) for value in args],
+        "kwargs": {
+            **({"grid": grid} if grid else {}),
+            **{word: arguments.encoded(value, devices) for word, value in named.items()},
+        },
+    }
+    return Description(
+        opening(fields), next((device for device in devices if device.type == "cuda"), None), identity
+    )

@@ -1,0 +1,119 @@
+"""A program under the tracer, for `trace` and `fix`: each of its runs, summed up in the draft."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from hangbisect.case import Case
+from hangbisect.inputs import toml_list
+from hangbisect.outcome import Outcome
+from hangbisect.probing.program import ProgramRun, ProgramRunner, inherited_streams
+from hangbisect.probing.runner import StackRunner, connected, ready_stack
+from hangbisect.results import Stall, Trace, to_json
+from hangbisect.scripts import user_code
+from hangbisect.settings import Stack
+from hangbisect.store import folder
+from hangbisect.supervisor.protocol import Snapshot
+from hangbisect.trace import cases, diagnosis, rank_table
+from hangbisect.trace.record import Recording, read_files, read_folder
+from hangbisect.trace.summary import Summary, summarise
+from hangbisect.workflows.draft import ResultDraft
+
+_STANDING = "stall.json"
+
+
+@dataclass(frozen=True)
+class Traced:
+    case: Case
+    run: ProgramRun
+    recording: Recording
+    summary: Summary
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.run.outcome
+
+
+class TracedProgram:
+    def __init__(self, draft: ResultDraft, stack: Stack, runner: StackRunner, streams: list[int]) -> None:
+        self.draft, self.stack, self.runner = draft, stack, runner
+        self._programs = ProgramRunner(runner, streams, draft.path, self._on_standing)
+        self._replay_stacks = 0
+
+    @property
+    def runs(self) -> int:
+        return len(self._programs.runs)
+
+    def case(self, command: Sequence[str]) -> Case:
+        return self.runner.starting(_program_case(command))
+
+    def next_replay_stack(self) -> int:
+        """Replays run under the program's own Python, so the journal has them as another stack."""
+        self._replay_stacks += 1
+        return self.runner.connection.index + self._replay_stacks * len(self.draft.run.job.stacks)
+
+    def run(self, case: Case, announcement: str = "") -> Traced:
+        done = self._programs.run(case, announcement)
+        self.draft.count({done.probe: done.outcome})
+        recording = read_folder(done.folder)
+        summary = summarise(self.draft.run.job.program, recording, done.outcome, _last_standing(done.folder))
+        return Traced(case, done, recording, summary)
+
+    def show(self, traced: Traced) -> None:
+        """Make this run the draft's trace, with its shape list."""
+        entries, shapes = cases.distinct_entries(traced.recording), self.draft.path / "shapes.toml"
+        folder.write(shapes, toml_list.render(entries, "The distinct cases of a traced program."))
+        self.draft.trace = replace(traced.summary.trace, shapes=str(shapes), distinct_cases=len(entries))
+        self.draft.save_progress()
+
+    def amend(self, *notes: str, **fields: object) -> None:
+        trace = self.draft.trace
+        assert trace is not None
+        self.draft.trace = replace(trace, notes=(*trace.notes, *notes), **fields)
+
+    def _on_standing(self, record: Path, snapshot: Snapshot, files: Mapping[str, bytes]) -> None:
+        run, recording = self.draft.run, read_files(files)
+        stall = diagnosis.diagnose(snapshot, recording)
+        folder.write(record / _STANDING, to_json(stall))
+        self.draft.trace = Trace(
+            program=run.job.program, verdict=None, stall=stall, ranks=rank_table.rows(recording)
+        )
+        self.draft.save("running")
+        if run.stop.is_set():
+            run.observer.note(f"At that moment, {stall.summary}.")
+        else:
+            ways = "It goes on: Ctrl-C ends it with a diagnosis, as --stall-after would."
+            run.note_once(
+                f"No op has ended for {stall.silent_for:.0f} s: {stall.summary}.\n{ways}",
+                topic=f"silence at {stall.line}",
+            )
+
+
+def _program_case(command: Sequence[str]) -> Case:
+    return user_code.user_case(user_code.RUN, {}, {}, command=list(command))
+
+
+def _last_standing(record: Path) -> Stall | None:
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((record / _STANDING).read_bytes(), type=Stall)
+    return None
+
+
+@contextlib.contextmanager
+def traced_program(draft: ResultDraft, index: int, stack: Stack) -> Iterator[TracedProgram]:
+    run = draft.run
+    draft.trace = Trace(program=run.job.program, verdict=None)
+    # Outside `versions`, --python is for the replays, and the command says which Python it wants.
+    own = stack if run.job.compare or stack.launcher else Stack()
+    with (
+        inherited_streams(run, stack) as streams,
+        connected(run, index, own, streams) as connection,
+        run.gpu_locks.hold(connection.placement),
+        ready_stack(connection, _program_case(run.job.program), run.settings.device) as runner,
+    ):
+        draft.machine = runner.machine
+        yield TracedProgram(draft, stack, runner, streams)
