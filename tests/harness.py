@@ -56,9 +56,9 @@ class Ran:
         return case
 
 
-def hangbisect(*args, env=None, **more):
+def hangbisect(*args, env=None, tool=COMMAND, **more):
     done = subprocess.run(
-        [*COMMAND, *map(str, args)],
+        [*tool, *map(str, args)],
         capture_output=True,
         text=True,
         timeout=420,
@@ -118,6 +118,23 @@ def patched_linear(body):
     )
 
 
+def planted(op, condition, action="time.sleep(600)"):
+    """A setup file with a fault in an op's kernel. `condition` sees the kernel's arguments as `a`."""
+    return write(
+        "setup.py",
+        f"""
+        import os, time, torch, warnings
+        warnings.simplefilter("ignore")
+        library, real = torch.library.Library("aten", "IMPL"), torch.library.get_kernel("aten::{op}", "CPU")
+        def faulty(keys, *a, **named):
+            if {condition}:
+                {action}
+            return real.call_boxed(keys, *a, **named)
+        library.impl("{op}", faulty, "CPU", with_keyset=True)
+        """,
+    )
+
+
 def journal(folder="out"):
     path = Path(folder, "journal.jsonl")
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
@@ -126,7 +143,7 @@ def journal(folder="out"):
 def probes(folder="out"):
     """(case, outcome) for each finished probe that is not a control."""
     records = journal(folder)
-    starts = {r["id"]: r for r in records if r["type"] == "start" and r["entry"] is not None}
+    starts = {r["id"]: r for r in records if r["type"] == "start" and r.get("role", "case") == "case"}
     return [(starts[r["id"]]["case"], r["outcome"]) for r in records if r["type"] == "end" and r["id"] in starts]
 
 

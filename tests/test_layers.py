@@ -10,6 +10,10 @@ from harness import ROOT
 LAYERS = [
     "version",
     "errors",
+    "observer",
+    "values",
+    "tracer",
+    "supervisor",
     "case",
     "outcome",
     "machine",
@@ -17,10 +21,9 @@ LAYERS = [
     "scripts",
     "settings",
     "results",
-    "supervisor",
-    "tracer",
     "search",
     "inputs",
+    "saved_inputs",
     "workarounds",
     "trace",
     "report",
@@ -54,7 +57,9 @@ def test_imports_point_down():
     assert upward == []
 
 
-@pytest.mark.parametrize(("folder", "allowed"), [("supervisor", set()), ("tracer", {"torch"})])
+@pytest.mark.parametrize(
+    ("folder", "allowed"), [("supervisor", set()), ("tracer", {"torch"}), ("values", {"torch"})]
+)
 def test_what_runs_in_the_python_under_test_needs_nothing_of_ours(folder, allowed):
     used = {name[0] for path in SOURCES if path.is_relative_to(folder) for name in imports(path)}
     assert used - sys.stdlib_module_names == allowed

@@ -131,7 +131,7 @@ def test_a_full_disk_is_a_clear_error_and_the_run_resumes():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda text: text.replace('"format":1', '"format":2'), "format 2"),
+        (lambda text: text.replace('"format":2', '"format":3'), "format 3"),
         (lambda text: text.replace('"type":"facts"', "garbage"), "line 2"),
         (lambda text: "", "no header"),
     ],

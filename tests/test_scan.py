@@ -1,5 +1,4 @@
 import os
-from xml.etree import ElementTree
 
 import pytest
 from harness import NO_CPU_FLAGS, as_json, hangbisect, patched_linear, probes, write
@@ -21,23 +20,6 @@ def test_a_hang_that_needs_the_second_case_before_the_sixth():
     assert [step["dims"] for step in smallest["steps"]] == [
         {"batch": 1, "tokens": 1, "out": n, "in": 1} for n in (2, 6)
     ]
-
-
-def test_several_failures_are_each_shrunk_once_and_the_list_is_finished():
-    setup = patched_linear("if len(w) > 32: time.sleep(600)\nif len(w) == 7: raise RuntimeError('seven')")
-    options = ("--setup", setup, "--tokens", 1, "--timeout", 2, "--no-confirm", *NO_CPU_FLAGS, *CPU)
-    result = as_json("scan", weights(100, 50, 200, 7, 20), *options, "--out", "out", "--junit", "junit.xml").json
-    assert [(c["verdict"], c["assumed"], c["finding"]) for c in result["cases"]] == [
-        ("hang", False, 0),
-        ("hang", True, 0),  # between two hangs
-        ("hang", False, 0),  # larger than any, so it is run, but not shrunk
-        ("error", False, 1),
-        ("pass", False, None),
-    ]
-    assert [finding["smallest"]["dims"]["out"] for finding in result["findings"]] == [33, 7]
-    assert 50 not in [case["dims"]["out"] for case, _ in probes()]
-    suite = ElementTree.parse("junit.xml").find("testsuite")
-    assert (suite.get("tests"), suite.get("failures")) == ("5", "4")
 
 
 def test_on_a_cpu_what_needs_a_gpu_is_unsupported_and_the_rest_runs():

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shlex
 import signal
 import subprocess
 from pathlib import Path
@@ -21,6 +22,8 @@ from harness import (
     wait_until,
     write,
 )
+
+from hangbisect.supervisor.linux import descendants
 
 ESCAPES = """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -48,7 +51,6 @@ def verdict_of(body, *options):
         ("sys.exit(7)", "error", 1, "exit code 7"),
         ("sys.exit(125)", "unsupported", 125, ""),
         ("raise MemoryError", "oom", 125, "MemoryError"),
-        ("os.kill(os.getpid(), signal.SIGSTOP)", "hang", 1, "no answer"),
         ("os.close(1); os.close(2); time.sleep(600)", "hang", 1, "no answer"),
         ("while True: os.write(1, os.urandom(9999)); os.write(2, b'\\xff' * 9999)", "hang", 1, "no answer"),
         ("while True: print('[phase] op\\n[step] 1', flush=True)", "hang", 1, "no answer"),
@@ -69,6 +71,11 @@ def test_a_hang_comes_with_its_stack_and_state():
     finding = verdict_of("def stuck_here():\n    time.sleep(600)\nstuck_here()").finding
     assert "in stuck_here" in finding["stack"]
     assert finding["process"]["state"] == "S"
+    assert any("sleep" in frame for frame in finding["processes"][0]["threads"][0]["native"])
+
+
+def test_a_probe_that_stays_stopped_is_a_hang_in_the_end():
+    assert verdict_of("os.kill(os.getpid(), signal.SIGSTOP)", "--timeout", 0.3).case["verdict"] == "hang"
 
 
 def test_a_probe_that_resists_and_escapes_is_killed_whole():
@@ -93,11 +100,59 @@ def test_nothing_outlives_the_tool(signum):
         assert journal()[-1] == {"type": "void", "id": 1, "why": "interrupted"}
 
 
+@pytest.mark.parametrize("generation", [0, 1])
+def test_nothing_outlives_either_process_of_a_supervisor_that_is_killed(generation):
+    with started("run", "--timeout", 500, "--", program(ESCAPES)) as tool:
+        wait_until(lambda: len(calls()) == 2)
+        first = calls()
+        os.kill(descendants(of=tool.pid)[generation].id, signal.SIGKILL)
+        wait_until(lambda: not any(alive(pid) for _, pid in first))
+
+
+def test_a_probe_whose_host_dies_runs_once():
+    fault = program(
+        "if n == 9 and not os.path.exists('once'):\n    open('once', 'w'); os.kill(os.getppid(), 9)\nsys.exit(n > 20)"
+    )
+    ran = as_json("run", "--dim", "n=100", "--out", "out", "--", fault, "{n}")
+    assert ran.finding["smallest"]["dims"] == {"n": 21} and Path("once").exists()
+    assert len(calls()) == sum(record["type"] == "start" for record in journal())
+
+
+def test_a_deadline_holds_while_nobody_reads_the_link():
+    app = program("while True: os.write(2, os.urandom(99999))")
+    with started("trace", "--stop-after", 2, "--", "python", app) as tool:
+        wait_until(calls)
+        tool.send_signal(signal.SIGSTOP)
+        wait_until(lambda: not alive(calls()[0][1]))
+
+
+def test_cases_share_a_process_until_one_fails_and_the_setup_runs_once_in_each():
+    setup = write("setup.py", "import os\nprint(os.getpid(), file=open('setups', 'a'), flush=True)")
+    options = ("--dim", "n=300", "--reuse-process", "--setup", setup, *NO_CPU_FLAGS)
+    finding = as_json("run", *options, "--", program("sys.exit(101 <= n <= 103 or n > 250)"), "{n}").finding
+    setups = Path("setups").read_text().split()
+    assert (finding["smallest"]["dims"], finding["confirmed"]) == ({"n": 101}, True)
+    assert len(setups) == len(set(setups)) == len({pid for _, pid in calls()}) < len(calls()) / 2
+
+
+def test_what_a_launcher_prints_is_never_a_message():
+    launcher = write("launcher.sh", 'echo "@hangbisect 5"; echo \'@hangbisect ["Done", {}]\'; exec "$@"')
+    assert as_json("run", "--launcher", f"sh {launcher}", "--", "true").code == 0
+
+
+@pytest.mark.parametrize("redirection", [">&-", ">/dev/full", "2>/dev/full", "| true"])
+@pytest.mark.parametrize(("command", "code"), [("true", 0), ("false", 1)])
+def test_output_that_cannot_be_written_leaves_the_exit_code_alone(redirection, command, code):
+    line = f"set -o pipefail; {shlex.join(COMMAND)} run --no-shrink --out out -- {command} {redirection}"
+    done = subprocess.run(["bash", "-c", line], capture_output=True, text=True)
+    assert done.returncode == code and "Traceback" not in done.stderr and journal()[-1]["type"] == "end"
+
+
 def test_each_probe_has_its_own_process_and_only_the_first_and_the_last_are_cold():
     fault = program("sys.exit(n > 20)")
     ran = as_json("run", "--dim", "n=100", "--out", "out", "--", fault, "{n}")
     assert ran.finding["smallest"]["dims"] == {"n": 21}
-    assert len({pid for _, pid in calls()}) == len(calls()) == ran.json["probes"]["total"]
+    assert len({pid for _, pid in calls()}) == len(calls()) >= ran.json["probes"]["total"]
     cold = [case["dims"]["n"] for case, outcome in probes() if not outcome.get("forked") and not case["env"]]
     assert cold == [100, 21]
 

@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 from harness import as_json, hangbisect, program, write
 
-from hangbisect.workflows.seats import Seat
+from hangbisect.probing.gpu_locks import Placement
 
 BY_RELEASE = """
     release = os.environ["RELEASE"]
+    if release == "lacking": import no_such_module
+    if release == "other": raise KeyError(release)
     sys.exit(125 if release == "broken" else n > 20 and int(release) >= 3)
 """
 
@@ -24,17 +26,30 @@ def verdicts(ran):
 
 
 def test_the_first_bad_of_four_is_named_and_shrunk():
-    ran = compare([1, "broken", 3, 4], "--out", "out", "--junit", "junit.xml")
+    ran = compare(["broken", 1, 3, 4], "--out", "out", "--junit", "junit.xml")
     assert (ran.code, ran.json["first_bad"]) == (1, "env RELEASE=3")
-    assert verdicts(ran) == ["pass", "unsupported", "error", "error"]
+    assert verdicts(ran) == ["unsupported", "pass", "error", "error"]
     shrunk, later = (target["result"]["findings"][0] for target in ran.json["targets"][2:])
     assert (shrunk["smallest"]["dims"], later["smallest"]["dims"]) == ({"n": 21}, {"n": 99})
     assert Path("junit.xml").read_text().count("<testsuite ") == 4
     assert "First bad: env RELEASE=3" in hangbisect("resume", "out").out
 
 
+@pytest.mark.parametrize("between", ["broken", "lacking", "other"])
+def test_a_stack_that_does_not_show_the_failure_is_neither_bad_nor_ruled_out(between):
+    found = compare([1, between, 3, "lacking"]).json
+    assert (found["first_bad"], found["first_bad_range"]) == (None, [f"env RELEASE={between}", "env RELEASE=3"])
+    assert found["targets"][2]["result"]["findings"][0]["smallest"]["dims"] == {"n": 21}
+
+
+def test_a_traced_program_is_compared():
+    app = write("app.py", "import os\nif os.environ['RELEASE'] > '1': os.abort()")
+    stacks = [word for release in "123" for word in ("--launcher", f"env RELEASE={release}")]
+    assert as_json("versions", *stacks, "--", "trace", "--", "python", app).json["first_bad"] == "env RELEASE=2"
+
+
 def test_many_stacks_are_bisected_unless_all_are_asked_for():
-    releases = [0, 1, 2, "broken", *range(3, 12)]
+    releases = [0, 1, "broken", 2, *range(3, 12)]
     some, everything = compare(releases), compare(releases, "--all")
     assert some.json["first_bad"] == everything.json["first_bad"] == "env RELEASE=3"
     assert verdicts(some).count(None) >= 6 and None not in verdicts(everything)
@@ -100,6 +115,6 @@ def test_scan_shares_its_cases_among_launchers_and_goes_on_without_a_dead_one():
         ),
     ],
 )
-def test_two_seats_share_a_gpu_unless_it_is_plain_that_they_do_not(one, other, shared):
-    assert Seat("boot", "a", True, one).may_share(Seat("boot", "b", True, other)) == shared
-    assert not Seat("boot", "a", True, one).may_share(Seat("another", "b", True, other))
+def test_two_placements_share_a_gpu_unless_it_is_plain_that_they_do_not(one, other, shared):
+    assert Placement("boot", "a", True, one).may_share(Placement("boot", "b", True, other)) == shared
+    assert not Placement("boot", "a", True, one).may_share(Placement("another", "b", True, other))

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import alive, as_json, calls, cures, journal, probes, program, started, wait_until, write
+from harness import alive, as_json, calls, journal, probes, program, started, wait_until
 
 WEDGES = "if n > 700: open('wedged', 'w').close()\nsys.exit(os.path.exists('wedged'))"
 SEARCH = ("run", "--dim", "n=1000", "--control", "test ! -e wedged", "--recover-timeout", 1, "--out", "out")
@@ -39,15 +39,21 @@ def test_a_device_that_comes_back_by_itself_is_waited_for():
     assert any(record["type"] == "wedge" for record in journal())
 
 
-@pytest.mark.parametrize("cure", [True, False])
-def test_a_control_that_never_passed_is_a_finding_only_if_a_flag_cures_it(cure):
-    setup = write(
-        "setup.py", "import os, torch\nif 'FIX' not in os.environ: torch.Tensor.copy_ = lambda *_: os.abort()"
+def test_without_a_control_a_case_that_passed_serves_as_one():
+    fault = program(
+        "if len(open('calls.log').readlines()) > 5 and not os.path.exists('mended'): sys.exit(1)\nsys.exit(n > 700)"
     )
-    options = ("--setup", setup, "--device", "cpu", "--recover-timeout", 0.1, "--flag", "FIX=1" if cure else "NO=1")
-    ran = as_json("linear", "64x64", *options)
-    assert ran.code == (1 if cure else 3) and ran.case["verdict"] is None
-    assert [(f["smallest"]["op"], cures(f)) for f in ran.json["findings"]] == [("control", [{"FIX": "1"}])] * cure
+    ran = as_json("run", "--dim", "n=1000", "--recover-timeout", 1, "--out", "out", "--", fault, "{n}")
+    assert (ran.code, ran.finding["confirmed"]) == (3, False) and "passed before, and now fails" in ran.json[
+        "reason"
+    ]
+    assert as_json("resume", "out", "--recover", "touch mended").finding["smallest"]["dims"] == {"n": 701}
+
+
+@pytest.mark.parametrize("control", ["no-such-command", "false"])
+def test_a_control_command_that_never_passed_is_named_at_once(control):
+    ran = as_json("run", "--control", control, "--recover-timeout", 900, "--", "true")
+    assert ran.code == 125 and "--control" in ran.json["reason"]
 
 
 def test_a_process_that_outlives_sigkill_ends_the_run():

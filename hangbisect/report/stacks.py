@@ -1,6 +1,7 @@
 """The stacks of many processes and threads, with equal ones folded."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -49,6 +50,7 @@ def folded(processes: Sequence[ProcessStacks]) -> list[Fold]:
 
 
 def _some(names: Sequence[str]) -> str:
+    names = [name if count == 1 else f"{name} × {count}" for name, count in Counter(names).items()]
     more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
     return ", ".join(names[:_MOST_NAMES]) + more
 

@@ -24,7 +24,7 @@ class Deadline:
         tasks: Callable[[], list[linux.Task]],
         is_bystander: Callable[[linux.Task], bool] = lambda thread: False,
     ) -> None:
-        """`limit` is less than `whole_limit` for a short deadline. `tasks` gives the processes that are waited for."""
+        """A short deadline's `limit` is less than `whole_limit`. `tasks` gives the processes to wait for."""
         self.limit = limit
         self.progress = ""  # once it has expired: what was still going on
         self.last_sampling: stacks.Sampling | None = None  # once it has expired: one that was made just then
@@ -61,8 +61,8 @@ class Deadline:
 
     def _look(self, spent: float) -> None:
         tasks = self._tasks()
-        activity, output_is_exact = self._tree.activity(tasks, self._is_bystander)
-        sign = self._activity and progress.sign_between(self._activity, activity, output_is_exact=output_is_exact)
+        activity = self._tree.activity(tasks, self._is_bystander)
+        sign = self._activity and progress.sign_between(self._activity, activity)
         if any(task.state == "T" for task in tasks):
             sign = _STOPPED
         if sign:

@@ -20,7 +20,7 @@ class Activity(NamedTuple):
 
     pids: frozenset[int]
     ended_children: int
-    written: int  # to anything but the output that we read
+    written: int | None  # to anything but the output that we read. None if output was under way
     written_to_disks: int
     file_sizes: int
     log_sizes: int
@@ -30,7 +30,7 @@ class Activity(NamedTuple):
 def activity(
     tasks: Sequence[linux.Task],
     our_pipes: set[str],
-    output_so_far: Callable[[], int],
+    output_so_far: int,
     is_bystander: Callable[[linux.Task], bool],
 ) -> Activity:
     """What a bystanding thread writes is left out."""
@@ -55,17 +55,17 @@ def activity(
                 file_sizes += linux.size_of_open_file(task.id, fd)
     pids = frozenset(task.id for task in tasks)
     ended = sum(task.faults_of_ended_children for task in tasks)
-    return Activity(pids, ended, written - output_so_far(), to_disks, file_sizes, log_sizes, has_other_outlets)
+    return Activity(pids, ended, written - output_so_far, to_disks, file_sizes, log_sizes, has_other_outlets)
 
 
-def sign_between(before: Activity, after: Activity, *, output_is_exact: bool) -> str:
+def sign_between(before: Activity, after: Activity) -> str:
     if after.pids != before.pids or after.ended_children != before.ended_children:
         return CHILDREN
     if after.log_sizes != before.log_sizes:
         return ""
     # Disks count whole pages, and a folder in memory has no disk.
     to_a_file = after.file_sizes != before.file_sizes or not after.has_other_outlets
-    wrote_a_little = output_is_exact and after.written > before.written and to_a_file
+    wrote_a_little = before.written is not None and (after.written or 0) > before.written and to_a_file
     return WRITING if after.written_to_disks > before.written_to_disks or wrote_a_little else ""
 
 

@@ -63,7 +63,9 @@ def read_ranks(rings: Mapping[int, bytes | mmap.mmap]) -> dict[int, Rank]:
 
 
 def _collective(slot: ring.Slot) -> Collective:
-    fields: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in slot.record.items()}
+    fields: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in slot.record.items()
+    }
     return Collective(pending=slot.state == ring.IN_FLIGHT, began=slot.began, **fields)
 
 
@@ -99,7 +101,8 @@ def is_deadlock(ranks: Mapping[int, Rank], overdue: set[int], dead: set[int]) ->
     for waiting in filter(None, (ranks[number].waits_in for number in overdue)):
         absent = set(absent_from(waiting, ranks))
         everyone_waits = absent <= overdue and overdue | dead >= set(ranks)
-        all_are_in_it = not absent and waiting.op not in _TRANSFERS
+        has_just_come = any(rank.waits_in and number not in overdue | dead for number, rank in ranks.items())
+        all_are_in_it = not absent and not has_just_come and waiting.op not in _TRANSFERS
         if first_difference(ranks) or absent & dead or all_are_in_it or (absent and everyone_waits):
             return True
     return False

@@ -95,15 +95,16 @@ class ScriptWatch:
         data, end = self._carry + data, 0
         for marker in _MARKER.finditer(data):
             end = marker.end()
-            self._count_time()
             self._on_marker(marker[1].decode(), marker[2].decode(errors="replace"))
         self._carry = data[max(end, len(data) - _CARRY) :]
 
     def _on_marker(self, name: str, value: str) -> None:
         seen = self._seen
-        if name == "phase":
+        if name == "phase" and value[:40] != seen.phase:
+            self._count_time()
             self._seen = replace(seen, phase=value[:40], imported=seen.imported or value == "import")
         elif name == "step" and (seen.step or 0) < self._request.steps:
+            self._count_time()
             self._seen = replace(seen, step=(seen.step or 0) + 1)
             self._spent, self._deadlines = {}, {}
         elif name == "seconds" and _SECONDS.fullmatch(value):

@@ -106,6 +106,7 @@ class _Supervisor:
         return replace(
             seen,
             stderr=system.without_identity(seen.stderr.replace(self._script, "repro.py")),
+            snapshot=seen.snapshot and stacks.with_path_replaced(seen.snapshot, self._script, "repro.py"),
             oom_killed=seen.status == -signal.SIGKILL and system.oom_kills() != oom_kills,
             kernel_log=None if seen.status == 0 else _lines(self._kernel_log.since_mark()),
         )

@@ -143,12 +143,22 @@ def _with_frames(thread: ThreadStack, sampled: dict[str, Any]) -> ThreadStack:
 
 
 def _python_frame(path: str, line: object, function: str) -> str:
-    return f"{without_identity(path)}:{line} in {function}"
+    """py-spy puts a function's class before its name, and faulthandler does not."""
+    return f"{without_identity(path)}:{line} in {function.rpartition('.')[2]}"
 
 
 def _both_ends(frames: list[str]) -> tuple[str, ...]:
     half = _MOST_FRAMES // 2
     return tuple(frames if len(frames) <= _MOST_FRAMES else frames[:half] + frames[-half:])
+
+
+def with_path_replaced(snapshot: Snapshot, path: str, name: str) -> Snapshot:
+    def in_thread(thread: ThreadStack) -> ThreadStack:
+        return replace(thread, python=tuple(frame.replace(without_identity(path), name) for frame in thread.python))
+
+    return replace(
+        snapshot, processes=tuple(replace(p, threads=tuple(map(in_thread, p.threads))) for p in snapshot.processes)
+    )
 
 
 def with_dumped_stacks(process: ProcessStacks, dump: str) -> ProcessStacks:

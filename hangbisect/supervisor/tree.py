@@ -60,21 +60,16 @@ class Tree:
             self.stderr = (self.stderr + data)[-_TAIL:]
         self._on_output(self._open[pipe], data)
 
-    def drain(self) -> bool:
-        """Whether there was anything to read."""
-        reads = 0
-        while reads < _READS_TO_DRAIN and self.read(0):
-            reads += 1
-        return reads > 0
+    def drain(self) -> None:
+        for _ in range(_READS_TO_DRAIN):
+            if not self.read(0):
+                return
 
-    def activity(
-        self, tasks: Sequence[linux.Task], is_bystander: Callable[[linux.Task], bool]
-    ) -> tuple[progress.Activity, bool]:
-        """Also whether the output was still while it was counted."""
+    def activity(self, tasks: Sequence[linux.Task], is_bystander: Callable[[linux.Task], bool]) -> progress.Activity:
         ours = {f"pipe:[{os.fstat(pipe).st_ino}]" for pipe in self.child.pipes.values()}
-        self.drain()
-        counts = progress.activity(tasks, ours, lambda: self._output_bytes, is_bystander)
-        return counts, not self.drain()
+        was_writing = self.read(0)
+        counts = progress.activity(tasks, ours, self._output_bytes, is_bystander)
+        return counts._replace(written=None) if was_writing or self.read(0) else counts
 
     def begin_sampling(self, tasks: Sequence[linux.Task]) -> stacks.Sampling:
         self._samplings = [sampling for sampling in self._samplings if sampling.own_pids]

@@ -57,7 +57,7 @@ def summarise(
         verdict=verdict,
         message=message,
         suspect=_traced(blamed, recording) if blamed else None,
-        last_ops=tuple(_traced(call, recording) for call in _last_ops(recording, blamed)),
+        last_ops=tuple(_traced(call, recording) for call in _last_ops(recording, outcome, blamed)),
         stall=stall,
         ranks=rank_table.rows(recording),
         caught=tuple(_traced(call, recording) for call in caught[:_MOST_CAUGHT]),
@@ -99,9 +99,11 @@ def _caught(recording: Recording, blamed: Call | None) -> list[Call]:
     return sorted(caught, key=lambda call: not messages.is_gpu_error(call.error or ""))
 
 
-def _last_ops(recording: Recording, blamed: Call | None) -> list[Call]:
+def _last_ops(recording: Recording, outcome: Outcome, blamed: Call | None) -> list[Call]:
     if blamed is None:
-        calls = max(recording.rings.values(), key=lambda calls: calls[-1].began if calls else 0, default=())
+        latest = max(recording.rings.values(), key=lambda calls: calls[-1].began if calls else 0, default=())
+        failed = suspect.first_to_fail(recording) if outcome.status else None
+        calls = recording.rings.get(failed or 0, latest)
         return [call for call in calls if call.launches][-_LAST_OPS:]
     known = recording.rings.get(blamed.pid, recording.cases)
     before = [call for call in known if call.launches and call.began < blamed.began]

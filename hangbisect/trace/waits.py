@@ -78,7 +78,7 @@ _COMPILER = re.compile(
 )
 _EXIT = re.compile(r"threading\.py:\d+ in _shutdown|in (_exit_function|_python_exit)$")
 _ENTRY = re.compile(r"in (<module>|_run_module_as_main)$")
-_FRAMES_OF_A_WAIT = 6
+_FRAMES_OF_A_WAIT = 8
 
 
 def doing(thread: ThreadStack, *, is_main: bool) -> Doing:
@@ -86,7 +86,7 @@ def doing(thread: ThreadStack, *, is_main: bool) -> Doing:
     users = next(filter(frames.is_users, stack), None)
     verb, interest = _verb(thread, stack[: stack.index(users)] if users else stack)
     stage = _stage(thread, stack, is_main=is_main)
-    if any(map(_COMPILER.search, stack)):
+    if any(_COMPILER.search(frame) and not frame.endswith("<module>") for frame in stack):
         verb, interest = f"is compiling, and {verb}", max(interest, Interest.COMPILES)
     if not users and not stage and interest in (Interest.WAITS, Interest.LOCKED):
         interest = Interest.IDLE  # a library's thread that has nothing to do

@@ -1,0 +1,85 @@
+"""A SIMULATED supervisor: it starts no process, and answers each script by a rule on its case."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from hangbisect import Case, Observer, Settings, make_case
+from hangbisect.probing.link import LinkLost
+from hangbisect.settings import Entry, Job
+from hangbisect.store.attachments import digest_of
+from hangbisect.supervisor import protocol
+from hangbisect.supervisor.protocol import Observation
+from hangbisect.workflows import jobs
+
+PASS = Observation(status=0, phase="exit", seconds=0.01, wall=0.02, imported=True, facts='{"device": "cpu"}')
+HANG = replace(PASS, status=None, phase="op", stopped_for="deadline")
+
+
+def error(message, phase="op"):
+    return replace(PASS, status=1, phase=phase, stderr=f"Traceback (most recent call last):\n  File x\n{message}\n")
+
+
+class MachineDown(Exception):
+    pass
+
+
+class FakeSupervisor:
+    """`rule(case)` gives an observation, or True for a hang. `control(case)` does the same for the control."""
+
+    def __init__(self, rule, control=lambda case: False):
+        self.rule, self.control = rule, control
+        self.boot = 1
+        self.runs = []  # (case, request) of all but the controls
+        self.notes = []
+
+    def cases(self, op, *shapes, options=None, **settings):
+        entries = tuple(Entry(shape, make_case(op, shape, **options or {})) for shape in shapes)
+        settings = Settings(**{"out": "out", "recover_timeout": 0.01, **settings})
+        job = Job(kind="case" if len(shapes) == 1 else "scan", name=op, entries=entries, settings=settings)
+        return jobs.start(job, Observer(note=self.notes.append), self._open)
+
+    def resume(self, **changes):
+        observer = Observer(note=self.notes.append)
+        return jobs.resume(Path("out"), observer, retry_last=False, changes=changes, opener=self._open)
+
+    def _open(self, launch, listener):
+        return self
+
+    def close(self):
+        pass
+
+    def ask(self, request, listener):
+        listener(None)
+        match request:
+            case protocol.Hello():
+                return protocol.Greeting({}, f"boot {self.boot}", {})
+            case protocol.RunScript():
+                return self._run(request)
+            case protocol.ReadOldLog():
+                return protocol.KernelLines(None)
+        return protocol.Done()
+
+    def _run(self, request):
+        case = _started_case(digest_of(f"{request.opening}\n{request.work}".encode()))
+        if case.op != "control":
+            self.runs.append((case, request))
+        try:
+            seen = self.control(case) if case.op == "control" else self.rule(case)
+        except MachineDown:
+            self.boot += 1
+            raise LinkLost("the connection closed", 255) from None
+        seen = seen if isinstance(seen, Observation) else HANG if seen else PASS
+        if seen.stopped_for:
+            seen = replace(seen, limit=request.limits["work"], seconds=request.limits["work"])
+        return replace(seen, forked=request.fork, shared=request.share)
+
+
+def _started_case(script):
+    """A probe's start is in the journal before the supervisor hears of it."""
+    with open("out/journal.jsonl", "rb") as journal:
+        journal.seek(max(0, journal.seek(0, 2) - 2**15))
+        line = next(line for line in reversed(journal.readlines()) if script.encode() in line)
+    return msgspec.convert(json.loads(line)["case"], Case)

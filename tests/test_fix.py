@@ -1,0 +1,57 @@
+"""`fix`, on real programs under SIMULATED drivers."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from harness import as_json, planted, started, wait_until, write
+
+FIX = ("fix", "--device", "cpu", "--out", "out", "--timeout", 5)
+
+
+def test_a_stopped_fix_resumes_and_its_command_works_at_another_size():
+    app = """\
+        import sys, torch
+        if sys.argv[1:]: exec(open("setup.py").read())
+        x = torch.arange(64.0 * int(sys.argv[-1] if sys.argv[1:] else 40)).view(-1, 64)
+        print("right" if torch.equal(x.cumsum(1)[:, -1], x.sum(1)) else "wrong")
+    """
+    fault = planted("cumsum", "len(a[0]) > 16", "raise RuntimeError('HIP error: invalid configuration argument')")
+    first = as_json(*FIX, "--setup", fault, "--max-hangs", 1, "--", "python", write("app.py", app))
+    assert (first.code, first.json["status"], first.json["fix"]["works"]) == (1, "budget", False)
+    ran = as_json("resume", "out", "--max-hangs", 9)
+    fix = ran.json["fix"]
+    assert (ran.code, fix["works"], fix["runs"], ran.finding["workaround"]) == (0, True, 2, "out/workaround.py")
+    assert len(fix["changes"]) == 1 and "cumsum" in fix["changes"][0]
+    assert subprocess.check_output(f"{fix['command']} 300", shell=True, text=True) == "right\n"
+
+
+def test_where_no_op_is_to_blame_the_flags_are_tried_on_the_program():
+    app = write("app.py", "import os\nif 'SAFE' not in os.environ: os.abort()\nprint(os.environ['MODE'])")
+    ran = as_json(
+        *FIX, "--flag", "SAFE=1", "--flag", "OTHER=1", "--env", "MODE=a b", "--keep", "MODE", "--", "python", app
+    )
+    assert ran.code == 0 and ran.json["fix"]["changes"] == ["a crash in the program, now with SAFE=1"]
+    assert subprocess.check_output(ran.json["fix"]["command"], shell=True, text=True) == "a b\n"
+
+
+def test_it_does_not_say_works_of_what_does_not():
+    ran = as_json(*FIX, "--", "python", write("app.py", "import os\nos.abort()"))
+    assert (ran.code, ran.json["fix"]["works"], ran.json["fix"]["changes"]) == (1, False, [])
+
+
+def test_a_program_that_needs_nothing_is_run_once():
+    ran = as_json(*FIX, "--", "python", write("app.py", "pass"))
+    assert (ran.code, ran.json["fix"]["works"], ran.json["fix"]["runs"]) == (0, True, 1)
+    assert not Path("out/workaround.py").exists()
+
+
+def test_a_server_that_is_stopped_before_anything_failed_is_not_called_fixed():
+    app = write("app.py", "import time\nopen('ready', 'w')\ntime.sleep(600)")
+    with started(*FIX, "--json", "--", "python", app) as tool:
+        wait_until(Path("ready").exists)
+        os.kill(tool.pid, signal.SIGINT)
+        out, _ = tool.communicate(timeout=60)
+    assert (tool.returncode, json.loads(out)["fix"]["works"]) == (130, False)
