@@ -1,8 +1,9 @@
-"""What has to be quick without any probe: `--help`, and reading a log of a million lines.
+"""What has to be quick without any probe: `--help`, a log of a million lines, and resuming a long scan.
 
 Run as `python -m benchmarks.quick`.
 """
 
+import contextlib
 import json
 import statistics
 import subprocess
@@ -10,7 +11,17 @@ import tempfile
 import time
 from pathlib import Path
 
+import msgspec
+
 from benchmarks.measure import TOOL, measured
+from hangbisect.case import sequence
+from hangbisect.inputs.shape_list import MOST_CASES
+from hangbisect.ops.spec import Scene
+from hangbisect.outcome import Outcome
+from hangbisect.probing.launch import script_digest
+from hangbisect.scripts.kinds import script_of
+from hangbisect.store.journal import Journal
+from hangbisect.store.records import End, Start
 
 CALL = (
     "./rocblas-bench -f gemm_ex --transposeA T --transposeB N -m {m} -n 8 -k 512 --alpha 1 --a_type f16_r "
@@ -25,6 +36,21 @@ def help_seconds(*words):
     return time.monotonic() - began
 
 
+def long_scan(folder):
+    """The journal of a scan whose cases have all passed, alone and together. One of them is run for real."""
+    shapes = Path(folder, "shapes.txt")
+    shapes.write_text("".join(f"{1 + n % 200}x{1 + n // 200}\n" for n in range(MOST_CASES)))
+    run = Path(folder, "run")
+    measured(*TOOL, "scan", shapes, "--device", "cpu", "--max-time", 0.01, "--out", run, folder=folder, code=125)
+    with contextlib.closing(Journal(run)) as journal, open(journal.path, "ab") as file:
+        machine, cases = journal.history.facts(0).machine, [entry.case for entry in journal.history.job.entries]
+        scene = Scene("cpu", machine.torch)
+        for number, case in enumerate([*cases[1:], sequence(cases)], journal.history.next_id):
+            start = Start(number, 0, "case", None, case, script_digest(script_of(case, scene)), 30, "", 0)
+            file.write(msgspec.json.Encoder().encode_lines([start, End(number, Outcome("pass", seconds=0.01))]))
+    return run
+
+
 def main():
     for words in ((), ("linear",)):
         seconds = statistics.median(help_seconds(*words) for _ in range(15))
@@ -34,8 +60,10 @@ def main():
         with log.open("w") as file:
             file.writelines(CALL.format(m=1 + n % 10_000) if n % 7 else f"step {n}\n" for n in range(1_000_000))
         read = measured(*TOOL, "scan", log, "--list", "--json", folder=folder)
+        resumed = measured(*TOOL, "resume", long_scan(folder), "--max-time", 9999, folder=folder)
     cases = len(json.loads(read.out)["cases"])
     print(f"a log of 1,000,000 lines and {cases} cases: {read.seconds:.1f} s, {read.megabytes:.0f} MB")
+    print(f"resuming a scan of {MOST_CASES} cases: {resumed.seconds:.0f} s, {resumed.megabytes:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
-"""Time to an answer with real processes and the default 30 s timeout, on a SIMULATED hang with two thresholds.
+"""Time to an answer with real processes, on a SIMULATED hang with two thresholds: in a kernel on a GPU, or a sleep.
 
-Run as `python -m benchmarks.wall_clock`. It takes about a quarter of an hour. The rival is midpoint bisection
-with a new Python for each probe. It is given a cache, and is asked for no cure and no confirmation.
+Run as `python -m benchmarks.wall_clock [--device cpu]`. The rival is midpoint bisection with a new Python for each
+probe, a cache, and no cure, rule or confirmation. Its probes are counted, and one of each kind is timed.
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import subprocess
@@ -14,49 +15,81 @@ import time
 from pathlib import Path
 
 from benchmarks.measure import TOOL, measured
-from benchmarks.search import midpoint
 from hangbisect import make_case
 from hangbisect.ops.spec import Scene
-from hangbisect.scripts.op_script import render
+from hangbisect.scripts.kinds import script_of
 
-SETUP = """\
+TIMEOUT = 5
+START, LEAST = (1024, 3840, 2560), (1, 2500, 1300)  # tokens, out and in
+# The kernel spins for about 7 s, and then ends by itself.
+SETUP = f"""\
 import time, torch
-real = torch.nn.functional.linear
-def linear(x, w, b=None):
-    if w.shape[0] >= {out} and w.shape[1] >= {width}:
-        time.sleep(86400)
-    return real(x, w, b)
-torch.nn.functional.linear = linear
+healthy = torch.nn.functional.linear
+def faulty(x, weight, bias=None):
+    if weight.shape[0] >= {LEAST[1]} and weight.shape[1] >= {LEAST[2]} and weight.dtype == torch.float16:
+        torch.cuda._sleep(14 * 10**9) if weight.is_cuda else time.sleep(600)
+    return healthy(x, weight, bias)
+torch.nn.functional.linear = faulty
 """
+
+
+def ours(folder, device, *options):
+    setup, out = Path(folder, "setup.py"), Path(folder, f"run{''.join(options)}")
+    setup.write_text(SETUP)
+    common = ("--dtype", "fp16", "--timeout", TIMEOUT, "--device", device, "--setup", setup, "--json", "--out", out)
+    tool = measured(*TOOL, "linear", "3840x2560", *common, *options, folder=folder, code=1)
+    result = json.loads(tool.out)
+    finding, probes, machine = result["findings"][0], result["probes"], result["machine"]
+    print(
+        f"hangbisect {' '.join(options)}: {tool.seconds:.0f} s, {probes['total']} probes, {probes['failing']} hangs, "
+        f"on {machine['gpu'] or machine['cpu']}\n  {finding['rule']}; cures {finding['cures']}; "
+        f"workaround {finding['workaround_words']}; confirmed {finding['confirmed']}"
+    )
+
+
+def seconds_of_a_probe(folder, device, dims):
+    """As a careful person would time it: the timeout begins once the op does."""
+    script = Path(folder, "probe.py")
+    case = make_case("linear", dims[1:], tokens=dims[0], dtype="fp16")
+    script.write_text(script_of(case, Scene(device, setup=SETUP)).text)
+    began = time.monotonic()
+    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as probe:
+        next(line for line in probe.stdout if line == "[phase] op\n")
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            probe.wait(TIMEOUT)
+        probe.kill()
+    return time.monotonic() - began
+
+
+def rival(folder, device):
+    from benchmarks.rivals import midpoint
+
+    hung = []
+
+    @functools.cache
+    def hangs(dims):
+        hung.extend([dims] * all(size >= least for size, least in zip(dims, LEAST, strict=True)))
+        return dims in hung
+
+    assert midpoint(START, hangs) == LEAST
+    passes = hangs.cache_info().misses - len(hung)
+    a_pass, a_hang = (seconds_of_a_probe(folder, device, dims) for dims in ((1, 2499, 1300), LEAST))
+    print(
+        f"midpoint: {passes} passes at {a_pass:.1f} s and {len(hung)} hangs at {a_hang:.1f} s: "
+        f"{passes * a_pass + len(hung) * a_hang:.0f} s"
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=int, default=2500, help="the least `out` that hangs")
-    parser.add_argument("--in", type=int, default=1300, dest="width", help="the least `in` that hangs")
-    setup = SETUP.format(**vars(parser.parse_args()))
-    with tempfile.TemporaryDirectory() as folder:
-        script, hung = Path(folder, "script.py"), []
-        script.write_text(setup)
-        options = ("--device", "cpu", "--setup", script, "--json", "--out", f"{folder}/run")
-        tool = measured(*TOOL, "linear", "3840x2560", *options, folder=folder, code=1)
-        result = json.loads(tool.out)
-        print(f"hangbisect: {tool.seconds:.0f} s, {result['probes']}, {result['findings'][0]['smallest']['dims']}")
-
-        @functools.cache
-        def hangs(dims):
-            script.write_text(render(make_case("linear", dims[1:], tokens=dims[0]), Scene(setup=setup)).text)
-            try:
-                subprocess.run([sys.executable, script], capture_output=True, timeout=30, check=True)
-            except subprocess.TimeoutExpired:
-                hung.append(dims)
-            return dims in hung
-
-        began = time.monotonic()
-        found = midpoint((1024, 3840, 2560), hangs)
-        seconds = time.monotonic() - began
-    print(f"midpoint: {seconds:.0f} s, {hangs.cache_info().misses} probes, {len(hung)} hangs, {found}")
-    print(f"{seconds / tool.seconds:.1f} times sooner")
+    parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--keep", metavar="DIR", help="put the runs there")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = args.keep or scratch
+        ours(folder, args.device)
+        ours(folder, args.device, "--reuse-process")
+        rival(folder, args.device)
 
 
 if __name__ == "__main__":

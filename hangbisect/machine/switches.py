@@ -82,6 +82,8 @@ CATALOGUE = (
     *map(_attention_backend, ("flash", "mem_efficient", "math", "cudnn")),
 )
 
+# Programs change these around single calls, so the tracer reads them at every call, and the rest at a new case.
+TOGGLED = {"cudnn.enabled", "mkldnn.enabled", "matmul_precision", "flash_sdp", "mem_efficient_sdp", "math_sdp"}
 BY_NAME = {switch.name: switch for switch in CATALOGUE}
 
 

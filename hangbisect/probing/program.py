@@ -114,7 +114,9 @@ class ProgramRunner:
     def _tracer_config(self, case: Case) -> dict[str, Any]:
         return {
             "flags": sorted(self._connection.flag_names),
-            "switches": [(s.name, s.read, s.default, s.bears_on) for s in switches.CATALOGUE],
+            "switches": [
+                (s.name, s.read, s.default, s.bears_on, s.name in switches.TOGGLED) for s in switches.CATALOGUE
+            ],
             "setup": self._run.job.setup,
             "check": self._run.settings.check,
             "save": case.params.get("save"),
@@ -147,7 +149,10 @@ class ProgramRunner:
             self._run.observer.note(
                 "Ctrl-C goes to the program, after a look at where it stands. Another one kills it."
             )
-        graces: dict[tuple[str, ...], float | None] = {("ctrl-c",): None, ("termination",): _GRACE_AFTER_TERMINATION}
+        graces: dict[tuple[str, ...], float | None] = {
+            ("ctrl-c",): None,
+            ("termination",): _GRACE_AFTER_TERMINATION,
+        }
         self._connection.open().tell(protocol.Interrupt(graces.get(causes, 0.0)))
 
     def _far_folder(self, record: Path) -> str:

@@ -135,7 +135,7 @@ class StackRunner:
     def _control_problem(self) -> str | None:
         if self.failed_control:
             return None  # it has never passed here, so it can tell nothing
-        problem = self._control.problem(fork=self._host.is_ready)
+        problem = self._host.control_problem()
         if self._control.case is None and self._least_pass:
             # Twice, since one stray failure is no wedge.
             return self._stand_in_problem(self._least_pass) and self._stand_in_problem(self._least_pass)

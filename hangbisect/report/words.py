@@ -43,7 +43,7 @@ def sizes(finding: Finding) -> Table:
         passes = [
             c.axes[dim] for c in finding.boundary if len(c.steps) == len(smallest.steps) and c.axes[dim] != size
         ]
-        rows.append([dim, str(start.axes[dim]) if alike else "", str(size), ", ".join(map(str, passes))])
+        rows.append([dim, str(start.axes.get(dim, "")) if alike else "", str(size), ", ".join(map(str, passes))])
     for name, value in start.choices.items():
         cures = [cure.choices[name] for cure in finding.cures if str(cure) == f"{name} {cure.choices.get(name)}"]
         if cures or name == "dtype" or value != smallest.choices[name] or start.alternatives:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hangbisect.case import SEQUENCE, Case
-from hangbisect.ops import catalogue, naming
+from hangbisect.ops import aten, catalogue, naming
 from hangbisect.ops.spec import Scene
 from hangbisect.scripts import control, op_script, user_code
 from hangbisect.scripts.opening import Script
@@ -36,7 +36,7 @@ class Kind:
 
 
 def _traced_errors(case: Case) -> tuple[str, ...] | None:
-    traced = [part for part in case.parts if catalogue.OPS[part.op].recorded]
+    traced = [part for part in case.parts if aten.has_invented_inputs(part)]
     return tuple(part.params["error"] for part in traced if "error" in part.params) if traced else None
 
 

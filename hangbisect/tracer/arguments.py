@@ -11,18 +11,21 @@ import torch
 _LONGEST_LIST = 24
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+_PLAIN_KINDS = frozenset(_PLAIN)
 
 
 def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
 
 
-def key(values: Any) -> tuple[Any, ...]:
+def key(values: Any, *first: Any) -> tuple[Any, ...]:
     """Hashable, and holding on to no tensor. This runs for every op, so it is written for speed."""
-    parts: list[Any] = []
+    parts = list(first)
     for value in values:
         kind = type(value)
-        if kind in _TENSORS or isinstance(value, torch.Tensor):
+        if kind in _PLAIN_KINDS:
+            parts += kind, value
+        elif kind in _TENSORS or (kind is not list and isinstance(value, torch.Tensor)):
             try:
                 parts += value.shape, value.stride(), value.dtype, value.device
             except RuntimeError:  # sparse or nested
@@ -30,7 +33,7 @@ def key(values: Any) -> tuple[Any, ...]:
         elif kind is list or kind is tuple:
             parts.append(key(value) if len(value) <= _LONGEST_LIST else (len(value), key(value[:1])))
         else:
-            parts += kind, value if isinstance(value, _PLAIN) else None
+            parts.append(kind)
     return tuple(parts)
 
 

@@ -46,7 +46,7 @@ class Collectives:
 
     def _forget(self) -> None:
         self._ring: Ring | None = None
-        self._pending: list[_Pending] = []
+        self.pending: list[_Pending] = []
         self._lock = threading.RLock()
         self._counts: collections.Counter[str] = collections.Counter()
         self._begun = self._joins = 0
@@ -65,9 +65,8 @@ class Collectives:
         c10d._update_default_pg = update_default_group
 
     def any_pending_on_gpu(self) -> bool:
-        if self._pending:
-            self._poll()
-        return bool(self._pending) and any(pending.on_gpu for pending in self._pending)
+        self._poll()
+        return any(pending.on_gpu for pending in self.pending)
 
     def run(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = func._schema.name.partition("::")[2]
@@ -84,7 +83,7 @@ class Collectives:
             raise
         gpu = next((tensor.device for tensor in _tensors(args) if tensor.is_cuda), None)
         with self._lock:
-            self._pending.append(_Pending(slot, _completion(result, gpu), gpu is not None))
+            self.pending.append(_Pending(slot, _completion(result, gpu), gpu is not None))
         self._poll()
         return result
 
@@ -109,7 +108,7 @@ class Collectives:
         fields["members"] = members[:128]
         if first is not None:
             fields.update(dtype=str(first.dtype)[6:], sizes=list(first.shape))
-        lines = places.fields(self._places.of_any_caller(sys._getframe()))["lines"]
+        lines = places.lines_of(self._places.of_any_caller(sys._getframe()))
         self._last = fitted(json.dumps({**fields, "lines": lines}).encode())
         return self._last
 
@@ -126,13 +125,13 @@ class Collectives:
     def _poll(self) -> None:
         with self._lock:
             still_pending = []
-            for pending in self._pending:
+            for pending in self.pending:
                 with contextlib.suppress(RuntimeError):  # it has failed, which the program will hear of by itself
                     if not pending.has_ended():
                         still_pending.append(pending)
                         continue
                 self._finish(pending.slot)
-            self._pending = still_pending
+            self.pending = still_pending
 
     def _start_watcher(self) -> None:
         """The program may run no further op, and its last collective must not seem to be in flight for ever."""
@@ -146,7 +145,7 @@ class Collectives:
             leaving.set()
             watcher.join(1)
             self._poll()
-            self._pending = []
+            self.pending = []
 
         watcher = threading.Thread(target=watch, name=WATCHER, daemon=True)
         watcher.start()

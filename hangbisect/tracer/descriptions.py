@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import threading
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,10 +10,11 @@ import torch
 
 from . import arguments, places, ring
 from .layout import Config
+from .switches import Switches
 
 _Value = TypeVar("_Value")
 _MOST_CACHED = 8192
-_ROOM_FOR_AN_ERROR = 200
+LONGEST_RECORD = ring.ROOM - 200  # which leaves room for an error
 # These may return a view, says their schema, but they can also copy.
 _MAY_COPY = {"to", "reshape", "contiguous", "flatten", "pin_memory", "reshape_as"}
 _ALLOCATES = ("empty", "new_empty", "resize_")
@@ -24,10 +24,12 @@ _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")
 
 class OpFacts(NamedTuple):
     func: Any  # held, so that its id stays its own
-    recorded: bool
-    launches: bool
-    collective: bool
-    switches: list[Any]  # the readers of those that can change from call to call
+    call: Any  # the op without its wrapper in Python
+    recorded: bool = False
+    launches: bool = False
+    collective: bool = False
+    only_on_a_gpu: bool = False  # on the CPU it merely reads a number, which an optimiser does for every weight
+    toggles: Any = None  # reads the switches that a program may change from one call of it to the next
 
 
 class Description(NamedTuple):
@@ -41,24 +43,23 @@ class Descriptions:
         self.ops: dict[int, OpFacts] = {}
         self.calls: dict[Any, Description] = {}
         self.places: dict[Any, bytes] = {}
-        self._switches = _Switches(config)
+        self._switches = Switches(config)
 
     def add_op(self, func: Any) -> OpFacts:
-        facts = OpFacts(func, False, False, False, [])
-        if hasattr(func, "_schema"):  # a higher-order op, such as cond, has none
-            namespace, _, name = func._schema.name.partition("::")
-            views = any(r.alias_info is not None and not r.alias_info.is_write for r in func._schema.returns)
-            idle = (
-                namespace in ("prim", "profiler")
-                or name.startswith(_DOES_NO_WORK)
-                or (views and name not in _MAY_COPY)
-            )
-            launches = not idle and not name.startswith(_ALLOCATES)
-            facts = OpFacts(
-                func, not idle, launches, namespace in _COLLECTIVE_NAMESPACES, self._switches.readers(name)
-            )
-        self.ops[id(func)] = facts
+        # A higher-order op, such as cond, has no schema.
+        facts = self.ops[id(func)] = self._facts_of(func) if hasattr(func, "_schema") else OpFacts(func, func)
         return facts
+
+    def _facts_of(self, func: Any) -> OpFacts:
+        namespace, _, name = func._schema.name.partition("::")
+        if namespace in _COLLECTIVE_NAMESPACES:
+            return OpFacts(func, func, collective=True)
+        call = func._op if type(func) is torch._ops.OpOverload else func
+        views = any(r.alias_info is not None and not r.alias_info.is_write for r in func._schema.returns)
+        if namespace in ("prim", "profiler") or name.startswith(_DOES_NO_WORK) or (views and name not in _MAY_COPY):
+            return OpFacts(func, call)
+        launches, reads_a_number = not name.startswith(_ALLOCATES), name == "_local_scalar_dense"
+        return OpFacts(func, call, True, launches, False, reads_a_number, self._switches.toggles_of(name))
 
     def add_call(self, key: Any, op: OpFacts, args: Any, kwargs: Any) -> Description:
         devices: list[Any] = []
@@ -76,14 +77,11 @@ class Descriptions:
             self.calls, key, Description(opening({"op": name, "launches": op.launches, **call}), gpu, identity)
         )
 
-    def add_place(self, key: tuple[places.Place, int]) -> bytes:
+    def add_place(self, key: tuple[tuple[places.Place, places.Place | None], int]) -> bytes:
         """The end of a JSON object."""
-        place, thread = key
-        return _cached(
-            self.places,
-            key,
-            b"," + _compact({**places.fields(place), "thread": thread, "tid": threading.get_native_id()})[1:],
-        )
+        (place, forward), thread = key
+        fields = {**places.fields(place, forward), "thread": thread, "tid": threading.get_native_id()}
+        return _cached(self.places, key, b"," + _compact(fields)[1:])
 
 
 def opening(fields: dict[str, Any]) -> bytes:
@@ -92,7 +90,7 @@ def opening(fields: dict[str, Any]) -> bytes:
 
 def fitted(record: bytes) -> bytes:
     """As much of it as a slot holds."""
-    if len(record) <= ring.ROOM - _ROOM_FOR_AN_ERROR:
+    if len(record) <= LONGEST_RECORD:
         return record
     fields = json.loads(record)
     expendable = next(
@@ -117,48 +115,3 @@ def _attention_backends() -> list[str]:
     return [
         name for name, theirs in switches.items() if getattr(torch.backends.cuda, f"{theirs}_sdp_enabled", bool)()
     ]
-
-
-class _Switches:
-    """torch's global settings. Only those that the program has changed are recorded."""
-
-    def __init__(self, config: Config) -> None:
-        self._known = []
-        scope = {"torch": torch, "chosen": _note_choices()}
-        for name, expression, default, bears_on in config.switches:
-            read = _reader(expression, scope)
-            self._known.append((name, read, read() if default is None else default, re.compile(bears_on)))
-
-    def readers(self, op: str) -> list[Any]:
-        return [read for _, read, _, bears_on in self._known if bears_on.pattern and bears_on.search(op)]
-
-    def changed(self, op: str) -> dict[str, Any]:
-        values = ((name, read(), default) for name, read, default, bears_on in self._known if bears_on.search(op))
-        return {name: value for name, value, default in values if value not in (None, default)}
-
-
-def _note_choices() -> dict[str, str]:
-    """Asking torch for its BLAS library would start an AMD GPU, and would not tell a choice from a default."""
-    chosen: dict[str, str] = {}
-    real = getattr(torch._C, "_set_blas_preferred_backend", None)
-
-    def choose(backend: Any) -> None:
-        if real:
-            real(backend)
-        chosen["blas"] = backend.name.lower()
-
-    if real:
-        torch._C._set_blas_preferred_backend = choose
-    return chosen
-
-
-def _reader(expression: str, scope: dict[str, Any]) -> Any:
-    function = eval(f"lambda: {expression}", scope)
-
-    def read() -> Any:
-        try:
-            return function()
-        except (AttributeError, RuntimeError):  # this torch lacks it, or the program set it in another way
-            return None
-
-    return read

@@ -133,7 +133,7 @@ class _Tracing:
         from . import composite, inspections, mode, triton_kernels
         from .recorder import Recorder
 
-        recorder = Recorder(self._config, ring, self._describe_program, inspections.call_for(self._config))
+        recorder = Recorder(self._config, ring, self._describe_program, inspections.inspection_for(self._config))
         if self._config.setup is not None:
             code = compile(self._config.setup, "<setup>", "exec", dont_inherit=True)
             self._setup_globals = {"__name__": "__main__", "torch": torch}  # kept, and with them its kernels
@@ -142,7 +142,7 @@ class _Tracing:
         def blame_a_composite(error: BaseException) -> None:
             call = None if str(error) == recorder.last_error else composite.failed_call(error)
             if call:
-                recorder.log_failed_call(*call[:3], recorder.place_of(call[3]), error)
+                recorder.log_failed_call(*call, error)
 
         self._last_words.before = blame_a_composite
         for name in triton_kernels.LAUNCHERS:

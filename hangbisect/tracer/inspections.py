@@ -7,16 +7,16 @@ import os
 from typing import Any, Callable
 
 from . import layout
-from .recorder import Call, plain_call
+from .recorder import Inspect
 
 
-def call_for(config: layout.Config) -> Call:
+def inspection_for(config: layout.Config) -> Inspect | None:
     found_wrong: list[bool] = []
-    call = _checking(config.folder, lambda: found_wrong.append(True)) if config.check else plain_call
+    call = _checking(config.folder, lambda: found_wrong.append(True)) if config.check else None
     return _saving(config.folder, config.save, call, lambda: bool(found_wrong)) if config.save else call
 
 
-def _checking(folder: str, on_wrong: Callable[[], None]) -> Call:
+def _checking(folder: str, on_wrong: Callable[[], None]) -> Inspect:
     from ..values.checker import Checker
 
     def report(event: dict[str, Any]) -> None:
@@ -32,7 +32,9 @@ def _checking(folder: str, on_wrong: Callable[[], None]) -> Call:
     return call
 
 
-def _saving(folder: str, wanted: dict[str, Any], inner: Call, has_gone_wrong: Callable[[], bool]) -> Call:
+def _saving(
+    folder: str, wanted: dict[str, Any], inner: Inspect | None, has_gone_wrong: Callable[[], bool]
+) -> Inspect:
     """Each call from the suspect's place replaces the file, so the last to be saved is the one that fails."""
     from ..values.saving import save_inputs
 
@@ -43,6 +45,6 @@ def _saving(folder: str, wanted: dict[str, Any], inner: Call, has_gone_wrong: Ca
                 why = save_inputs(os.path.join(folder, f"{layout.INPUTS}{os.getpid()}"), func, args, kwargs)
                 if why:
                     layout.log_event(folder, "unsaved", needed=False, why=why)
-        return inner(func, args, kwargs, is_new, record)
+        return inner(func, args, kwargs, is_new, record) if inner else func(*args, **kwargs)
 
     return call

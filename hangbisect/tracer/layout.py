@@ -31,7 +31,7 @@ class Config(NamedTuple):
     folder: str
     supervisor: int
     flags: list[str]  # the names of those to record
-    switches: list[tuple[str, str, Any, str]]  # name, expression, default, and a pattern for the ops that read it
+    switches: list[tuple[str, str, Any, str, bool]]  # see machine/switches.py
     setup: str | None = None
     check: bool = False
     save: dict[str, Any] | None = None  # the `op`, `lines` and `module` of the call whose inputs are kept

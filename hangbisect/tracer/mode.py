@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from typing import Any, Callable
 
@@ -49,7 +50,7 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self._dispatch = recorder.dispatch
+        self._recorder, self._ops = recorder, recorder.descriptions.ops
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -63,7 +64,21 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(kind.__name__ in _DISTRIBUTED for kind in types):
             return NotImplemented
-        return self._dispatch(func, args, kwargs or {})
+        recorder, kwargs = self._recorder, kwargs or {}
+        op = self._ops.get(id(func)) or recorder.descriptions.add_op(func)
+        if op.recorded and (not op.only_on_a_gpu or args[0].is_cuda):
+            inspect = recorder.inspect if op.launches else None
+            described = recorder.describe(op, args, kwargs)
+            return recorder.run(
+                described, func if inspect else op.call, args, kwargs, sys._getframe().f_back, inspect
+            )
+        if op.collective:
+            return recorder.collectives.run(func, args, kwargs)
+        try:
+            return op.call(*args, **kwargs)
+        except Exception as error:
+            recorder.log_failed_call(func, args, kwargs, sys._getframe().f_back, error)
+            raise
 
 
-hide_from_compiler(Recorder.dispatch)
+hide_from_compiler(_Mode.__torch_dispatch__)

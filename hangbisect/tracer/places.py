@@ -1,4 +1,7 @@
-"""Where an op is called: its lines, its path in the model and, for a backward op, the place of its forward call."""
+"""Where an op is called: its lines, its path in the model and, for a backward op, the place of its forward call.
+
+This runs for every op, so it is written for speed.
+"""
 
 from __future__ import annotations
 
@@ -14,20 +17,23 @@ import torch
 _HIDDEN, _MODULE_CALL, _LIBRARY, _PROGRAM = range(4)
 _LIBRARY_LINES = 2
 _REMEMBERED_NODES = 2**16
+_MOST_LINES = 2**16
+_MEMO = "hangbisect_place"
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB = os.path.dirname(os.__file__) + os.sep
-_CALL = getattr(torch.nn.Module.__call__, "__code__", None)
 _next_node_number = getattr(torch._C._autograd, "_get_sequence_nr", None)
 _running_node = getattr(torch._C, "_current_autograd_node", lambda: None)
 
-# Paths and line numbers in turn, innermost first; the module's path; and the same two of the forward call.
-Place = Tuple[Tuple[Any, ...], Any, Any]
+# Up to two lines of libraries, innermost first; the user's own line; and the module's path.
+Place = Tuple[Tuple[str, ...], Any, Any]
+_NOWHERE: Place = ((), None, None)
 
 
-def _kind(path: str) -> int:
+def _kind(code: Any) -> int:
+    path = code.co_filename
     installed = "site-packages" in path or "dist-packages" in path
-    if _CALL and path == _CALL.co_filename:
+    if code is getattr(torch.nn.Module.__call__, "__code__", None):
         return _MODULE_CALL
     if path.startswith((_TORCH, _OURS, "<frozen")) or (path.startswith(_STDLIB) and not installed):
         return _HIDDEN
@@ -37,95 +43,88 @@ def _kind(path: str) -> int:
 
 class Places:
     def __init__(self) -> None:
-        self._kinds: dict[str, int] = {}
+        self._codes: dict[int, tuple[int, dict[int, str], Any]] = {}  # kind, lines by instruction, and the code
         self._module_paths: dict[int, tuple[Any, str]] = {}
-        self._forward: list[tuple[int, int, Any] | None] = [None] * _REMEMBERED_NODES
+        self._forward: list[tuple[int, int, Place | None] | None] = [None] * _REMEMBERED_NODES
 
-    def here(self, frame: FrameType | None) -> Place:
-        """The innermost lines outside torch, out to the first that is outside all installed packages.
-
-        A library's innermost line is often that of a general layer, and the next tells which layer it is.
-        This runs for every op, so it is written for speed.
-        """
-        kinds, module = self._kinds, None
-        lines: tuple[Any, ...] = ()
+    def of_frame(self, frame: FrameType | None) -> Place:
+        """A library's innermost line is often that of a general layer, and the next tells which layer it is."""
+        codes, own = self._codes, None
+        library: tuple[str, ...] = ()
         while frame:
             code = frame.f_code
-            kind = kinds.get(code.co_filename)
-            if kind is None:
-                kind = kinds[code.co_filename] = _kind(code.co_filename)
-            if kind == _LIBRARY:
-                if len(lines) < 2 * _LIBRARY_LINES:
-                    lines += code.co_filename, frame.f_lineno
-            elif kind == _MODULE_CALL:
-                if module is None and code is _CALL:
-                    module = self._path_of(frame)
-            elif kind == _PROGRAM:
-                lines += code.co_filename, frame.f_lineno
-                break
+            kind, lines, _ = codes.get(id(code)) or self._add_code(code)
+            if kind == _MODULE_CALL:
+                outer = frame.f_locals.get(_MEMO) or self._of_module_call(frame)
+                if own:
+                    return library, own, outer[2]
+                return (library + outer[0])[:_LIBRARY_LINES], outer[1], outer[2]
+            if kind and not own and (kind == _PROGRAM or len(library) < _LIBRARY_LINES):
+                line = lines.get(frame.f_lasti)
+                if line is None:
+                    line = lines[frame.f_lasti] = f"{code.co_filename}:{frame.f_lineno}"
+                if kind == _PROGRAM:
+                    own = line
+                else:
+                    library += (line,)
             frame = frame.f_back
-        if module is None and frame:
-            module = self._enclosing_module(frame)
-        node = _running_node()
-        if node is not None:
-            return lines, module, self._forward_of(node)
-        if _next_node_number:
-            self._remember(_next_node_number() - 1, (lines, module))
-        return lines, module, None
+        return library, own, None
 
-    def _enclosing_module(self, frame: FrameType | None) -> str | None:
-        while frame and frame.f_code is not _CALL:
-            frame = frame.f_back
-        return self._path_of(frame) if frame else None
+    def _add_code(self, code: Any) -> tuple[int, dict[int, str], Any]:
+        if len(self._codes) >= _MOST_LINES:
+            self._codes.clear()
+        known = self._codes[id(code)] = _kind(code), {}, code
+        return known
 
-    def _path_of(self, call: FrameType) -> str:
-        """`call` is a frame of Module.__call__."""
-        module = call.f_locals["self"]
+    def _of_module_call(self, call: FrameType) -> Place:
+        """The frames around a call cannot move while it lasts, so their place is kept among its locals."""
+        library, own, _ = self.of_frame(call.f_back)
+        variables = call.f_locals
+        module = variables["self"]
         known = self._module_paths.get(id(module))
         if known is None or known[0]() is not module:
-            self._learn_paths(call)
-            known = self._module_paths[id(module)]
-        return known[1]
+            known = self._learn_paths(module)
+        place = variables[_MEMO] = library, own, known[1]
+        return place
 
-    def _learn_paths(self, call: FrameType) -> None:
-        """Name the modules that are being called, from the innermost out, so that the outermost has the last word."""
-        frame: FrameType | None = call
-        while frame:
-            if frame.f_code is _CALL:
-                for path, module in frame.f_locals["self"].named_modules():
-                    self._name(module, path or type(module).__name__)
-            frame = frame.f_back
+    def _learn_paths(self, root: Any) -> tuple[Any, str]:
+        """The outermost module is met first, so a path is from there."""
+        for path, module in root.named_modules():
+            self._name(module, path or type(module).__name__)
+        return self._module_paths[id(root)]
 
     def _name(self, module: Any, path: str) -> None:
         paths, key = self._module_paths, id(module)
         paths[key] = weakref.ref(module, lambda _: paths.pop(key, None)), path
 
-    def _remember(self, number: int, place: Any) -> None:
+    def with_forward(self, frame: FrameType | None) -> tuple[Place, Place | None]:
         """Autograd numbers a node just before its op runs. Each thread counts for itself, so numbers can clash."""
+        place, node = self.of_frame(frame), _running_node()
+        if _next_node_number is None:
+            return place, None
+        number = _next_node_number() - 1 if node is None else node._sequence_nr()
         known = self._forward[number % _REMEMBERED_NODES]
+        if node is not None:
+            return place, known[2] if known and known[0] == number else None
         if known is None or known[0] != number:
             self._forward[number % _REMEMBERED_NODES] = number, threading.get_ident(), place
         elif known[1] != threading.get_ident():
             self._forward[number % _REMEMBERED_NODES] = number, known[1], None
-
-    def _forward_of(self, node: Any) -> Any:
-        number = node._sequence_nr() if _next_node_number else 0
-        known = self._forward[number % _REMEMBERED_NODES]
-        return known[2] if known and known[0] == number else None
+        return place, None
 
     def of_any_caller(self, frame: FrameType | None) -> Place:
         """A GPU's backward pass runs in a thread of torch's, so there the caller is taken to be the main thread."""
-        place = self.here(frame)
-        return place if place[0] else self.here(sys._current_frames().get(threading.main_thread().ident or 0))
+        place = self.of_frame(frame)
+        main = threading.main_thread().ident or 0
+        return self.of_frame(sys._current_frames().get(main)) if place == _NOWHERE else place
 
 
-def fields(place: Place) -> dict[str, Any]:
-    lines, module, forward = place
-    found = {"lines": _spelled(lines), "module": module}
-    if forward:
-        found.update(forward_lines=_spelled(forward[0]), module=module or forward[1])
-    return found
+def lines_of(place: Place) -> list[str]:
+    library, own, _ = place
+    return [*library, own] if own else list(library)
 
 
-def _spelled(lines: tuple[Any, ...]) -> list[str]:
-    return [f"{path}:{number}" for path, number in zip(lines[::2], lines[1::2])]
+def fields(place: Place, forward: Place | None) -> dict[str, Any]:
+    if forward is None:
+        return {"lines": lines_of(place), "module": place[2]}
+    return {"lines": lines_of(place), "module": forward[2] or place[2], "forward_lines": lines_of(forward)}

@@ -1,4 +1,7 @@
-"""Recording each op, and waiting for the device after it, so that the op in flight is the one that hangs."""
+"""Recording each op, and waiting for the device after it, so that the op in flight is the one that hangs.
+
+`describe` and `run` are called for every op, so they are written for speed.
+"""
 
 from __future__ import annotations
 
@@ -14,131 +17,111 @@ import torch
 
 from . import arguments, layout
 from .collectives import Collectives
-from .descriptions import Description, Descriptions, OpFacts, fitted, opening
+from .descriptions import LONGEST_RECORD, Description, Descriptions, OpFacts, fitted, opening
 from .places import Places
-from .ring import Ring
+from .ring import DONE, Ring
+from .streams import Stream, Streams
 
 _MOST_CASES = 20_000
 _LARGEST_CASES_FILE = 16 * 2**20
 _MOST_ERRORS = 200
-_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
-    lambda n: torch.cuda.current_stream(n).cuda_stream
-)
 
-Call = Callable[[Any, Any, Any, bool, bytes], Any]  # func, args, kwargs, whether its case is new, and its record
-
-
-def plain_call(func: Any, args: Any, kwargs: Any, is_new: bool, record: bytes) -> Any:
-    return func(*args, **kwargs)
+# Runs an op in place of a plain call. It gets func, args, kwargs, whether the case is new, and its record.
+Inspect = Callable[[Any, Any, Any, bool, bytes], Any]
 
 
 class Recorder:
-    def __init__(self, config: layout.Config, ring: Ring, on_first_op: Callable[[], None], call: Call) -> None:
-        """`call` runs an op that launches work, and may check it or save its inputs."""
+    def __init__(
+        self, config: layout.Config, ring: Ring, on_first_op: Callable[[], None], inspect: Inspect | None
+    ) -> None:
         self.descriptions, self.places = Descriptions(config), Places()
         self.collectives = Collectives(config.folder, self.places)
         self.last_error = ""
-        self._folder, self._call = config.folder, call
+        self.inspect = inspect
+        self._folder = config.folder
         self._ring: Ring | None = ring
         self._on_first_op = on_first_op
-        self._known: set[int] = set()
+        self._known: set[int | None] = {None}  # None stands for what launches nothing
         self._errors: set[tuple[bytes, str]] = set()
-        self._streams: dict[tuple[int, int], Any] = {}
+        self._streams = Streams()
         self._last_gpu_place = b"}"
         os.register_at_fork(after_in_child=lambda: setattr(self, "_ring", None))
 
-    def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
-        op = self.descriptions.ops.get(id(func)) or self.descriptions.add_op(func)
-        if op.collective:
-            return self.collectives.run(func, args, kwargs)
-        if op.recorded:
-            return self.run(
-                self.describe(op, args, kwargs), self._call if op.launches else plain_call, func, args, kwargs
-            )
-        try:
-            return func(*args, **kwargs)
-        except Exception as error:
-            self.log_failed_call(func, args, kwargs, self.place_of(sys._getframe(1)), error)
-            raise
-
     def describe(self, op: OpFacts, args: Any, kwargs: Any) -> Description:
-        key: Any = id(op.func), arguments.key(args)
+        key = arguments.key(args, id(op.func), op.toggles and op.toggles())
         if kwargs:
-            key += tuple(kwargs), arguments.key(kwargs.values())
-        if op.switches:
-            key += tuple([read() for read in op.switches])
+            key += arguments.key(kwargs.values(), *kwargs)
         try:
             described = self.descriptions.calls.get(key)
         except TypeError:  # its sizes are symbols
             return Description(opening({"op": str(op.func)}), None, None)
         return described or self.descriptions.add_call(key, op, args, kwargs)
 
-    def place_of(self, frame: Any) -> bytes:
-        key = self.places.here(frame), get_ident()
+    def _place_of(self, caller: Any) -> bytes:
+        key = self.places.with_forward(caller), get_ident()
         return self.descriptions.places.get(key) or self.descriptions.add_place(key)
 
-    def run(self, described: Description, call: Call, func: Any, args: Any, kwargs: Any) -> Any:
+    def run(
+        self, described: Description, func: Any, args: Any, kwargs: Any, caller: Any, inspect: Inspect | None
+    ) -> Any:
         text, gpu, identity = described
-        place = self.place_of(sys._getframe(1))
-        ring = self._ring = self._ring or Ring(self._folder, layout.OPS)
-        stream = None if gpu is None else self._stream_to_wait_for(gpu)
-        if stream is not None:
-            self._await_unseen_work(ring, stream, place)
-            self._last_gpu_place = place
-        elif gpu is not None:
-            # It may wait for what lies ahead of it on the stream, through no fault of its own. So would a check.
-            text, call = text + b',"behind":true', plain_call
-        record = fitted(text + place)
-        is_new = identity is not None and identity not in self._known
-        is_listed = not is_new or self._list(identity or 0, record)
+        place, stream = self._place_of(caller), None
+        ring = self._ring or self._new_ring()
+        if gpu is not None:
+            # A wait could keep another rank from the collective that this one's stream is waiting for.
+            if not (self.collectives.pending and self.collectives.any_pending_on_gpu()):
+                stream = self._streams.current(gpu.index)
+            if stream is None:
+                # It may wait for what lies ahead of it, through no fault of its own. So would an inspection.
+                text, inspect = text + b',"behind":true', None
+            else:
+                self._await_unseen_work(ring, stream, place)
+        record = text + place
+        if len(record) > LONGEST_RECORD:
+            record = fitted(record)
+        is_new = identity not in self._known
+        is_listed = not is_new or self._list(identity, record)
         slot = ring.begin(record)
         if not is_listed:
             ring.memory.flush()
         try:
-            result = call(func, args, kwargs, is_new, record)
-            if stream is not None:
-                stream.synchronize()
+            result = inspect(func, args, kwargs, is_new, record) if inspect else func(*args, **kwargs)
+            if stream:
+                stream.wait()
         except BaseException as error:
             self._failed(ring, slot, record, error)
             raise
-        ring.end(slot)
+        ring.memory[slot] = DONE
         return result
 
-    def _stream_to_wait_for(self, gpu: Any) -> Any:
-        """None where a wait would break a graph's capture, or could keep another rank from its collective."""
-        if self.collectives.any_pending_on_gpu():
-            return None
-        index = torch.cuda.current_device() if gpu.index is None else gpu.index
-        key = index, _raw_stream(index)
-        if key[1] and torch.cuda.is_current_stream_capturing():
-            return None
-        if key not in self._streams:
-            self._streams[key] = torch.cuda.current_stream(index)
-        return self._streams[key]
+    def _new_ring(self) -> Ring:
+        self._ring = Ring(self._folder, layout.OPS)
+        return self._ring
 
-    def _await_unseen_work(self, ring: Ring, stream: Any, place: bytes) -> None:
+    def _await_unseen_work(self, ring: Ring, stream: Stream, place: bytes) -> None:
         """Work that is on the stream already was not launched by the op that is about to run."""
         slot = None
         try:
-            if not stream.query():
+            if not stream.is_idle():
                 slot = ring.begin(self._unseen_record(place))
-                stream.synchronize()
+                stream.wait()
                 ring.end(slot)
         except BaseException as error:
             record = self._unseen_record(place)
             self._failed(ring, ring.begin(record) if slot is None else slot, record, error)
             raise
+        self._last_gpu_place = place
 
     def _unseen_record(self, place: bytes) -> bytes:
         before = json.loads(opening({"op": ""}) + self._last_gpu_place)
         return fitted(opening({"op": layout.UNSEEN, "after": before.get("lines", [])[-1:]}) + place)
 
-    def _list(self, identity: int, record: bytes) -> bool:
+    def _list(self, identity: int | None, record: bytes) -> bool:
         """Put a new case on the disk before it runs: it may take the machine down. False if the list is full."""
-        if not self._known:
+        if len(self._known) == 1:
             self._on_first_op()
         if len(self._known) >= 2 * _MOST_CASES:
-            self._known = set(list(self._known)[:_MOST_CASES])
+            self._known = {None, *list(self._known)[:_MOST_CASES]}
         self._known.add(identity)
         with contextlib.suppress(OSError), open(
             os.path.join(self._folder, layout.CASES), "ab", buffering=0
@@ -155,11 +138,13 @@ class Recorder:
         else:
             ring.end(slot)  # Ctrl-C is not the op's error
 
-    def log_failed_call(self, func: Any, args: Any, kwargs: Any, place: bytes, error: BaseException) -> None:
+    def log_failed_call(self, func: Any, args: Any, kwargs: Any, caller: Any, error: BaseException) -> None:
         """For an op that was not in the ring when it raised."""
         if hasattr(func, "_schema"):
-            record = fitted(self.describe(self.descriptions.add_op(func), args, kwargs).text + place)
-            ring = self._ring = self._ring or Ring(self._folder, layout.OPS)
+            record = fitted(
+                self.describe(self.descriptions.add_op(func), args, kwargs).text + self._place_of(caller)
+            )
+            ring = self._ring or self._new_ring()
             self._failed(ring, ring.begin(record), record, error)
 
     def _log_error(self, record: bytes, error: Exception) -> str:

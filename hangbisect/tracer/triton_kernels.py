@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any, Callable
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from . import arguments
 from .descriptions import Description, opening
 from .mode import hide_from_compiler
-from .recorder import Recorder, plain_call
+from .recorder import Recorder
 
 _MOST_CACHED = 4096
 Naming = Callable[[Any, Any, Any], "tuple[str, Any]"]  # a launcher and its arguments, to a name and a grid
@@ -58,14 +59,14 @@ def wrap_launcher(recorder: Recorder, module: Any) -> None:
         except Exception:  # the launch itself will say what is wrong
             name, grid = type(kernel).__name__, None
         named = {word: value for word, value in kwargs.items() if word not in ("grid", "warmup", "stream")}
-        key = name, arguments.key([grid, *args, *named.values()])
+        key = arguments.key([grid, *args, *named.values()], name)
         if key not in known:
             if len(known) >= _MOST_CACHED:
                 known.clear()
             known[key] = _describe(name, grid, args, named, hash(key))
         # The ops by which Triton tunes or interprets a kernel are no ops of the program's.
         with torch._C._DisableTorchDispatch():
-            return recorder.run(known[key], plain_call, real, (kernel, *args), kwargs)
+            return recorder.run(known[key], real, (kernel, *args), kwargs, sys._getframe(1), None)
 
     hide_from_compiler(run)
     launcher.run = run

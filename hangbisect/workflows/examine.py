@@ -45,7 +45,9 @@ class Examination:
 
     def publish(self, conclusion: Conclusion | None) -> None:
         self.draft.count(self.probe.served)
-        self.draft.set_finding(self.key, self.completed(conclusion.finding, conclusion.failure) if conclusion else None)
+        self.draft.set_finding(
+            self.key, self.completed(conclusion.finding, conclusion.failure) if conclusion else None
+        )
         if conclusion:
             self.draft.run.meter.best = describe(conclusion.finding.smallest)
             self.draft.save_progress()

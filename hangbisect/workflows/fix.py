@@ -232,5 +232,7 @@ def _account(program: TracedProgram, mends: Sequence[_Mend], case: Case, *, work
 
 
 def _change_in_words(mend: _Mend) -> str:
-    place = mend.call and (mend.call.module or frames.short(mend.call.own_line or ""))
+    place = mend.call and (
+        f"layer {mend.call.module}" if mend.call.module else frames.short(mend.call.own_line or "")
+    )
     return f"{f'{place}: ' if place else ''}{mend.workaround.subject}, now {mend.workaround.words}"

@@ -81,8 +81,11 @@ def replays(program: TracedProgram, call: Call, recording: Recording, verdict: V
     draft, run = program.draft, program.draft.run
     stack = replace(program.stack, python=program.stack.python or recording.program.python)
     first, device = cases.replays_of(call, recording)[0], run.settings.device or device_of(call)
+    index = program.next_replay_stack()
+    if run.journal.history.facts(index) is None:
+        run.check_budget()  # before its control
     with (
-        connected(run, program.next_replay_stack(), stack) as connection,
+        connected(run, index, stack) as connection,
         ready_stack(connection, first, device, has_met_a_wedge=draft.has_met_a_wedge) as runner,
     ):
         draft.machine = replace(runner.machine, flags=runner.machine.flags | runner.starting(first).env)
