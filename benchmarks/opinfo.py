@@ -61,13 +61,9 @@ def checked_calls(index, device, count):
     from torch.testing._internal.common_methods_invocations import op_db
     from torch.utils._python_dispatch import TorchDispatchMode
 
+    from hangbisect.tracer.arguments import encoded
     from hangbisect.values.checker import ALLOCATES, Checker
     from hangbisect.values.reference import op_of, tensors_in
-
-    try:
-        from hangbisect.tracer.arguments import encoded
-    except ImportError:
-        from hangbisect.tracer.tracer import _encoded as encoded
 
     calls = []
 
@@ -82,10 +78,10 @@ def checked_calls(index, device, count):
             if is_view or re.match(r"prim::|profiler::|is_|sym_|_unsafe_view|set$|resize|lift", name):
                 return func(*args, **kwargs)
             if name in ALLOCATES:
-                return self.checker.run(func, args, kwargs, False, dict)
+                return self.checker.run(func, args, kwargs, False, dict, lambda: func(*args, **kwargs))
             named = {key: encoded(value, []) for key, value in kwargs.items()}
             calls.append(({"op": str(func), "args": encoded(args, []), "kwargs": named}, []))
-            return self.checker.run(func, args, kwargs, True, dict)
+            return self.checker.run(func, args, kwargs, True, dict, lambda: func(*args, **kwargs))
 
     info = op_db[index]
     for dtype in (getattr(torch, name) for name in DTYPES):

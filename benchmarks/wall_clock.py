@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 from benchmarks.measure import TOOL, measured
+from benchmarks.search import midpoint
 from hangbisect import make_case
 from hangbisect.ops.spec import Scene
 from hangbisect.scripts.kinds import script_of
@@ -62,8 +63,6 @@ def seconds_of_a_probe(folder, device, dims):
 
 
 def rival(folder, device):
-    from benchmarks.rivals import midpoint
-
     hung = []
 
     @functools.cache

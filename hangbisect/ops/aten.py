@@ -88,8 +88,8 @@ def dim_in(size: int | str) -> str | None:
     return named[1] if named else None
 
 
-def tensor_tables(case: Case) -> Iterator[dict[str, Any]]:
-    """In the order of the arguments."""
+def tensor_tables(case: Case) -> list[dict[str, Any]]:
+    """In the order of the arguments. A case of another op has none."""
 
     def within(value: Any) -> Iterator[dict[str, Any]]:
         if isinstance(value, list):
@@ -98,7 +98,7 @@ def tensor_tables(case: Case) -> Iterator[dict[str, Any]]:
         elif isinstance(value, dict) and "tensor" in value:
             yield value
 
-    return within([case.params["args"], list(case.params["kwargs"].values())])
+    return list(within([case.params.get("args"), list(case.params.get("kwargs", {}).values())]))
 
 
 def has_invented_inputs(case: Case) -> bool:
@@ -219,9 +219,8 @@ def _body(case: Case, scene: Scene) -> Body:
         "judgement = expected and expected.judge(y)",
         *source.wrong_values('judgement and judgement.kind == "wrong"', "judgement.words"),
     ]
-    return Body(
-        [reference_definition(), *alloc, f"expected = load_reference()({arguments})"], stages, verify=verify
-    )
+    alloc.append(f"expected = load_reference()({arguments})")
+    return Body(alloc, stages, verify=verify, definitions=[reference_definition()])
 
 
 def _objection(case: Case) -> str | None:

@@ -80,6 +80,7 @@ class Body:
     stages: Mapping[str, Sequence[str]]  # phase to lines. They leave the result in `y`
     reference: Reference | None = None
     verify: Sequence[str] = ()  # a check that always runs
+    definitions: Sequence[str] = ()  # that stand once at the top of the script, however many steps need them
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,9 @@ def render(case: Case, scene: Scene) -> Script:
         "from time import perf_counter",
         "",
         "",
+        *dict.fromkeys(
+            text for part in case.parts if scene.check for text in OPS[part.op].body(part, scene).definitions
+        ),
         *functions,
         # In a function, so that no name of ours replaces one of the setup's.
         "def repro():",

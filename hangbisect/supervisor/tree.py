@@ -65,7 +65,9 @@ class Tree:
             if not self.read(0):
                 return
 
-    def activity(self, tasks: Sequence[linux.Task], is_bystander: Callable[[linux.Task], bool]) -> progress.Activity:
+    def activity(
+        self, tasks: Sequence[linux.Task], is_bystander: Callable[[linux.Task], bool]
+    ) -> progress.Activity:
         ours = {f"pipe:[{os.fstat(pipe).st_ino}]" for pipe in self.child.pipes.values()}
         was_writing = self.read(0)
         counts = progress.activity(tasks, ours, self._output_bytes, is_bystander)

@@ -75,15 +75,10 @@ class Raised(_Event, frozen=True):
 
 
 class Value(_Event, frozen=True):
-    id: int
     kind: Literal["wrong", "overflow", "undefined"]
     words: str
     call: Call
     fits: tuple[str, ...] = ()
-
-
-class Forgiven(_Event, frozen=True):
-    id: int
 
 
 class Reference(_Event, frozen=True):
@@ -95,7 +90,7 @@ class Unsaved(_Event, frozen=True):
     why: str
 
 
-Event = Began | Ended | Died | Raised | Value | Forgiven | Reference | Unsaved
+Event = Began | Ended | Died | Raised | Value | Reference | Unsaved
 _Kind = TypeVar("_Kind", bound=Event)
 
 
@@ -151,7 +146,7 @@ def read_files(files: Mapping[str, bytes]) -> Recording:
         read_ranks(by_pid(layout.COLLECTIVES)),
         {pid: data.decode(errors="replace") for pid, data in by_pid(layout.DUMP).items()},
         next(_decoded(files.get(layout.PROGRAM, b""), Program), Program()),
-        tuple(_decoded(files.get(layout.EVENTS, b""), Event)),
+        tuple(_decoded(b"\n".join([files.get(layout.EVENTS, b""), *by_pid(layout.VALUES).values()]), Event)),
     )
 
 

@@ -9,7 +9,7 @@ from hangbisect.machine import messages
 from hangbisect.outcome import Outcome, Verdict, without_numbers
 from hangbisect.results import Checked, Stall, Trace, TracedOp
 from hangbisect.trace import diagnosis, rank_table, suspect
-from hangbisect.trace.generic import spelled_call
+from hangbisect.trace.generic import spelled_call, spelled_op
 from hangbisect.trace.record import Call, Recording, Reference, Value
 from hangbisect.tracer import layout
 
@@ -114,9 +114,8 @@ def _last_ops(recording: Recording, outcome: Outcome, blamed: Call | None) -> li
 def _traced(call: Call, recording: Recording) -> TracedOp:
     spelled = diagnosis.unseen_work(call) if call.op == layout.UNSEEN else spelled_call(call)
     lines = call.lines or call.forward_lines
-    namespace, _, name = call.op.removesuffix(".default").partition(".")
     return TracedOp(
-        call.op if namespace == "aten" or not name else f"{namespace}::{name}",
+        spelled_op(call.op),
         spelled,
         call.line,
         lines[1:],

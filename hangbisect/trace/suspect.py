@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from hangbisect.outcome import Outcome
-from hangbisect.trace.record import Began, Call, Died, Ended, Forgiven, Raised, Recording, Value
+from hangbisect.trace.record import Began, Call, Died, Ended, Raised, Recording, Value
 from hangbisect.tracer import layout, ring
 
 _FATAL = "Fatal Python error: "
@@ -121,9 +121,7 @@ def _of_format_1(recording: Recording, outcome: Outcome) -> Call | None:
 
 def bad_value(recording: Recording) -> Value | None:
     """The first that did not prove healthy. A wrong kernel comes before an overflow, which it may have caused."""
-    forgiven = {(event.pid, event.id) for event in recording.events(Forgiven)}
-    standing = [value for value in recording.events(Value) if (value.pid, value.id) not in forgiven]
-    return min(standing, key=lambda value: (value.kind != "wrong", value.time), default=None)
+    return min(recording.events(Value), key=lambda value: (value.kind != "wrong", value.time), default=None)
 
 
 def is_an_op(call: Call) -> bool:

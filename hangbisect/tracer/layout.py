@@ -18,6 +18,7 @@ OPS = "ring-"
 COLLECTIVES = "collectives-"
 DUMP = "dump-"  # faulthandler's
 INPUTS = "inputs-"
+VALUES = "values-"  # the bad values that have not proved healthy
 
 # What a ring holds besides torch's ops.
 IMPORT = "import torch"

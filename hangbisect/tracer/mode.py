@@ -67,11 +67,8 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         recorder, kwargs = self._recorder, kwargs or {}
         op = self._ops.get(id(func)) or recorder.descriptions.add_op(func)
         if op.recorded and (not op.only_on_a_gpu or args[0].is_cuda):
-            inspect = recorder.inspect if op.launches else None
-            described = recorder.describe(op, args, kwargs)
-            return recorder.run(
-                described, func if inspect else op.call, args, kwargs, sys._getframe().f_back, inspect
-            )
+            described, caller = recorder.describe(op, args, kwargs), sys._getframe().f_back
+            return recorder.run(described, func, op.call, args, kwargs, caller, recorder.inspect)
         if op.collective:
             return recorder.collectives.run(func, args, kwargs)
         try:

@@ -8,12 +8,9 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import sys
 import time
 from threading import get_ident
 from typing import Any, Callable
-
-import torch
 
 from . import arguments, layout
 from .collectives import Collectives
@@ -26,8 +23,8 @@ _MOST_CASES = 20_000
 _LARGEST_CASES_FILE = 16 * 2**20
 _MOST_ERRORS = 200
 
-# Runs an op in place of a plain call. It gets func, args, kwargs, whether the case is new, and its record.
-Inspect = Callable[[Any, Any, Any, bool, bytes], Any]
+# It gets an op, its args and kwargs, whether the case is new, its record, and the function that runs it.
+Inspect = Callable[[Any, Any, Any, bool, bytes, Callable[[], Any]], Any]
 
 
 class Recorder:
@@ -62,8 +59,16 @@ class Recorder:
         return self.descriptions.places.get(key) or self.descriptions.add_place(key)
 
     def run(
-        self, described: Description, func: Any, args: Any, kwargs: Any, caller: Any, inspect: Inspect | None
+        self,
+        described: Description,
+        func: Any,
+        op_call: Any,
+        args: Any,
+        kwargs: Any,
+        caller: Any,
+        inspect: Inspect | None,
     ) -> Any:
+        """`op_call` does what `func` does."""
         text, gpu, identity = described
         place, stream = self._place_of(caller), None
         ring = self._ring or self._new_ring()
@@ -81,18 +86,23 @@ class Recorder:
             record = fitted(record)
         is_new = identity not in self._known
         is_listed = not is_new or self._list(identity, record)
-        slot = ring.begin(record)
-        if not is_listed:
-            ring.memory.flush()
-        try:
-            result = inspect(func, args, kwargs, is_new, record) if inspect else func(*args, **kwargs)
-            if stream:
-                stream.wait()
-        except BaseException as error:
-            self._failed(ring, slot, record, error)
-            raise
-        ring.memory[slot] = DONE
-        return result
+
+        def launch() -> Any:
+            slot = ring.begin(record)
+            if not is_listed:
+                ring.memory.flush()
+            try:
+                result = op_call(*args, **kwargs)
+                if stream:
+                    stream.wait()
+            except BaseException as error:
+                self._failed(ring, slot, record, error)
+                raise
+            ring.memory[slot] = DONE
+            return result
+
+        # The time that an inspection takes is not the op's.
+        return inspect(func, args, kwargs, is_new, record, launch) if inspect else launch()
 
     def _new_ring(self) -> Ring:
         self._ring = Ring(self._folder, layout.OPS)

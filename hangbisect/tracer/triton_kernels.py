@@ -66,7 +66,7 @@ def wrap_launcher(recorder: Recorder, module: Any) -> None:
             known[key] = _describe(name, grid, args, named, hash(key))
         # The ops by which Triton tunes or interprets a kernel are no ops of the program's.
         with torch._C._DisableTorchDispatch():
-            return recorder.run(known[key], real, (kernel, *args), kwargs, sys._getframe(1), None)
+            return recorder.run(known[key], real, real, (kernel, *args), kwargs, sys._getframe(1), None)
 
     hide_from_compiler(run)
     launcher.run = run

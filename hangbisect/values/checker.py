@@ -34,6 +34,7 @@ _LEAVES_GAPS = ("_cudnn_rnn_flatten_weight", "resize", "resize_as", "set")
 # To watch all of a large tensor would cost far more than these, which write a few of its values.
 _WRITES_A_FEW = re.compile(r"_?index_(put|copy|fill|add).*|scatter.*|put")
 _LARGE = 2**20
+_MOST_TENSORS_COPIED = 8  # on a later call: an optimiser overwrites hundreds in every step
 # A program may make a NaN and mask it in every step. After this many in one place, the next is taken to be alike.
 _MOST_JUDGED_IN_A_PLACE = 8
 _MOST_PLACES = 4096
@@ -67,31 +68,47 @@ class Checker:
         # Another thread may hold it at a fork.
         os.register_at_fork(after_in_child=lambda: setattr(self, "lock", threading.Lock()))
 
-    def run(self, func: Any, args: Any, kwargs: Named, first_time: bool, where: Callable[[], Event]) -> Any:
-        """In place of `func(*args, **kwargs)`."""
+    def run(
+        self,
+        func: Any,
+        args: Any,
+        kwargs: Named,
+        first_time: bool,
+        where: Callable[[], Event],
+        launch: Callable[[], Any],
+    ) -> Any:
+        """`launch` calls `func` with those arguments."""
         if self.found_wrong:
-            return func(*args, **kwargs)
+            return launch()
         op = op_of(func)
         if op.name in ALLOCATES:
-            return self._note_unwritten(func(*args, **kwargs))
+            return self._note_unwritten(launch())
         if first_time or op.written or op.name in _COPIES or self.origins.open or self.postponed.get(func):
-            return self._run_with_care(op, args, kwargs, first_time, where)
+            return self._run_with_care(op, args, kwargs, first_time, where, launch)
         # Most calls come this way, and cost one reduction.
-        result = func(*args, **kwargs)
+        result = launch()
         if not (is_plain(result) and is_finite(result)):
             self._watch(_Call(op, op.named(args, kwargs), result, [], True, None, None, where))
         return result
 
-    def _run_with_care(self, op: Op, args: Any, kwargs: Named, first_time: bool, where: Callable[[], Event]) -> Any:
+    def _run_with_care(
+        self,
+        op: Op,
+        args: Any,
+        kwargs: Named,
+        first_time: bool,
+        where: Callable[[], Event],
+        launch: Callable[[], Any],
+    ) -> Any:
         func, a = op.func, op.named(args, kwargs)
         overwritten = _floats([a[name] for name in op.written if name not in op.unread(a)]) if op.written else []
         size = sum(tensor.numel() for tensor in overwritten)
         compared = self._is_due(func, args, first_time)
         watched = compared or self._is_worth_watching(op, size)
-        copied = watched and 0 < size <= MOST_COPIED
+        copied = watched and 0 < size <= MOST_COPIED and len(overwritten) <= _MOST_TENSORS_COPIED
         expectation = expect(func, args, kwargs) if compared or copied else None
         was_finite = not watched or bool(copied and expectation) or not _not_finite(overwritten)
-        result = func(*args, **kwargs)
+        result = launch()
         judgement = expectation.judge(result) if expectation and compared else None
         if first_time:
             checked = judgement is not None and judgement.kind != "unchecked"

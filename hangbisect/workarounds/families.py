@@ -4,11 +4,11 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from msgspec.structs import replace
 
 from hangbisect.case import Case
+from hangbisect.ops.aten import size_of, tensor_tables
 
 Sizes = dict[str, int]
 Size = str | int  # a number, or by the case's dims
@@ -48,7 +48,7 @@ class Family:
         return ("inner", "rows", "columns") if self.ops in (PRODUCTS, BATCHED_PRODUCTS) else ()
 
     def sizes(self, case: Case) -> Sizes:
-        return {axis: math.prod(size_in(case, n) for n in factors) for axis, factors in self.dims.items()}
+        return {axis: math.prod(size_of(n, case.dims) for n in factors) for axis, factors in self.dims.items()}
 
     def resized(self, case: Case, sizes: Sizes) -> Case:
         dims: dict[str, int] = {}
@@ -81,7 +81,7 @@ def family_of(case: Case) -> Family | None:
         return _convolutions(["batch", "channels", *sides], "out_channels", case.params.get("groups", 1))
     if case.op == "memcpy" and case.choices["method"] == "torch":
         return _copies(case)
-    return _any_op(case) if tensors_of(case) else None
+    return _any_op(case) if tensor_tables(case) else None
 
 
 def _plain(dims: Dims) -> tuple[str, ...]:
@@ -126,7 +126,7 @@ def _shaped(ops: tuple[str, ...], axes: str, shape: Sequence[Size], free: Sequen
 def _any_op(case: Case) -> Family:
     target: str = case.params["target"]
     name = target.partition(".")[0]
-    shapes = [tensor["tensor"] for tensor in tensors_of(case)]
+    shapes = [tensor["tensor"] for tensor in tensor_tables(case)]
     if name in (*PRODUCTS, *BATCHED_PRODUCTS) and target.endswith(".default"):
         *batch, rows, inner = shapes[-2]
         return _products(batch[0] if batch else 1, rows, inner, shapes[-1][-1], batched=bool(batch))
@@ -139,7 +139,7 @@ def _any_op(case: Case) -> Family:
     if axes == "pointwise_axes":  # which broadcasts
         shapes = [[1] * (rank - len(shape)) + shape for shape in shapes]
     columns = zip(*(shape for shape in shapes if len(shape) == rank), strict=True)
-    shape = [max(column, key=lambda size: size_in(case, size)) for column in columns]
+    shape = [max(column, key=lambda size: size_of(size, case.dims)) for column in columns]
     others = [f"{name}_backward"]
     if "backward" in name or axes == "dim_axes":
         others = [f"{name}_backward_data"] if name.endswith("softmax") else []
@@ -174,32 +174,17 @@ def _batch_axes(case: Case, name: str, rank: int) -> tuple[str, list[int]]:
     return "pointwise_axes", [*range(rank)]
 
 
-def tensors_of(case: Case) -> list[dict[str, Any]]:
-    """An aten case's tensors, as ops/aten.py describes them."""
-    given = [*case.params.get("args", ()), *case.params.get("kwargs", {}).values()]
-    values = (item for value in given for item in (value if isinstance(value, list) else [value]))
-    return [value for value in values if isinstance(value, dict) and "tensor" in value]
-
-
-def size_in(case: Case, size: Size) -> int:
-    """A number, a dim, or in an aten case such as "d1+64" or "d2*d3"."""
-    if isinstance(size, int):
-        return size
-    product, *offsets = re.split("(?=[-+])", size)
-    return math.prod(case.dims[dim] for dim in product.split("*")) + sum(map(int, offsets))
-
-
 def _with_sizes_in_arguments(start: Case, case: Case) -> Case:
     """Some ops are told their tensors' sizes once more, in plain numbers."""
     target = case.params.get("target", "")
     if not re.match(r"native_group_norm|upsample_\w+_backward", target):
         return case
     args = list(case.params["args"])
-    batch, channels = (size_in(case, size) for size in args[0]["tensor"][:2])
+    batch, channels = (size_of(size, case.dims) for size in args[0]["tensor"][:2])
     if target.startswith("upsample"):
         args[2] = [batch, channels, *args[2][2:]]
     else:
-        groups = max(1, args[-2] * channels // size_in(start, args[0]["tensor"][1]))
+        groups = max(1, args[-2] * channels // size_of(args[0]["tensor"][1], start.dims))
         args[-5:-1] = batch, channels, args[-3], groups
         if "backward" in target:
             args[2:4] = ({**statistic, "tensor": [batch, groups]} for statistic in args[2:4])

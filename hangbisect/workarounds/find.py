@@ -6,9 +6,10 @@ from typing import TypeVar
 
 from hangbisect.case import Case, Change, changed, merged
 from hangbisect.machine.facts import Machine
+from hangbisect.ops.aten import tensor_tables
 from hangbisect.outcome import Outcome
 from hangbisect.workarounds import passes
-from hangbisect.workarounds.families import ALIGNMENT, ATTENTION, Sizes, family_of, tensors_of
+from hangbisect.workarounds.families import ALIGNMENT, ATTENTION, Sizes, family_of
 from hangbisect.workarounds.methods import WIDER, Methods
 from hangbisect.workarounds.stand_in import stand_in
 from hangbisect.workarounds.trials import Trials
@@ -67,7 +68,7 @@ class _Hunt:
     def __init__(self, start: Case, trials: Trials, passed: Sequence[Case], failed: Sequence[Case]) -> None:
         self.start, self.trials = start, trials
         # A case that needs its very inputs says nothing by its sizes.
-        self.has_data = bool(start.files) or any("values" in tensor for tensor in tensors_of(start))
+        self.has_data = bool(start.files) or any("values" in tensor for tensor in tensor_tables(start))
         self.case = start if self.has_data else stand_in(start)
         self.methods: Methods | None = None
         self.passes: list[Sizes] = []
@@ -116,7 +117,7 @@ class _Hunt:
         if not methods:
             return
         if not self.has_data:
-            if any(max(tensor.get("gaps", [1]), default=1) > 1 for tensor in tensors_of(self.case)):
+            if any(max(tensor.get("gaps", [1]), default=1) > 1 for tensor in tensor_tables(self.case)):
                 yield methods.laid_out("contiguous")
             yield self._in_pieces(methods)
         yield from self._at_any_size(methods)
@@ -172,7 +173,7 @@ class _Hunt:
             # If some aligned size has passed, the dtype is less likely to be at fault.
             aligned_passed = any(outcome.passed for outcome in self.trials.outcomes.values())
             group.insert(0 if aligned_passed else 1, methods.padded(odd))
-        strided = any("order" in tensor for tensor in tensors_of(self.case))
+        strided = any("order" in tensor for tensor in tensor_tables(self.case))
         if not self.has_data and (strided or self.case.choices.get("layout", "contiguous") != "contiguous"):
             group.append(methods.laid_out("contiguous"))
         least = _least([*filter(None, group)], lambda some: bool(self.verified(together(*some))))

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from hangbisect.case import Case, Change
+from hangbisect.ops.aten import tensor_tables
 from hangbisect.ops.matmul import LAYOUTS
 from hangbisect.ops.spec import DTYPES
-from hangbisect.workarounds.families import ALIGNMENT, ATTENTION, CONVOLUTIONS, Family, Sizes, tensors_of
+from hangbisect.workarounds.families import ALIGNMENT, ATTENTION, CONVOLUTIONS, Family, Sizes
 from hangbisect.workarounds.workaround import Harm, Step, Workaround, flags_workaround, subject_of, together
 
 WIDER = {"fp16": "fp32", "bf16": "fp32", "fp32": "fp64"}
@@ -67,7 +68,7 @@ class Methods:
     def in_dtype(self, dtype: str) -> Workaround | None:
         own = self.case.choices["dtype"]
         # An aten case's tensors name their dtype only where it is not the case's.
-        only_others = self.case.op == "aten" and all("dtype" in tensor for tensor in tensors_of(self.case))
+        only_others = self.case.op == "aten" and all("dtype" in tensor for tensor in tensor_tables(self.case))
         if self.case.op == "memcpy" or only_others:
             return None
         if dtype not in (WIDER[own], "bf16" if own == "fp16" else None):

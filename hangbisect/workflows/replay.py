@@ -10,6 +10,8 @@ from hangbisect.outcome import Verdict
 from hangbisect.probing.obstacles import obstacle
 from hangbisect.probing.runner import StackRunner, connected, ready_stack
 from hangbisect.scripts.kinds import label
+from hangbisect.store.journal import read_records
+from hangbisect.store.records import Start
 from hangbisect.trace import cases
 from hangbisect.trace.generic import device_of
 from hangbisect.trace.record import Call, Recording
@@ -64,12 +66,23 @@ class Replays:
 
     def _fails(self, name: str, case: Case, *, shrink: bool, assume: bool = False) -> bool:
         draft, row = self._draft, self._draft.next_row
+        case = self._as_it_began(row) or case
         exam = examine(draft, self.runner, row, name, case, shrink=shrink, assume=assume)
         result = draft.row(row)
         if result.finding is None or not self._is_alike(result.verdict):
             return False
         self.shown_by = exam
         return True
+
+    def _as_it_began(self, row: int) -> Case | None:
+        """hangbisect 0.1.0 made other cases of a call, and one of them may have taken the machine down."""
+        run, place = self._draft.run, (self.runner.connection.index, row)
+        records = (
+            (record for record, _ in read_records(run.folder)) if run.journal.history.first_format == 1 else ()
+        )
+        starts = (record for record in records if isinstance(record, Start) and record.script is None)
+        first = next((start.case for start in starts if (start.stack, start.entry) == place), None)
+        return None if run.settings.assume_hangs else first
 
     def _is_alike(self, verdict: Verdict | None) -> bool:
         return any({verdict, self._verdict} <= alike for alike in _ALIKE)
