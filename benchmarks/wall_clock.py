@@ -42,8 +42,8 @@ def ours(folder, device, *options):
     result = json.loads(tool.out)
     finding, probes, machine = result["findings"][0], result["probes"], result["machine"]
     print(
-        f"hangbisect {' '.join(options)}: {tool.seconds:.0f} s, {probes['total']} probes, {probes['failing']} hangs, "
-        f"on {machine['gpu'] or machine['cpu']}\n  {finding['rule']}; cures {finding['cures']}; "
+        f"hangbisect {' '.join(options)}: {tool.seconds:.0f} s, {probes['total']} probes, "
+        f"{probes['failing']} hangs, on {machine['gpu'] or machine['cpu']}\n  {finding['rule']}; cures {finding['cures']}; "
         f"workaround {finding['workaround_words']}; confirmed {finding['confirmed']}"
     )
 

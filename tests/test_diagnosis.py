@@ -17,7 +17,7 @@ HEAD = "import atexit, os, subprocess, threading, time\n"
         ("lock = threading.Lock()\nlock.acquire()\nlock.acquire()", "is blocked on a lock", 4),
         ("subprocess.run(['sleep', '600'])", "waits for a child process", 2),
         (
-            "def work():\n    while True: pass\nthread = threading.Thread(target=work, name='w')\nthread.start()\nthread.join()",
+            "def work():\n    while True: pass\n(t := threading.Thread(target=work, name='w')).start()\nt.join()",
             "thread w of the program is busy",
             3,
         ),

@@ -111,7 +111,7 @@ def test_nothing_outlives_either_process_of_a_supervisor_that_is_killed(generati
 
 def test_a_probe_whose_host_dies_runs_once():
     fault = program(
-        "if n == 9 and not os.path.exists('once'):\n    open('once', 'w'); os.kill(os.getppid(), 9)\nsys.exit(n > 20)"
+        "if n == 9 and not os.path.exists('once'): open('once', 'w'); os.kill(os.getppid(), 9)\nsys.exit(n > 20)"
     )
     ran = as_json("run", "--dim", "n=100", "--out", "out", "--", fault, "{n}")
     assert ran.finding["smallest"]["dims"] == {"n": 21} and Path("once").exists()

@@ -139,7 +139,8 @@ def test_a_healthy_program_stays_as_it_is_and_leaves_a_list():
             sys.exit(time.sleep(3))
         import torch
         from concurrent.futures import ThreadPoolExecutor
-        print(input(), builtins.own_site, sum(ThreadPoolExecutor(4).map(lambda n: torch.ones(2).sum().item(), range(8))))
+        sums = ThreadPoolExecutor(4).map(lambda n: torch.ones(2).sum().item(), range(8))
+        print(input(), builtins.own_site, sum(sums))
         print("to stderr", file=sys.stderr)
         x = torch.full([2, 3, 8, 8], 123456.0, requires_grad=True)
         torch.nn.Conv2d(3, 4, 3, stride=2)(x).flatten(1).softmax(-1).sum().backward()

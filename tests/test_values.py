@@ -41,7 +41,8 @@ class Checking(TorchDispatchMode):
         case = func, *((t.shape, t.dtype) for t in reference.tensors_in(args))
         first_time = case not in self.seen
         self.seen.add(case)
-        return self.checker.run(func, args, kwargs or {}, first_time, lambda: {"op": func.__name__}, lambda: func(*args, **kwargs or {}))
+        kwargs, where = kwargs or {}, lambda: {"op": func.__name__}
+        return self.checker.run(func, args, kwargs, first_time, where, lambda: func(*args, **kwargs))
 
     def findings(self):
         forgiven = {event["id"] for event in self.events if event["event"] == "forgiven"}

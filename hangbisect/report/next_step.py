@@ -76,7 +76,7 @@ def _without_a_report(result: Result, program: str, report: str) -> list[tuple[s
         return [
             (
                 "Next",
-                f"look at that line; {report} has every stack. To try flags on the program: hangbisect fix -- {program}",
+                f"look at that line; {report} has every stack. `hangbisect fix` tries flags on the program",
             )
         ]
     return [("Next", f"look at the program; {report} has the details")]

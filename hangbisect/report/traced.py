@@ -3,7 +3,7 @@
 from hangbisect.machine import messages
 from hangbisect.report import stacks
 from hangbisect.report.words import Table
-from hangbisect.results import Result, Stall, Trace, TracedOp
+from hangbisect.results import Checked, Result, Stall, Trace, TracedOp
 from hangbisect.trace import frames
 
 _MOST_CAUGHT = 3
@@ -48,18 +48,17 @@ def details(trace: Trace) -> list[tuple[str, str]]:
     if len(trace.caught) > _MOST_CAUGHT:
         lines.append(("Caught", f"and {len(trace.caught) - _MOST_CAUGHT} more, in result.json"))
     if checked := trace.checked:
-        some = ", ".join(checked.ops_without_reference[:_MOST_OPS_WITHOUT_REFERENCE])
-        more = ", …" * (len(checked.ops_without_reference) > _MOST_OPS_WITHOUT_REFERENCE)
-        lines += [("Would fit in", ", ".join(checked.fits))]
-        lines += [
-            (
-                "Checked",
-                f"{checked.compared} distinct cases; {checked.without_reference} had no reference{some and f' ({some}{more})'}",
-            )
-        ]
+        lines += [("Would fit in", ", ".join(checked.fits)), ("Checked", _coverage(checked))]
     if trace.stall and trace.stall.stacks_problem:
         lines.append(("Note", f"Some native stacks are missing: {trace.stall.stacks_problem}"))
     return [(name, text) for name, text in [*lines, *(("Note", note) for note in trace.notes)] if text]
+
+
+def _coverage(checked: Checked) -> str:
+    ops = checked.ops_without_reference
+    some = ", ".join([*ops[:_MOST_OPS_WITHOUT_REFERENCE], *["…"] * (len(ops) > _MOST_OPS_WITHOUT_REFERENCE)])
+    share = f"{checked.compared} of {checked.compared + checked.without_reference} distinct cases"
+    return f"{share}; {checked.without_reference} had no reference ({some})" if ops else share
 
 
 def _of_the_suspect(op: TracedOp) -> list[tuple[str, str]]:

@@ -81,7 +81,7 @@ def _number(table: Table, tables: list[Table]) -> int:
 
 def _alone(inputs: Inputs, lookup: _Lookup, size: int, index: Array) -> Inputs:
     case = replace(inputs.case, params=copy.deepcopy(inputs.case.params))
-    tables, dim = list(tensor_tables(case)), "rows" if lookup.ignored_label is None else "classes"
+    tables, dim = tensor_tables(case), "rows" if lookup.ignored_label is None else "classes"
     for table, axis in lookup.sized:
         tables[_number(table, inputs.tables)]["tensor"][axis] = dim
     dims = {name: 1 for table in tables for name in table["tensor"] if name in case.dims} | {dim: size}

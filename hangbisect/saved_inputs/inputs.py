@@ -24,7 +24,7 @@ class Inputs:
 
     @property
     def tables(self) -> list[dict[str, Any]]:
-        return list(tensor_tables(self.case))
+        return tensor_tables(self.case)
 
     def fits_its_case(self) -> bool:
         """A second run of the program may have given the op other tensors."""

@@ -21,7 +21,7 @@ _ROLES = (
     (r"data/_utils/worker\.py:\d+ in _worker_loop", "DataLoader worker"),
     (r"_inductor/compile_worker/", "compile worker"),
     (
-        r"distributed/(run|launch)\.py:|accelerate/commands/|multiprocessing/spawn\.py:\d+ in (join|start_processes)",
+        r"distributed/(run|launch)\.py:|accelerate/commands/|spawn\.py:\d+ in start_processes",
         "launcher",
     ),
     (r"multiprocessing/(resource_tracker|forkserver)\.py:\d+ in main$", "helper of multiprocessing"),

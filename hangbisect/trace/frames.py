@@ -1,4 +1,4 @@
-"""Lines and frames, which are `path:number` and `path:number in function`: whose they are, and their short forms."""
+"""Lines (`path:number`) and frames (`path:number in function`): whose they are, and their short forms."""
 
 import os
 import re

@@ -15,7 +15,7 @@ _OF_A_CHILD = re.compile(
     "ChildFailed|Process(Exited|Raised)|CalledProcessError|BrokenProcessPool|killed by signal|exited unexpectedly"
 )
 _OF_A_PEER = re.compile(
-    r"Connection (closed|reset)|Broken pipe|remote process exited|Timed out waiting|SignalException|DistNetworkError"
+    r"Connection (closed|reset)|Broken pipe|remote process exited|Timed out wait|SignalException|DistNetwork"
 )
 
 

@@ -1,7 +1,8 @@
 """The op behind an error that was raised before anything was dispatched.
 
 torch takes a composite op, such as quantile, apart above the dispatch mode, so the mode never sees it or its
-checks. When such an error ends the program, the call is read from the traceback, and its arguments worked out again.
+checks. When such an error ends the program, the call is read from the traceback, and its arguments are
+worked out again.
 """
 
 from __future__ import annotations

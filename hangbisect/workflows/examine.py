@@ -132,7 +132,7 @@ def _needs_following(
         if shared and shared.failed and outcome.passed:
             result = replace(
                 result,
-                message=f"passes alone, but in a process that other cases had used: {shared.verdict}, {shared.message}",
+                message=f"in a process that other cases had used: {shared.verdict}, {shared.message}",
             )
         covering = next((one for one in known if coverage.accounts_for(one.conclusion, start, outcome)), None)
         draft.set_row(row, result, covering.key if covering else exam.key)

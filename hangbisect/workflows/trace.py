@@ -34,7 +34,7 @@ def trace(draft: ResultDraft, index: int, stack: Stack, *, shrink: bool, replay:
                 _replay_caught(program, traced, call, shrink=shrink)
         if run.settings.flags and not any(finding.complete for finding in draft.result("running").findings):
             program.amend(
-                "--flag was not tried, since no replay was searched. `hangbisect fix` tries flags on the program itself."
+                "--flag was not tried, since no replay was searched. `fix` tries flags on the program itself."
             )
 
 
