@@ -77,6 +77,13 @@ def test_a_remedy_that_outlasts_the_timeout_is_not_called_useless():
     assert found.finding.did_not_help == (*FLAGS[:3], *FLAGS[4:]) and "out of time with: F3=1." in found.notes
 
 
+def test_a_cure_that_outlasts_the_timeout_only_on_the_start_is_not_called_useless():
+    fault = timed(lambda c: c.dims["n"] / 30 if "F3" in c.env else math.inf if c.dims["n"] > 10 else 0.1)
+    found = search(case(n=1000), fault, remedies=FLAGS)
+    assert found.cures == [] and FLAGS[3] not in found.finding.did_not_help
+    assert "the start fails or runs out of time, with: F3=1." in found.notes
+
+
 def test_a_flag_that_causes_the_same_hang_hides_no_cure_where_no_case_passes():
     found = cured(case(), lambda c: "F2" in c.env or "F7" not in c.env, remedies=FLAGS, double_edged=FLAGS[1:3])
     assert found.cures == ["F7=1"] and FLAGS[7] not in found.finding.did_not_help

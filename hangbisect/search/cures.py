@@ -38,7 +38,6 @@ class CureSearch:
         self.harmful: list[Change] = []  # with them, a case that passes no longer does
         self.untried: list[Change] = []
         self._failing_groups: list[Group] = []
-        self._last_resorts = self._applicable(prober.space.last_resorts)
 
     @property
     def useless(self) -> list[Change]:
@@ -50,7 +49,7 @@ class CureSearch:
     def run(self, subject: Case, validator: Validator | None) -> None:
         """Narrow on `subject`, a small case that fails as the start does, and verify on the start."""
         self._cure_with(self._applicable(self.prober.space.remedies), subject, validator)
-        for remedy in self._last_resorts:
+        for remedy in self._applicable(self.prober.space.last_resorts):
             if not self.cures:
                 self._cure_with([remedy], subject, None)
 
@@ -68,7 +67,7 @@ class CureSearch:
                     prober.run_again(subject, FAIR)
             elif answer is Answer.FAILS and subject != prober.start:
                 prober.ask(subject, rigor=FAIR)  # if its failure took a shortcut, it may be none
-                if evidence.answer_of(changed(subject, cure)) is Answer.PASSES:
+                if evidence.family(changed(subject, cure), Answer.PASSES):
                     self.partial.append(cure)
                 # It only moves the boundary. With others it may still reach as far as the start.
                 rest = [remedy for remedy in pool if not any(_is_part(remedy, known) for known in self.cures)]

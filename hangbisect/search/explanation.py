@@ -33,9 +33,9 @@ def explain(smallest: Smallest, origin: Case, validator: Validator | None) -> Ex
         prober.ask(nearest, rigor=prober.rigor_of_a_claim)
     matters = _dims_that_matter(evidence, origin)
     tied = _tied_dims(validator.region, smallest) if validator else []
-    notes = (
-        [f"Nothing is known of {', '.join(tied)}: the op rejects a change to any of them alone."] if tied else []
-    )
+    notes = []
+    if tied:
+        notes.append(f"Nothing is known of {', '.join(tied)}: the op rejects a change to any of them alone.")
     if not rule and matters:
         notes.append(_sizes_seen(evidence, origin, matters, tested=validator is not None and not prober.wary))
     idle = validator.idle_dims(rule) if validator and rule else []
