@@ -9,6 +9,7 @@ from tabulate import tabulate
 
 from hangbisect.outcome import FAILURES
 from hangbisect.report import stacks, traced, words
+from hangbisect.report.facts import facts, stack_name
 from hangbisect.results import Comparison, Finding, Result, Trace
 from hangbisect.scripts.kinds import describe
 from hangbisect.supervisor.system import without_identity
@@ -38,18 +39,18 @@ def bug_report(found: Result | Comparison, form: Form = "rocm") -> str:
     evidence = [block for finding in result.findings for block in _evidence(finding, result)]
     evidence += _evidence_of_the_program(result.trace, with_log=not result.findings) if result.trace else []
     machine = result.machine
-    facts = _fenced("\n".join(f"{name}: {text}" for name, text in words.facts(machine)))
+    known = _fenced("\n".join(f"{name}: {text}" for name, text in facts(machine)))
     credit = f"Written by hangbisect {VERSION} from {result.probes.total} probes, {result.probes.failing} failing."
     sections: dict[str, Sequence[str | None]]
     if not traced.is_for_a_vendor(result):
         title = _title(result)
         nobody = "This is no bug report: nothing in it points at torch or at the GPU's software."
-        sections = {"What happened": [nobody, *problem], "Details": [*steps, *evidence, facts, credit]}
+        sections = {"What happened": [nobody, *problem], "Details": [*steps, *evidence, known, credit]}
     elif form == "pytorch":
         title = _title(result)
         sections = {
             "🐛 Describe the bug": [*problem, *steps, *evidence, credit],
-            "Versions": [facts],
+            "Versions": [known],
         }
     else:
         title = f"[Issue]: {_title(result)}"
@@ -66,14 +67,14 @@ def bug_report(found: Result | Comparison, form: Form = "rocm") -> str:
             "ROCm Component": [_component(result)],
             "Steps to Reproduce": steps,
             "(Optional for Linux users) Output of /opt/rocm/bin/rocminfo --support": ["Not collected."],
-            "Additional Information": [*evidence, facts, credit],
+            "Additional Information": [*evidence, known, credit],
         }
     blocks = [f"# {title}", *(block for name, body in sections.items() for block in (f"### {name}", *body))]
     return without_identity(words.printable("\n\n".join(filter(None, blocks)))) + "\n"
 
 
 def _title(result: Result) -> str:
-    on = words.stack_name(result.machine)
+    on = stack_name(result.machine)
     replayed = [finding for finding in result.findings if finding.repro]
     if not replayed and result.trace and result.trace.verdict in FAILURES:
         return _text(f"{result.trace.verdict.capitalize()} in a traced program on {on}".replace("Nan", "NaN", 1))

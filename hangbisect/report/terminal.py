@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tabulate import tabulate
 
 from hangbisect.report import traced, words
+from hangbisect.report.facts import facts, stack_name
 from hangbisect.report.next_step import next_steps, why_stopped
 from hangbisect.results import Comparison, Finding, Fix, Result, Trace
 from hangbisect.scripts.kinds import describe
@@ -50,7 +51,7 @@ def _result(result: Result) -> list[str]:
         return _fixed(result.fix)
     blocks = []
     if result.command == "doctor":
-        blocks += [_labelled(words.facts(result.machine)), *(f"Warning: {text}." for text in result.warnings)]
+        blocks += [_labelled(facts(result.machine)), *(f"Warning: {text}." for text in result.warnings)]
     if result.fix:
         blocks.append(
             "\n".join([f"NOT FIXED  after {_runs(result.fix)}", *(f"Tried: {c}" for c in result.fix.changes)])
@@ -84,7 +85,7 @@ def _cases(result: Result) -> list[str]:
     headers, rows = words.cases(result)
     if len(rows) > _MOST_CASES:
         rows = [row for row in rows if row[1] != "pass"]
-    blocks = [f"On {words.stack_name(result.machine)}"] * (result.command != "doctor")
+    blocks = [f"On {stack_name(result.machine)}"] * (result.command != "doctor")
     blocks.append(_cut_table(headers, rows, _MOST_CASES, ("left", "left", "right", "right", "left")))
     first_calls = any(row.op_seconds and not row.case.params.get("warmup") for row in result.cases)
     if first_calls and rows and result.machine.device != "cpu":
@@ -109,7 +110,7 @@ def _trace(trace: Trace) -> list[str]:
 
 
 def _finding(finding: Finding, result: Result) -> list[str]:
-    subject = f"{describe(finding.start)} on {words.stack_name(result.machine)}"
+    subject = f"{describe(finding.start)} on {stack_name(result.machine)}"
     lines = _shortened(words.statements(finding))
     if finding.kernel_log and finding.kernel_log.lines:
         lines += [("Kernel", line) for line in finding.kernel_log.lines[:3]]

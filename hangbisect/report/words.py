@@ -3,7 +3,6 @@
 import re
 
 from hangbisect.case import Case
-from hangbisect.machine.facts import Machine
 from hangbisect.outcome import FAILURES, KernelLog
 from hangbisect.results import CaseResult, Comparison, Finding, Result
 from hangbisect.scripts.kinds import describe
@@ -17,12 +16,6 @@ _MOST_ROWS = 24
 def printable(text: str) -> str:
     """Without the control characters by which a program's output could drive a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]", "?", text)
-
-
-def stack_name(machine: Machine) -> str:
-    parts = (machine.true_target or machine.gpu, machine.runtime, machine.torch and f"torch {machine.torch}")
-    known = ", ".join(filter(None, parts[2:] if machine.device == "cpu" else parts))
-    return f"{machine.device or 'an unknown device'}{f' ({known})' if known else ''}"
 
 
 def where(phase: str | None) -> str:
@@ -132,25 +125,3 @@ def first_bad(comparison: Comparison) -> str:
     *unknown, bad = comparison.first_bad_range or [comparison.first_bad or ""]
     doubt = f", or one of the stacks before it that are not known to be good: {', '.join(unknown)}"
     return f"First bad: {bad}{doubt if unknown else ''}" if bad else ""
-
-
-def facts(machine: Machine) -> list[tuple[str, str]]:
-    lines = [
-        ("Device", machine.device),
-        ("GPU", machine.gpu and f"{machine.gpu}, {(machine.gpu_memory or 0) / 2**30:.1f} GiB"),
-        ("True target", machine.true_target or ", ".join(machine.targets)),
-        ("Reported target", machine.arch),
-        ("torch", machine.torch),
-        ("torch has code for", " ".join(machine.arch_list)),
-        ("Runtime", machine.runtime),
-        ("System ROCm", machine.system_rocm),
-        ("BLAS", machine.blas),
-        ("Driver", machine.driver),
-        ("amdgpu", " ".join(f"{name}={value}" for name, value in machine.amdgpu.items())),
-        ("Kernel", machine.kernel),
-        ("OS", machine.os),
-        ("CPU", machine.cpu and f"{machine.cpu}, {(machine.memory or 0) / 2**30:.1f} GiB"),
-        ("Python", machine.python),
-        ("Flags", " ".join(f"{name}={value}" for name, value in machine.flags.items()) or "none set"),
-    ]
-    return [(name, text) for name, text in lines if text]
