@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from hangbisect.machine import messages
 from hangbisect.supervisor.protocol import Snapshot, StopCause
 
 Verdict = Literal["pass", "hang", "crash", "error", "wrong", "slow", "oom", "unsupported", "overflow", "nan"]
@@ -66,7 +67,12 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def same_failure(one: Outcome, other: Outcome) -> bool:
-    if not one.failed or one.verdict != other.verdict:
+    if not one.failed or not other.failed:
+        return False
+    # A GPU reports a bad access late and in many words, by an abort or by an exception.
+    if messages.GPU_FAULT.search(one.message) and messages.GPU_FAULT.search(other.message):
+        return True
+    if one.verdict != other.verdict:
         return False
     # One driver bug shows now as a timeout, now as an abort or a dead machine, and in any phase.
     # Garbage is likewise now a wrong number and now a NaN.

@@ -1,9 +1,12 @@
 """AMD's GFX targets, and which overrides suit one."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
+_MOST_NODES = 128
+# Each is for one node of the kernel's topology, where it wins over the general one.
+NODE_OVERRIDES = tuple(f"{OVERRIDE}_{node}" for node in range(_MOST_NODES))
 
 # Community practice, not AMD's word. An override changes only the label, so across these lines the GPU
 # would run another instruction set.
@@ -11,7 +14,12 @@ _SUITABLE = {
     r"gfx90[29c]": ("9.0.0",),
     r"gfx101[1-3]": ("10.1.0",),
     r"gfx103[1-6]": ("10.3.0",),
-    r"gfx110[1-3]": ("11.0.0",),
+    r"gfx1101": ("11.0.0",),
+    r"gfx1103": ("11.0.2",),
+}
+# Kernels of these may need more registers than the card has, or are reported to hang it.
+_RISKY = {
+    r"gfx110[23]": ("11.0.0",),
     r"gfx115[0-3]": ("11.5.1", "11.0.0"),
 }
 _GENERATIONS = (r"gfx90[0246c9]", r"gfx94.", r"gfx101.", r"gfx103.", r"gfx11..", r"gfx120.")
@@ -27,9 +35,14 @@ def same_generation(one: str, other: str) -> bool:
     return one == other or any(re.fullmatch(g, one) and re.fullmatch(g, other) for g in _GENERATIONS)
 
 
-def overrides_for(target: str, arch_list: Sequence[str]) -> list[str]:
-    # RDNA 3.5 is reported to fail under either override, so they are a last resort for it.
-    if target.startswith("gfx115") and target in arch_list:
-        return []
-    values = (value for pattern, values in _SUITABLE.items() if re.fullmatch(pattern, target) for value in values)
+def suitable_overrides(target: str) -> list[str]:
+    return _overrides(_SUITABLE, target)
+
+
+def risky_overrides(target: str) -> list[str]:
+    return _overrides(_RISKY, target)
+
+
+def _overrides(table: Mapping[str, Sequence[str]], target: str) -> list[str]:
+    values = (value for pattern, values in table.items() if re.fullmatch(pattern, target) for value in values)
     return [value for value in values if target_of(value) != target]

@@ -1,32 +1,67 @@
-"""What the messages of GPU runtimes, their libraries and torch mean."""
+"""What the messages of GPU runtimes, their libraries, their drivers and torch mean."""
 
 import re
 
-GPU_HANG = re.compile(r"^.*(?:GPU Hang|the launch timed out).*$", re.MULTILINE)
+GPU_HANG = re.compile(r"GPU Hang|the launch timed out")
+# HIP raises this after a reset. CUDA raises it for a bad kernel too.
+LAUNCH_FAILURE = re.compile(r"unspecified launch failure|ErrorLaunchFailure")
+GPU_FAULT = re.compile(
+    r"[Mm]emory access fault|Memory Fault Error|HSA_STATUS_ERROR_MEMORY_(?:FAULT|APERTURE_VIOLATION)"
+    r"|illegal memory access|ErrorIllegalAddress|(?:error|\]): misaligned address"
+)
+# The runtime's own words for what a kernel did. The exception that may follow is only a launch failure.
+QUEUE_ERROR = re.compile(r"[Aa]borting with error ?: HSA_STATUS_ERROR")
+CORE_DUMP = re.compile(r"GPU core ?dump")
+# In the kernel's log. NVIDIA's are its timeouts, and a card that has left the bus.
+GPU_RESET = re.compile(
+    r"GPU reset begin|ring \S+ timeout(?!, but soft recovered)|Starting \S+ ring reset|device wedged"
+    r"|device lost from bus|Xid \([^)]*\): (?:8|79|109|119),",
+    re.IGNORECASE,
+)
+
 NO_CODE = re.compile(
-    r"^.*(?:rocBLAS error: Cannot read|invalid device function|no kernel image is available"
-    r"|hipErrorNoBinaryForGpu).*$",
-    re.MULTILINE,
+    r"rocBLAS error: (?:Cannot read|Could not load)|invalid device function|no kernel image is available"
+    r"|device kernel image is invalid|No compatible code objects found|Unable to find code object"
+    r"|(?:hip|cuda)Error(?:NoBinaryForGpu|InvalidDeviceFunction|InvalidImage|NoKernelImageForDevice)"
+    r"|HSA_STATUS_ERROR_INVALID_CODE_OBJECT\b|_STATUS_ARCH_MISMATCH|has no code for gfx"
+)
+# hipBLASLt prints this and goes on, and its caller often has another library to turn to.
+NO_HIPBLASLT_CODE = re.compile(r"rocblaslt error: (?:Cannot read|Could not load)")
+_NOT_SUPPORTED = re.compile(
+    r"_STATUS_NOT_SUPPORTED|miopenStatus(?:NotImplemented|UnsupportedOp)|rocblas_status_not_implemented"
+    r"|hipBLASLt on an? unsupported architecture|No suitable algorithm was found|unable to find an engine"
+)
+UNSUPPORTED = re.compile(
+    r"not implemented for|^NotImplementedError|No available kernel|No viable backend"
+    rf"|module 'torch[\w.]*' has no attribute|No module named 'torch|{_NOT_SUPPORTED.pattern}"
 )
 OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|^MemoryError|bad_alloc|_STATUS_ALLOC_FAILED"
-    r"|hipErrorOutOfMemory",
+    r"|hipErrorOutOfMemory|miopenStatusAllocFailed|rocblas_status_memory_error"
+    # With 1000 MB free or more, it is something else that has run out.
+    r"|HSA_STATUS_ERROR_OUT_OF_RESOURCES(?!.*Free mem ?: \d{4,} MB)",
     re.IGNORECASE,
 )
-UNSUPPORTED = re.compile(
-    r"not implemented for|^NotImplementedError|No available kernel|No viable backend|_STATUS_NOT_SUPPORTED"
-    r"|module 'torch[\w.]*' has no attribute|No module named 'torch|unable to find an engine"
+
+_NAMES_THE_GPU = re.compile(
+    r"\b(?i:(?:cuda|hip|cudnn|miopen|[nr]ccl|(?:cu|hip|roc)(?:blas(?:lt)?|fft|solver|sparse|rand))"
+    r"(?: driver| runtime)?[ _]?(?:error|status|failure))"
+    r"|\b(?:CU|HIP|HSA|ROC|MIOPEN)[A-Z]*_STATUS_|\bnccl[A-Z]\w+Error|AcceleratorError|device-side assert"
+    r"|Triton Error \[|out of resource: (?:shared memory|threads|tensor memory)|HW Exception by GPU"
 )
-_FROM_THE_GPU = re.compile(
-    r"(?:CUDA|HIP|cuDNN|MIOpen)\w* ?(?:error|status)|_STATUS_|AcceleratorError", re.IGNORECASE
-)
+_FROM_THE_GPU = (_NAMES_THE_GPU, GPU_HANG, LAUNCH_FAILURE, GPU_FAULT, NO_CODE, _NOT_SUPPORTED)
 
 
 def a_flag_may_cure(message: str) -> bool:
     """Whether it is a GPU library's "not supported", which another library or an override may get past."""
-    return bool(NO_CODE.search(message)) or "_STATUS_NOT_SUPPORTED" in message
+    return any(pattern.search(message) for pattern in (NO_CODE, NO_HIPBLASLT_CODE, _NOT_SUPPORTED))
 
 
 def is_gpu_error(message: str) -> bool:
     """Whether the GPU's software raised it, for another reason than a lack of memory."""
-    return bool(_FROM_THE_GPU.search(message)) and not OUT_OF_MEMORY.search(message)
+    return any(pattern.search(message) for pattern in _FROM_THE_GPU) and not OUT_OF_MEMORY.search(message)
+
+
+def is_programs_error(message: str) -> bool:
+    """Whether it is an exception that no trouble of the GPU's turns into, such as a missing file."""
+    return bool(re.match(r"(?!Runtime|Assertion)\w+Error\b", message)) and not is_gpu_error(message)

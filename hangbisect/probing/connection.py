@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from hangbisect.case import Case
 from hangbisect.errors import Interrupted, UsageError
@@ -16,6 +17,7 @@ from hangbisect.outcome import KernelLog, Outcome
 from hangbisect.probing.context import RunContext
 from hangbisect.probing.gpu_locks import PLACING_VARIABLES, Placement
 from hangbisect.probing.link import Answer, Launch, Link, LinkLost, Listener
+from hangbisect.probing.verdict import on_this_machine
 from hangbisect.settings import Stack
 from hangbisect.store import attachments
 from hangbisect.store.records import End, Role, Start, Void
@@ -46,6 +48,11 @@ class Connection:
         self._keep_fds = keep_fds
         self._sent_files: set[str] = set()
 
+    @property
+    def machine(self) -> Machine:
+        facts = self.run.journal.history.facts(self.index)
+        return facts.machine if facts else self.system
+
     def open(self) -> Link:
         """Connect if need be, and settle the fate of any probe that was in flight when the link last ended."""
         if self.link is None:
@@ -53,13 +60,18 @@ class Connection:
             names = sorted({*self.flag_names, *PLACING_VARIABLES})
             greeting = self.ask(protocol.Hello(self.run.job.cwd, names, _our_sampler()))
             env = {name: value for name, value in sorted(greeting.env.items()) if name in self.flag_names}
-            self.system = msgspec.convert({**greeting.system, "flags": env}, Machine)
+            self.system = self._with_firmware(msgspec.convert({**greeting.system, "flags": env}, Machine))
             has_gpu = bool(self.system.vendor) and self.run.settings.device != "cpu"
             self.placement = Placement(
                 greeting.boot_id, self.stack.launcher, has_gpu, greeting.env | self.run.settings.env
             )
             self._settle()
         return self.link
+
+    def _with_firmware(self, system: Machine) -> Machine:
+        settings = self.run.settings
+        card = replace(system, device=settings.device, flags=system.flags | settings.env).card
+        return replace(system, amdgpu=system.amdgpu | card.firmware) if card else system
 
     def _connect(self) -> Link:
         job = self.run.job
@@ -129,7 +141,8 @@ class Connection:
         except BaseException:
             journal.append(Void(probe, "interrupted"))  # or a later reboot would be blamed on it
             raise
-        journal.append(End(probe, judge(seen)))
+        machine = self.machine.with_facts(seen.facts).under(attempt.case.env)
+        journal.append(End(probe, on_this_machine(judge(seen), machine)))
         return probe, seen
 
     def _start_record(self, number: int, attempt: Attempt) -> Start:

@@ -1,9 +1,7 @@
 """The control of one stack. Its first run tells whether anything can be tested there, and on what."""
 
-import contextlib
 from dataclasses import dataclass
 
-import msgspec
 from msgspec.structs import replace
 
 from hangbisect.case import Case
@@ -45,8 +43,7 @@ class Control:
 
     @property
     def machine(self) -> Machine:
-        facts = self._run.journal.history.facts(self._connection.index)
-        return facts.machine if facts else self._connection.system
+        return self._connection.machine
 
     @property
     def device(self) -> str | None:
@@ -67,7 +64,11 @@ class Control:
 
     @property
     def unset(self) -> tuple[str, ...]:
-        return tuple(name for name in self.env if not flags.is_selector(name))
+        names = [name for name in self.env if not flags.is_selector(name)]
+        # An op's script may set this flag by itself, but a replay has it only if its program had.
+        if self._run.job.program and self.machine.backend == "rocm":
+            names.append(flags.MIOPEN_CHANNELS_LAST)
+        return tuple(dict.fromkeys(names))
 
     @property
     def case(self) -> Case | None:
@@ -90,7 +91,7 @@ class Control:
         else:
             terms = Terms(role, control_deadline(self._run.settings), fork=fork)
             probe, seen = launch(self._connection, case, self.script(case), terms)
-            outcome, machine = self._run.journal.history.outcome(probe), _with_facts(machine, seen.facts)
+            outcome, machine = self._run.journal.history.outcome(probe), machine.with_facts(seen.facts)
         known = self._run.journal.history.facts(self._connection.index)
         if known and (differences := known.machine.differences(machine)):
             raise UsageError(f"this is not the stack that the run began on: {'; '.join(differences)}")
@@ -151,12 +152,6 @@ class Control:
                 raise
             return False
         return True
-
-
-def _with_facts(machine: Machine, printed: str) -> Machine:
-    with contextlib.suppress(msgspec.DecodeError):
-        return msgspec.convert(msgspec.to_builtins(machine) | msgspec.json.decode(printed, type=dict), Machine)
-    return machine
 
 
 def why_untestable(outcome: Outcome, machine: Machine) -> str:

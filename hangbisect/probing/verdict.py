@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from hangbisect.machine import messages
+from hangbisect.machine.facts import Machine
 from hangbisect.outcome import STARTUP_PHASES, KernelLog, Outcome, Process, Verdict, same_failure
 from hangbisect.supervisor.protocol import CLOCKS, PATIENCE, Observation
 
@@ -30,6 +32,8 @@ _OUR_FRAMES = re.compile(
     r'^  File "(?:<frozen runpy>|<string>|.*/(?:runpy|hangbisect_far/supervisor/host)\.py)".*\n(?:    .*\n)*', re.M
 )
 _LONGEST_STACK = 6000
+_LONGEST_MESSAGE = 500
+_SEGFAULT = (-signal.SIGSEGV, 128 + signal.SIGSEGV)  # the second is how a shell passes it on
 
 
 @dataclass(frozen=True)
@@ -47,19 +51,20 @@ def judge(seen: Observation, expected: Expectation) -> Outcome:
         verdict, seconds=round(seen.seconds, 4), wall=round(seen.wall, 4), forked=seen.forked, shared=seen.shared
     )
     if verdict == "pass":
-        return msgspec.structs.replace(common, op_seconds=seen.op_seconds)
+        return replace(common, op_seconds=seen.op_seconds)
     timed_out = seen.stopped_for not in (None, "user")
-    return msgspec.structs.replace(
+    return replace(
         common,
         phase=None if verdict == "slow" and not timed_out else seen.phase,
-        message=message[:500],
+        message=message[:_LONGEST_MESSAGE],
         status=seen.status,
         step=seen.step,
         timed_out=timed_out,
         cut_short=seen.stopped_for == "deadline"
         and seen.phase not in CLOCKS
         and seen.limit < expected.timeout
-        and not seen.progress,
+        and not seen.progress
+        and not messages.is_gpu_error(message),
         stack=stack_in(seen.stderr),
         process=_as(Process, seen.process),
         survivor=_as(Process, seen.survivor),
@@ -70,6 +75,22 @@ def judge(seen: Observation, expected: Expectation) -> Outcome:
     )
 
 
+def on_this_machine(outcome: Outcome, machine: Machine) -> Outcome:
+    """The outcome once the machine's facts and its kernel's log are taken into account."""
+    message = outcome.message
+    if not outcome.failed or outcome.verdict in ("hang", "slow") or messages.is_programs_error(message):
+        return outcome
+    if reset := _first_line(messages.GPU_RESET, "\n".join(outcome.kernel_log.lines if outcome.kernel_log else ())):
+        return replace(outcome, verdict="hang", message=f"{message}; the kernel logged: {reset}")
+    is_hip = machine.backend == "rocm" or re.search(r"\bHIP\b|hipError", message)
+    if is_hip and messages.LAUNCH_FAILURE.search(message):
+        return replace(outcome, verdict="hang", message=f"{message}, which is how HIP reports a GPU reset")
+    is_silent_segfault = outcome.status in _SEGFAULT and not messages.is_gpu_error(message)
+    if is_silent_segfault and machine.backend == "rocm" and (lack := machine.missing_code):
+        return replace(outcome, verdict="unsupported", message=f"{lack}, which HIP shows as a SIGSEGV")
+    return outcome
+
+
 def _as(kind: type[_Struct], seen: object) -> _Struct | None:
     return None if seen is None else msgspec.convert(seen, kind, from_attributes=True)
 
@@ -77,6 +98,10 @@ def _as(kind: type[_Struct], seen: object) -> _Struct | None:
 def _verdict(seen: Observation, expected: Expectation) -> tuple[Verdict, str]:
     if seen.stopped_for == "user":
         return "unsupported", "it was stopped by the user"
+    said = _said(seen.stderr)
+    # After a fault or a reset a process may never end, and is then stopped for what had already happened.
+    if (seen.status or seen.stopped_for == "deadline") and (trouble := _gpu_trouble(said, seen.status)):
+        return trouble
     if seen.stopped_for and seen.progress:
         return (
             "slow",
@@ -85,7 +110,7 @@ def _verdict(seen: Observation, expected: Expectation) -> tuple[Verdict, str]:
     if seen.stopped_for:
         return "hang", _WHY_STOPPED[seen.stopped_for].format(seen.limit)
     if seen.status:
-        return _failure(seen, seen.status, expected)
+        return _failure(seen, seen.status, said, expected)
     if seen.survivor:
         return "hang", "it ended, but left a process that cannot be killed"
     if not expected.judged_by_exit_code and seen.phase != "exit":
@@ -95,14 +120,36 @@ def _verdict(seen: Observation, expected: Expectation) -> tuple[Verdict, str]:
     return "pass", ""
 
 
-def _failure(seen: Observation, status: int, expected: Expectation) -> tuple[Verdict, str]:
-    said = _WARNINGS.sub("", seen.stderr.partition(_DUMP)[0])
-    # What a program printed before the traceback that ended it, it may well have got over.
-    last_part = said.rpartition(_TRACEBACK)[2] if status > 0 else said
-    if match := messages.GPU_HANG.search(said):
-        return "hang", match[0].strip()
-    if match := messages.NO_CODE.search(last_part):
-        return "unsupported", match[0].strip()
+def _said(stderr: str) -> str:
+    """What it printed itself, less the lines that say nothing of why it failed."""
+    lines = _WARNINGS.sub("", stderr.partition(_DUMP)[0]).splitlines()
+    return "\n".join(line for line in lines if not messages.CORE_DUMP.search(line))
+
+
+def _first_line(pattern: re.Pattern[str], said: str) -> str | None:
+    """An indented line is a traceback's quotation of the source."""
+    return next((line.strip() for line in said.splitlines() if line[:2] != "  " and pattern.search(line)), None)
+
+
+def _gpu_trouble(said: str, status: int | None) -> tuple[Verdict, str] | None:
+    """What the GPU's runtime reported is the cause of whatever came after, such as a segfault at exit."""
+    if hang := _first_line(messages.GPU_HANG, said):
+        return "hang", hang
+    causes = (messages.GPU_FAULT, messages.QUEUE_ERROR, messages.LAUNCH_FAILURE)
+    line = next(filter(None, (_first_line(cause, said) for cause in causes)), None)
+    # A program may have got over what it printed before an error of its own.
+    if line is None or messages.NO_CODE.search(line) or messages.is_programs_error(_last_error(said)):
+        return None
+    if messages.OUT_OF_MEMORY.search(line):
+        return "oom", line
+    if _TRACEBACK in said or (status or 0) > 0:
+        return "error", line
+    return "crash", f"{signal_name(-status)}: {line}" if status else line
+
+
+def _failure(seen: Observation, status: int, said: str, expected: Expectation) -> tuple[Verdict, str]:
+    if no_code := _no_code(said, status):
+        return "unsupported", no_code
     if seen.oom_killed:
         return "oom", "the kernel killed it for lack of memory"
     if status < 0:
@@ -110,6 +157,15 @@ def _failure(seen: Observation, status: int, expected: Expectation) -> tuple[Ver
         return "crash", ": ".join([signal_name(-status), *map(str.strip, last_words)])
     message = _last_error(said) or f"exit code {status}"
     return _error_verdict(seen, expected, message), message.removeprefix("AssertionError: ")
+
+
+def _no_code(said: str, status: int) -> str | None:
+    # What a program printed before the traceback that ended it, it may well have got over.
+    last_part = said.rpartition(_TRACEBACK)[2] if status > 0 else said
+    is_in_blas = "blas" in _last_error(said).lower()
+    return _first_line(messages.NO_CODE, said if is_in_blas else last_part) or (
+        _first_line(messages.NO_HIPBLASLT_CODE, said) if is_in_blas else None
+    )
 
 
 def _error_verdict(seen: Observation, expected: Expectation, message: str) -> Verdict:

@@ -7,9 +7,10 @@ from typing import Literal
 
 from tabulate import tabulate
 
+from hangbisect.machine.facts import Machine
 from hangbisect.outcome import FAILURES
 from hangbisect.report import stacks, traced, words
-from hangbisect.report.facts import facts, stack_name
+from hangbisect.report.facts import facts, operating_system, rocm_version, stack_name
 from hangbisect.results import Comparison, Finding, Result, Trace
 from hangbisect.scripts.kinds import describe
 from hangbisect.supervisor.system import without_identity
@@ -42,10 +43,10 @@ def bug_report(found: Result | Comparison, form: Form = "rocm") -> str:
     known = _fenced("\n".join(f"{name}: {text}" for name, text in facts(machine)))
     credit = f"Written by hangbisect {VERSION} from {result.probes.total} probes, {result.probes.failing} failing."
     sections: dict[str, Sequence[str | None]]
-    if not traced.is_for_a_vendor(result):
+    if why_not := _why_no_bug_report(result):
         title = _title(result)
-        nobody = "This is no bug report: nothing in it points at torch or at the GPU's software."
-        sections = {"What happened": [nobody, *problem], "Details": [*steps, *evidence, known, credit]}
+        opening = f"This is no bug report: {why_not}."
+        sections = {"What happened": [opening, *problem], "Details": [*steps, *evidence, known, credit]}
     elif form == "pytorch":
         title = _title(result)
         sections = {
@@ -56,21 +57,33 @@ def bug_report(found: Result | Comparison, form: Form = "rocm") -> str:
         title = f"[Issue]: {_title(result)}"
         sections = {
             "Problem Description": problem,
-            "Operating System": [_text(f"{machine.os or 'Unknown'}, kernel {machine.kernel}")],
+            "Operating System": [_text(f"{operating_system(machine) or 'Unknown'}, kernel {machine.kernel}")],
             "CPU": [_text(machine.cpu or "Unknown")],
             "GPU": [
                 _text(", ".join(filter(None, (machine.gpu, machine.true_target))) or "None was used or identified")
             ],
-            "ROCm Version": [
-                _text(machine.rocm or machine.system_rocm or f"None ({machine.runtime or 'no GPU runtime'})")
-            ],
+            "ROCm Version": [_text(rocm_version(machine))],
             "ROCm Component": [_component(result)],
+            "Installation Method": [_text(machine.installation or "Not determined")],
+            "Installed ROCm Packages / Versions": [_packages(machine)],
             "Steps to Reproduce": steps,
             "(Optional for Linux users) Output of /opt/rocm/bin/rocminfo --support": ["Not collected."],
             "Additional Information": [*evidence, known, credit],
         }
     blocks = [f"# {title}", *(block for name, body in sections.items() for block in (f"### {name}", *body))]
     return without_identity(words.printable("\n\n".join(filter(None, blocks)))) + "\n"
+
+
+def _why_no_bug_report(result: Result) -> str | None:
+    verdicts = {finding.verdict for finding in result.findings} | {result.verdict}
+    if "unsupported" in verdicts and not verdicts & set(FAILURES):
+        return "this stack does not support what was asked of it"
+    return None if traced.is_for_a_vendor(result) else "nothing in it points at torch or at the GPU's software"
+
+
+def _packages(machine: Machine) -> str:
+    lines = [f"{name} {version}" for name, version in machine.packages.items()]
+    return _fenced("\n".join(lines)) if lines else "None found."
 
 
 def _title(result: Result) -> str:

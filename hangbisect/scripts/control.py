@@ -14,6 +14,7 @@ def control():
         "torch": str(torch.__version__),
         "torch_git": getattr(torch.version, "git_version", None),
         "rocm": getattr(torch.version, "hip", None),
+        "rocm_release": getattr(torch.version, "rocm", None),
         "cuda": getattr(torch.version, "cuda", None),
     }}
     print("[facts]", json.dumps(known), flush=True)

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from hangbisect.case import Case
+from hangbisect.machine.flags import MIOPEN_CHANNELS_LAST
 from hangbisect.ops.source import phase
 from hangbisect.ops.spec import Scene
 
@@ -34,6 +35,8 @@ def preamble(title: str, case: Case, scene: Scene) -> list[str]:
     future = sorted(_split_setup(scene.setup or "")[0])
     flags = [f"os.environ[{name!r}] = {value!a}" for name, value in case.env.items()]
     flags += [f"os.environ.pop({name!r}, None)" for name in scene.unset if name not in case.env]
+    if sends_channels_last_to_miopen(case, scene):
+        flags.append(f"os.environ[{MIOPEN_CHANNELS_LAST!r}] = '1'  # or MIOpen is given a contiguous copy")
     if any(map(_READ_AT_EXEC.match, (*case.env, *scene.unset))):
         again = "    os.execv(sys.executable, [sys.executable, *sys.argv])  # some flags are read at start-up"
         flags = ["import sys", "before = dict(os.environ)", *flags, "if os.environ != before:", again]
@@ -44,6 +47,13 @@ def preamble(title: str, case: Case, scene: Scene) -> list[str]:
         *(["import os", "", *flags] if flags else []),
         "",
     ]
+
+
+def sends_channels_last_to_miopen(case: Case, scene: Scene) -> bool:
+    """Whether the script sets the flag for that, which it does unless the case decides on it."""
+    is_undecided = MIOPEN_CHANNELS_LAST not in (*case.env, *scene.unset)
+    is_channels_last = any(part.op == "conv" and part.choices["layout"] == "channels-last" for part in case.parts)
+    return scene.backend == "rocm" and is_channels_last and is_undecided
 
 
 def setup_lines(scene: Scene) -> list[str]:

@@ -9,32 +9,38 @@ import platform
 import re
 from typing import Any
 
-from .linux import listdir, read
+from . import amd
+from .linux import read
 
-_KFD_NODES = "sys/class/kfd/kfd/topology/nodes"
-_AMDGPU_PARAMETERS = ("lockup_timeout", "gpu_recovery", "cwsr_enable")
+_TORCH_VERSIONS = {
+    "__version__": "torch",
+    "git_version": "torch_git",
+    "hip": "rocm",
+    "rocm": "rocm_release",
+    "cuda": "cuda",
+}
 
 
 def describe(root: str = "/") -> dict[str, Any]:
-    def text(path: str) -> str:
-        return read(os.path.join(root, path)) or ""
-
     def first(pattern: str, path: str) -> str | None:
-        match = re.search(pattern, text(path), re.MULTILINE)
+        match = re.search(pattern, read(os.path.join(root, path)) or "", re.MULTILINE)
         return match.group(1) if match else None
 
     def exists(pattern: str) -> bool:
         return bool(glob.glob(os.path.join(glob.escape(root), pattern)))
 
-    nodes = [
-        dict(re.findall(r"^(\w+) (\d+)$", text(f"{_KFD_NODES}/{node}/properties"), re.MULTILINE))
-        for node in sorted(listdir(os.path.join(root, _KFD_NODES)), key=lambda name: (len(name), name))
-    ]
-    gpus = [node for node in nodes if int(node.get("gfx_target_version", 0))]
-    amd = bool(gpus) or exists("dev/kfd")
-    nvidia = exists("dev/nvidia[0-9]*") or exists("usr/lib/wsl/lib/libcuda.so*")
-    details = {name: text(f"sys/module/amdgpu/parameters/{name}") for name in _AMDGPU_PARAMETERS}
-    details.update({name: gpus[0].get(name, "") for name in ("fw_version", "sdma_fw_version") if gpus})
+    spec = importlib.util.find_spec("torch")
+    torch_folder = os.path.dirname(spec.origin) if spec and spec.origin else None
+    versions, cards = _torch_versions(torch_folder), amd.cards(root)
+    has_nvidia = exists("dev/nvidia[0-9]*") or exists("usr/lib/wsl/lib/libcuda.so*")
+    # WSL2 shows one device for any vendor's card, so only the software says whose it is.
+    wsl = exists("dev/dxg")
+    has_amd = bool(cards["targets"]) or exists("dev/kfd") or (wsl and ("rocm" in versions or exists("opt/rocm*")))
+    amd_comes_first = "rocm" in versions or (cards["targets"] and "cuda" not in versions)
+    vendor = "nvidia" if has_nvidia and not (has_amd and amd_comes_first) else "amd" if has_amd else None
+    nvidias = first(r"^NVRM version:.*? (\d+\.\d+[.\d]*)", "proc/driver/nvidia/version")
+    amds = first("(.+)", "sys/module/amdgpu/version")
+    driver, other_driver = (amds, nvidias) if vendor == "amd" else (nvidias, amds)
     return {
         "os": first(r'^PRETTY_NAME="?([^"\n]*)', "etc/os-release"),
         "kernel": platform.release(),
@@ -44,28 +50,22 @@ def describe(root: str = "/") -> dict[str, Any]:
             int(first(r"^(\d+)$", "sys/fs/cgroup/memory.max") or 2**60),
         ),
         "python": platform.python_version(),
-        "vendor": "nvidia" if nvidia and not gpus else "amd" if amd else None,
-        "targets": [gfx_name(int(node["gfx_target_version"])) for node in gpus],
-        "driver": first(r"^NVRM version:.*? (\d+\.\d+[.\d]*)", "proc/driver/nvidia/version")
-        or text("sys/module/amdgpu/version")
-        or None,
-        "system_rocm": text("opt/rocm/.info/version") or None,
-        "amdgpu": {name: value for name, value in details.items() if value},
-        **_torch_versions(),
+        "vendor": vendor,
+        "driver": driver,
+        "other_driver": other_driver,
+        "system_rocm": first("(.+)", "opt/rocm/.info/version"),
+        "wsl": wsl,
+        **cards,
+        **(amd.software(root, torch_folder) if vendor == "amd" else {}),
+        **versions,
     }
 
 
-def _torch_versions() -> dict[str, str]:
+def _torch_versions(folder: str | None) -> dict[str, str]:
     """Read, not imported, so that they are known even where importing torch hangs."""
-    spec = importlib.util.find_spec("torch")
-    source = read(os.path.join(os.path.dirname(spec.origin), "version.py")) if spec and spec.origin else None
-    names = {"__version__": "torch", "git_version": "torch_git", "hip": "rocm", "cuda": "cuda"}
+    source = read(os.path.join(folder, "version.py")) if folder else None
     found = re.findall(r"^(\w+)(?:: [^=]+)? = ['\"](.*)['\"]$", source or "", re.MULTILINE)
-    return {names[name]: value for name, value in found if name in names}
-
-
-def gfx_name(version: int) -> str:
-    return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
+    return {_TORCH_VERSIONS[name]: value for name, value in found if name in _TORCH_VERSIONS}
 
 
 def boot_id() -> str:

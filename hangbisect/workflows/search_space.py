@@ -12,23 +12,40 @@ from hangbisect.settings import Settings
 
 
 def space_of(start: Case, machine: Machine, settings: Settings) -> Space:
+    machine = machine.under(start.env)
     varied = [name for name in start.env if name not in settings.keep and not flags.is_selector(name)]
     unsets = [Change({name: None}, {}) for name in varied]
     named = [Change({name: value}, {}) for name, value in settings.flags]
-    catalogued = [c for c in flags.remedies(machine) if not set(c.env) & set(settings.keep) and c not in named]
+
+    def unnamed(changes: list[Change]) -> tuple[Change, ...]:
+        return tuple(c for c in changes if not set(c.env) & set(settings.keep) and c not in named)
+
+    names = " ".join(op_name(part) for part in start.parts if part.op in catalogue.OPS)
+    runs_users_code = settings.setup is not None or kind_of(start).streams_may_wait
+    catalogued = unnamed(flags.remedies(machine, None if runs_users_code else names))
     choices, simplifications = _choice_changes(start)
     resets = [Change({}, {}, {name: None}) for name in start.switches]
-    names = " ".join(op_name(part) for part in start.parts if part.op in catalogue.OPS)
     switched = switches.remedies(machine.backend, names)
-    streams_may_wait = settings.setup is not None or kind_of(start).streams_may_wait
+    may_harm = flags.EXPERIMENTAL | flags.SERIALISING if runs_users_code else flags.EXPERIMENTAL
+    if machine.backend == "rocm":
+        choices = [_reaching_miopen(choice, start, settings) for choice in choices]
     return Space(
         floors=catalogue.floors(start),
         valid=lambda case: not catalogue.objection(case) and not obstacle(case, machine),
         remedies=(*choices, *named, *unsets, *resets, *switched, *catalogued),
-        long_shots=tuple(catalogued),
-        double_edged=tuple(c for c in catalogued if streams_may_wait and flags.SERIALISING & c.env.keys()),
+        long_shots=catalogued,
+        double_edged=tuple(c for c in catalogued if may_harm & c.env.keys()),
+        last_resorts=unnamed(flags.last_resorts(machine)),
         extras=(*unsets, *resets, *simplifications),
     )
+
+
+def _reaching_miopen(choice: Change, start: Case, settings: Settings) -> Change:
+    """A cure has to name all that the user's own program would need."""
+    is_new = choice.choices == {"layout": "channels-last"} and start.choices.get("layout") != "channels-last"
+    if is_new and flags.MIOPEN_CHANNELS_LAST not in settings.keep:
+        return Change({flags.MIOPEN_CHANNELS_LAST: "1"}, choice.choices)
+    return choice
 
 
 def _choice_changes(start: Case) -> tuple[list[Change], list[Change]]:
