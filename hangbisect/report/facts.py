@@ -49,7 +49,9 @@ def rocm_version(machine: Machine) -> str:
     if machine.rocm_version:
         return f"{machine.rocm_version} ({hip})" if hip else machine.rocm_version
     known = "; ".join(filter(None, (hip and f"torch has {hip}", system and f"the system has ROCm {system}")))
-    return known or ("Not known" if machine.vendor == "amd" else "None (no GPU runtime)")
+    if known or machine.vendor == "amd":
+        return known or "Not known, but for the packages below"
+    return "None (no GPU runtime)"
 
 
 def _firmware(machine: Machine) -> str:
