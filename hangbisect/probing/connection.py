@@ -17,6 +17,7 @@ from hangbisect.outcome import KernelLog, Outcome
 from hangbisect.probing.context import RunContext
 from hangbisect.probing.gpu_locks import PLACING_VARIABLES, Placement
 from hangbisect.probing.link import Answer, Launch, Link, LinkLost, Listener
+from hangbisect.probing.private import Crossing
 from hangbisect.probing.verdict import on_this_machine
 from hangbisect.settings import Stack
 from hangbisect.store import attachments
@@ -45,6 +46,7 @@ class Connection:
         self.link: Link | None = None
         self.system = Machine()  # what the far side says of itself, without torch
         self.placement = Placement("", stack.launcher, False, {})
+        self._crossing = Crossing(run.job, run.secrets)
         self._keep_fds = keep_fds
         self._sent_files: set[str] = set()
 
@@ -59,12 +61,12 @@ class Connection:
             self.link, self._sent_files = self._connect(), set()
             names = sorted({*self.flag_names, *PLACING_VARIABLES})
             greeting = self.ask(protocol.Hello(self.run.job.cwd, names, _our_sampler()))
-            env = {name: value for name, value in sorted(greeting.env.items()) if name in self.flag_names}
+            seal = self._crossing.secrets.seal_variable
+            env = {name: seal(name, text) for name, text in sorted(greeting.env.items()) if name in self.flag_names}
             self.system = self._with_firmware(msgspec.convert({**greeting.system, "flags": env}, Machine))
             has_gpu = bool(self.system.vendor) and self.run.settings.device != "cpu"
-            self.placement = Placement(
-                greeting.boot_id, self.stack.launcher, has_gpu, greeting.env | self.run.settings.env
-            )
+            placing = greeting.env | self._crossing.revealed(self.run.settings.env)
+            self.placement = Placement(greeting.boot_id, self.stack.launcher, has_gpu, placing)
             self._settle()
         return self.link
 
@@ -75,18 +77,23 @@ class Connection:
 
     def _connect(self) -> Link:
         job = self.run.job
-        env = {name: value for name, value in os.environ.items() if name not in self.flag_names} | job.shell_flags
+        env = {name: value for name, value in os.environ.items() if name not in self.flag_names}
+        env |= self._crossing.revealed(job.shell_flags)
+        launcher = self.stack.launcher and self._crossing.secrets.reveal(self.stack.launcher)
         # A container or another machine seldom has our interpreter's path.
         pythons = [self.stack.python] if self.stack.python else [job.interpreter, "python3"]
         while True:
-            argv = [*self.stack.prefix, pythons.pop(0)]
+            argv = [*Stack(launcher=launcher).prefix, pythons.pop(0)]
             try:
                 return self.run.open_link(
                     Launch(argv, env, job.cwd, self._keep_fds, job.settings.startup_allowance), self._until_stopped
                 )
             except LinkLost as lost:
                 if lost.status not in _NOT_FOUND or not pythons:
-                    raise
+                    raise self._hidden(lost) from None
+
+    def _hidden(self, lost: LinkLost) -> LinkLost:
+        return LinkLost(self._crossing.coming(str(lost)), lost.status)
 
     def _settle(self) -> None:
         journal = self.run.journal
@@ -108,15 +115,23 @@ class Connection:
 
     def ask(self, request: protocol.Request[Answer], listener: Listener | None = None) -> Answer:
         """Without a listener, the wait ends when the run is asked to stop."""
+        crossing, listen = self._crossing, listener or self._until_stopped
         try:
-            return self.open().ask(request, listener or self._until_stopped)
-        except (LinkLost, Interrupted):
+            answer: Answer = crossing.coming(
+                self.open().ask(crossing.going(request), lambda notice: listen(crossing.coming(notice)))
+            )
+        except LinkLost as lost:
+            self.close()
+            raise self._hidden(lost) from None
+        except Interrupted:
             self.close()
             raise
+        return answer
 
     def environment(self, env: Mapping[str, str]) -> dict[str, str | None]:
         """A flag is set only if the case sets it. A launcher's choice of GPU stays as it is."""
-        return {name: None for name in self.flag_names if not flags.is_selector(name)} | dict(env)
+        unset = {name: None for name in self.flag_names if not flags.is_selector(name)}
+        return unset | self._crossing.for_a_probe(env)
 
     def run_probe(
         self,

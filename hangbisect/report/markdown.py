@@ -11,6 +11,7 @@ from hangbisect.machine.facts import Machine
 from hangbisect.outcome import FAILURES
 from hangbisect.report import stacks, traced, words
 from hangbisect.report.facts import facts, operating_system, rocm_version, stack_name
+from hangbisect.report.shown_script import without_home
 from hangbisect.results import Comparison, Finding, Result, Trace
 from hangbisect.scripts.kinds import describe
 from hangbisect.supervisor.system import without_identity
@@ -19,6 +20,10 @@ from hangbisect.version import VERSION
 Form = Literal["rocm", "pytorch"]
 
 _MOST_ROWS = 200
+_SAVED_INPUTS = (
+    "**This run's folder holds saved inputs, which are the program's own data, just as it was.** "
+    "Secrets are kept out of its other files."
+)
 _COMPONENTS = {
     "linear": "rocBLAS or hipBLASLt",
     "matmul": "rocBLAS or hipBLASLt",
@@ -27,7 +32,7 @@ _COMPONENTS = {
 }
 
 
-def bug_report(found: Result | Comparison, form: Form = "rocm") -> str:
+def bug_report(found: Result | Comparison, form: Form = "rocm", *, has_saved_inputs: bool = False) -> str:
     preface = []
     if isinstance(found, Comparison):
         preface = [_table(*words.stacks(found)), _text(words.first_bad(found))]
@@ -35,7 +40,7 @@ def bug_report(found: Result | Comparison, form: Form = "rocm") -> str:
         result = found.first_bad_result or next(tested, found.targets[-1].result)
     else:
         result = found
-    problem = [*preface, *_problem(result)]
+    problem = [*preface, *_problem(result), _SAVED_INPUTS if has_saved_inputs else None]
     steps = [block for finding in result.findings for block in _steps(finding)] or ["Nothing to reproduce."]
     evidence = [block for finding in result.findings for block in _evidence(finding, result)]
     evidence += _evidence_of_the_program(result.trace, with_log=not result.findings) if result.trace else []
@@ -71,7 +76,7 @@ def bug_report(found: Result | Comparison, form: Form = "rocm") -> str:
             "Additional Information": [*evidence, known, credit],
         }
     blocks = [f"# {title}", *(block for name, body in sections.items() for block in (f"### {name}", *body))]
-    return without_identity(words.printable("\n\n".join(filter(None, blocks)))) + "\n"
+    return words.printable("\n\n".join(filter(None, blocks))) + "\n"
 
 
 def _why_no_bug_report(result: Result) -> str | None:
@@ -164,7 +169,8 @@ def _steps(finding: Finding) -> list[str]:
         return []
     name = (finding.repro or "repro.py").rpartition("/")[2]
     beside = [
-        f"It reads `{name}`, which lies beside it. **That file holds the program's own data:** look before you share it."
+        f"It reads `{name}`, which lies beside it. "
+        "**That file holds the program's own data:** look before you share it."
         for name in finding.smallest.files
     ]
     own = ["**The values in it come from the program's own data.**"] if finding.data and not beside else []
@@ -190,11 +196,14 @@ def _evidence(finding: Finding, result: Result) -> list[str]:
 
 def _text(text: str) -> str:
     """As text and nothing more: no markup, no HTML, no mention and no link."""
-    escaped = re.sub(r"[\\`*\[\]|#]|(?<![^\W_])_|_(?![^\W_])|~(?!/)", r"\\\g<0>", " ".join(text.split()))
+    escaped = re.sub(
+        r"[\\`*\[\]|#]|(?<![^\W_])_|_(?![^\W_])|~(?!/)", r"\\\g<0>", " ".join(without_identity(text).split())
+    )
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace("@", "@&#8203;").replace("://", ":&#8203;//")
 
 
 def _fenced(text: str, language: str = "text") -> str:
+    text = without_home(text) if language == "python" else without_identity(text)  # a script has to run
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 

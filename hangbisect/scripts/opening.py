@@ -5,9 +5,11 @@ import re
 from dataclasses import dataclass
 
 from hangbisect.case import Case
-from hangbisect.machine.flags import MIOPEN_CHANNELS_LAST
+from hangbisect.machine.flags import MIOPEN_CHANNELS_LAST, is_selector
 from hangbisect.ops.source import phase
 from hangbisect.ops.spec import Scene
+from hangbisect.scripts import sealed
+from hangbisect.supervisor.secrets import names_in, placeholder
 
 # The loader and the interpreter read these before a script can set them.
 _READ_AT_EXEC = re.compile(r"LD_|PYTHON|MALLOC_|GLIBC_")
@@ -33,7 +35,11 @@ class Script:
 def preamble(title: str, case: Case, scene: Scene) -> list[str]:
     """The lines that come before torch is imported."""
     future = sorted(_split_setup(scene.setup or "")[0])
-    flags = [f"os.environ[{name!r}] = {value!a}" for name, value in case.env.items()]
+    written = {name: value for name, value in case.env.items() if not _is_inherited(name, value)}
+    flags = [f"os.environ[{name!r}] = {sealed.literal(value)}" for name, value in written.items()]
+    flags += [
+        f"# {name} was set too. Its value is private: set it yourself." for name in case.env if name not in written
+    ]
     flags += [f"os.environ.pop({name!r}, None)" for name in scene.unset if name not in case.env]
     if sends_channels_last_to_miopen(case, scene):
         flags.append(f"os.environ[{MIOPEN_CHANNELS_LAST!r}] = '1'  # or MIOpen is given a contiguous copy")
@@ -44,9 +50,15 @@ def preamble(title: str, case: Case, scene: Scene) -> list[str]:
         f"# {title!a}".replace("'", ""),
         *future,
         *([_PROCESS_SETTINGS] if scene.process_settings else []),
+        *sealed.helper_for(written, case.choices, case.params.get("command"), scene.setup),
         *(["import os", "", *flags] if flags else []),
         "",
     ]
+
+
+def _is_inherited(name: str, value: str) -> bool:
+    """The script runs without it too, as it has to on a maintainer's machine."""
+    return value == placeholder(name) or (is_selector(name) and bool(names_in(value)))
 
 
 def sends_channels_last_to_miopen(case: Case, scene: Scene) -> bool:
@@ -64,6 +76,8 @@ def setup_lines(scene: Scene) -> list[str]:
 
 def _split_setup(setup: str) -> tuple[list[str], str]:
     """Its `__future__` imports, which are legal only at the top of a script, and the rest."""
+    if names_in(setup):
+        return [], sealed.executed(setup)
     if "__future__" not in setup:
         return [], setup
     lines = setup.split("\n")

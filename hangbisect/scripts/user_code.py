@@ -10,6 +10,7 @@ from hangbisect.ops.shapes import LARGEST_SIZE
 from hangbisect.ops.source import phase
 from hangbisect.ops.spec import Scene
 from hangbisect.scripts.opening import Script, preamble, setup_lines
+from hangbisect.scripts.sealed import literal
 
 RUN = "run"
 FUNCTION = "function"
@@ -123,13 +124,13 @@ def is_python(case: Case) -> bool:
 
 
 def render_command(case: Case, scene: Scene) -> Script:
-    work = (_FILE if is_python(case) else _COMMAND).format(argv=ascii(command_line(case)))
+    work = (_FILE if is_python(case) else _COMMAND).format(argv=literal(command_line(case)))
     return Script(_opening("A command. Written by hangbisect.", case, scene), work)
 
 
 def render_function(case: Case, scene: Scene) -> Script:
     payload = "\n".join(f'    "{row}"' for row in textwrap.wrap(scene.function or "", 100))
-    work = _FUNCTION.format(payload=payload, dims=ascii(case.dims), choices=ascii(case.choices))
+    work = _FUNCTION.format(payload=payload, dims=ascii(case.dims), choices=literal(case.choices))
     return Script(_opening("A function, pickled by multiprocess. Written by hangbisect.", case, scene), work)
 
 

@@ -11,6 +11,7 @@ from hangbisect.results import SCHEMA, Comparison, Result, to_json
 from hangbisect.store import folder
 from hangbisect.store.journal import read_records
 from hangbisect.store.records import End, Start
+from hangbisect.tracer import layout
 
 RESULT = "result.json"
 REPORT = "report.md"
@@ -23,7 +24,7 @@ def write_result(path: Path, result: Result | Comparison) -> None:
 
 
 def write_report(path: Path, result: Result | Comparison, form: Form) -> str:
-    text = bug_report(result, form)
+    text = bug_report(result, form, has_saved_inputs=any(path.glob(f"trace*/{layout.INPUTS}*")))
     folder.write(path / REPORT, text)
     return text
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import secrets
 import shutil
 import sys
 import tokenize
@@ -25,6 +24,8 @@ from hangbisect.settings import Job, Settings, Stack
 from hangbisect.store import folder
 from hangbisect.store.journal import Journal
 from hangbisect.store.records import Void
+from hangbisect.supervisor.secrets import Secrets
+from hangbisect.workflows import sealing
 from hangbisect.workflows.draft import ResultDraft
 from hangbisect.workflows.fix import fix
 from hangbisect.workflows.scan import scan
@@ -40,10 +41,13 @@ def start(job: Job, observer: Observer, opener: LinkOpener = open_link) -> Resul
         msgspec.json.encode(job)
     except UnicodeEncodeError as error:
         raise UsageError(f"{error.object!a} is not valid UTF-8") from None
+    secrets = Secrets(os.environ)
+    job = sealing.sealed(job, secrets)
+    sealing.require_secrets(job, secrets)  # its command may have been copied from a report
     path = folder.create(job.settings.out, job.name)
     with contextlib.closing(Journal(path, job)) as journal:
         observer.note(f"If this run is cut short, even by a reboot: {resume_command(str(path))}")
-        return _execute(RunContext(job, path, journal, observer, opener))
+        return _execute(RunContext(job, path, journal, observer, opener, secrets=secrets))
 
 
 def resume(
@@ -56,11 +60,13 @@ def resume(
         job = replace(history.job, settings=Settings(**asdict(history.job.settings) | given))
         if not os.path.isdir(job.cwd):
             raise UsageError(f"the run's working folder {job.cwd} is gone")
+        secrets = Secrets(os.environ)
+        sealing.require_secrets(job, secrets)
         if retry_last:
             blamed = [probe for probe, outcome in history.finished() if outcome.fatal]
             for probe in history.in_flight() or blamed[-1:]:
                 journal.append(Void(probe.id, "--retry-last"))
-        return _execute(RunContext(job, path, journal, observer, opener))
+        return _execute(RunContext(job, path, journal, observer, opener, secrets=secrets))
 
 
 def _completed(job: Job) -> Job:
@@ -72,7 +78,7 @@ def _completed(job: Job) -> Job:
     names = flags.recorded(settings.named_flags)
     return replace(
         job,
-        id=secrets.token_hex(6),
+        id=os.urandom(6).hex(),
         program=job.program if job.compare or settings.launchers else _on_this_machine(job.program, settings),
         stacks=tuple(_located(stack, must_exist=not job.compare) for stack in stacks),
         setup=None if settings.setup is None else _read_setup(settings.setup),
@@ -123,8 +129,15 @@ def _execute(run: RunContext) -> Result | Comparison:
         try:
             run.at_once([work])  # off the main thread, where the signal handlers run
         except Stop as stop:
-            return save(stop.status, str(stop))
-        return save("finished", "")
+            return _for_the_user(save(stop.status, str(stop)), run.secrets)
+        return _for_the_user(save("finished", ""), run.secrets)
+
+
+def _for_the_user(found: Result | Comparison, secrets: Secrets) -> Result | Comparison:
+    """The command of a fix has to run as it is printed."""
+    if isinstance(found, Comparison) or not found.fix or not found.fix.command:
+        return found
+    return replace(found, fix=replace(found.fix, command=sealing.whole_command(found.fix.command, secrets)))
 
 
 def _workflow(run: RunContext) -> tuple[Callable[[], None], Callable[[Status, str], Result | Comparison]]:
