@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ROCM := build/rocm
 
-.PHONY: demo test
+.PHONY: demo test test-rocm
 
 # Against a simulated driver. Exit code 1 means that the hang was found.
 demo: .venv/installed
@@ -16,6 +17,18 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/python -m compileall -q hangbisect
 	$(BIN)/pytest -n 3 --dist worksteal
+
+# ROCm's real runtime over a SIMULATED kernel driver, as root: see docs/rocm.md.
+test-rocm: .venv/installed $(ROCM)/root/driver.so
+	install $(BIN)/py-spy $(ROCM)/root/usr/bin
+	ROCM_ROOT="$(CURDIR)/$(ROCM)/root" $(BIN)/pytest -n 2 tests/rocm
+
+$(ROCM)/unpacked: tests/rocm/unpack.sh
+	$< $(ROCM)
+	touch $@
+
+$(ROCM)/root/driver.so: $(wildcard tests/rocm/driver/*) $(ROCM)/unpacked
+	$(CC) -O1 -Wall -shared -fPIC -pthread -idirafter $(ROCM)/root/usr/include -o $@ $(filter %.c,$^)
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
