@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from harness import NO_CPU_FLAGS, as_json, calls, cures, hangbisect, program, write
 
+from hangbisect import Result, to_json, write_report
 from hangbisect.report.shown_script import without_home
 from hangbisect.supervisor.secrets import Secrets
 from hangbisect.supervisor.system import without_identity
@@ -189,6 +190,13 @@ def test_fix_prints_its_command_whole_and_keeps_it_out_of_the_folder():
     line = ran.json["fix"]["command"]
     assert ran.code == 0 and line.endswith(shlex.join(command)) and files_with(KEY, TOKEN, "$ecret") == []
     assert subprocess.run(line, shell=True, capture_output=True).returncode == 0
+
+
+def test_the_report_says_when_the_folder_holds_saved_inputs():
+    write("out/result.json", to_json(Result(run="out")))
+    assert "saved inputs" not in write_report("out")
+    write("out/trace-2/inputs-7", "")
+    assert "holds saved inputs" in write_report("out")
 
 
 def test_the_repro_in_the_report_runs_from_the_home_folder(tmp_path):

@@ -35,7 +35,7 @@ def names_in(value: object) -> list[str]:
 
 class Secrets:
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self._environment = dict(environment)
+        self._environment = environment = dict(environment)
         self._values: dict[str, str] = {}  # by the names that placeholders use
         self._spellings: set[str] = set()  # of these values and of their secret parts
         for name, value in environment.items():
@@ -128,5 +128,5 @@ def _holds_a_secret(name: str, value: str) -> bool:
 def of_this_process() -> Secrets:
     """As they are now: a program may load some from a file."""
     secrets = Secrets(os.environ)
-    secrets.seal_words(sys.argv)
+    secrets.seal_words(list(map(str, sys.argv)))  # a program may have put anything there
     return secrets
