@@ -14,6 +14,7 @@ from hangbisect.probing.link import LinkOpener, open_link
 from hangbisect.probing.stop_signal import StopSignal
 from hangbisect.settings import Job, Settings
 from hangbisect.store.journal import Journal
+from hangbisect.supervisor.secrets import Secrets
 
 
 class Meter:
@@ -52,6 +53,7 @@ class RunContext:
     stop: StopSignal = field(default_factory=StopSignal)
     gpu_locks: GpuLocks = field(default_factory=GpuLocks)
     meter: Meter = field(default_factory=Meter)
+    secrets: Secrets = field(default_factory=lambda: Secrets({}))  # that the job's placeholders stand for
 
     @property
     def settings(self) -> Settings:

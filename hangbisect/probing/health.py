@@ -49,7 +49,7 @@ class Health:
             problem = self._wait()
         if problem and settings.recover:
             self._waiting_helps = False  # so the next time goes straight to the command
-            self._run_recover_command(settings.recover)
+            self._run_recover_command(run.secrets.reveal(settings.recover))
             problem = self._wait()
         if problem:
             raise Wedged(problem)

@@ -15,7 +15,7 @@ from hangbisect.probing.launch import Terms, launch, script_digest
 from hangbisect.probing.link import LinkLost
 from hangbisect.probing.warm_host import WarmHost
 from hangbisect.scripts.kinds import describe, kind_of, script_of
-from hangbisect.scripts.opening import Script
+from hangbisect.scripts.opening import Script, sends_channels_last_to_miopen
 from hangbisect.search.space import Rigor
 from hangbisect.settings import Stack
 from hangbisect.store import format_1
@@ -118,6 +118,7 @@ class StackRunner:
 
     def _could_share(self, case: Case) -> bool:
         same_process = (case.env, case.switches) == (self._first.env, self._first.switches)
+        same_process = same_process and not sends_channels_last_to_miopen(case, self._scene)
         return same_process and not case.files and kind_of(case).can_share_process(case)
 
     def _hint_at_sharing(self, case: Case, outcome: Outcome) -> None:

@@ -16,6 +16,7 @@ from . import children, linux, protocol, ranks, stacks, transfer
 from .channel import Channel
 from .deadline import Deadline
 from .protocol import Observation, RunProgram, Snapshot, StopCause
+from .secrets import Secrets
 from .stopwatch import Stopwatch
 from .trace_folder import Flight, TraceFolder
 from .tree import Tree
@@ -52,6 +53,7 @@ def run_program(
     finally:
         child.close()
         folder.remove_empty_dumps()
+        folder.hide_in_dumps(Secrets(env))
 
 
 def _command(request: RunProgram, env: dict[str, str]) -> list[str]:

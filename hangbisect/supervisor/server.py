@@ -15,6 +15,7 @@ from .channel import Channel, Closed
 from .children import Child, HostGone, WarmHost
 from .protocol import Done, KernelLines, Observation
 from .script_watch import ScriptWatch
+from .secrets import Secrets
 from .shared_process import SharedProcess
 from .stopwatch import Stopwatch
 
@@ -103,9 +104,10 @@ class _Supervisor:
         oom_kills = system.oom_kills()
         seen = run(request)
         linux.reap_orphans()
+        stderr = Secrets(children.environment(request.env)).hide(seen.stderr)
         return replace(
             seen,
-            stderr=system.without_identity(seen.stderr.replace(self._script, "repro.py")),
+            stderr=system.without_identity(stderr.replace(self._script, "repro.py")),
             snapshot=seen.snapshot and stacks.with_path_replaced(seen.snapshot, self._script, "repro.py"),
             oom_killed=seen.status == -signal.SIGKILL and system.oom_kills() != oom_kills,
             kernel_log=None if seen.status == 0 else _lines(self._kernel_log.since_mark()),

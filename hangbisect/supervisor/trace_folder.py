@@ -11,6 +11,7 @@ from typing import Any, Iterator, NamedTuple
 
 from ..tracer import layout, ring
 from . import linux, ranks
+from .secrets import Secrets
 
 _MOST_ENDED_RINGS = 8
 
@@ -99,6 +100,14 @@ class TraceFolder:
         for name, pid in self._names(layout.DUMP):
             if not linux.describe(pid) and not linux.read(os.path.join(self.path, name)):
                 self._remove(name)
+
+    def hide_in_dumps(self, secrets: Secrets) -> None:
+        """faulthandler writes them by itself, so the tracer cannot."""
+        for name, pid in self._names(layout.DUMP):
+            dump = self.dump_of(pid) or ""
+            if secrets.hide(dump) != dump:
+                with contextlib.suppress(OSError), open(os.path.join(self.path, name), "w") as file:
+                    file.write(secrets.hide(dump))
 
     def dump_of(self, pid: int) -> str | None:
         """None if the process has no tracer."""

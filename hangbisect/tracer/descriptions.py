@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from ..supervisor import secrets
 from . import arguments, places, ring
 from .layout import Config
 from .switches import Switches
@@ -20,6 +21,7 @@ _MAY_COPY = {"to", "reshape", "contiguous", "flatten", "pin_memory", "reshape_as
 _ALLOCATES = ("empty", "new_empty", "resize_")
 _DOES_NO_WORK = ("_unsafe_view", "set_", "lift", "is_", "sym_", "detach", "record_")
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")
+_hide = secrets.of_this_process().hide
 
 
 class OpFacts(NamedTuple):
@@ -100,7 +102,7 @@ def fitted(record: bytes) -> bytes:
 
 
 def _compact(fields: dict[str, Any]) -> bytes:
-    return json.dumps(fields, separators=(",", ":")).encode()
+    return _hide(json.dumps(fields, separators=(",", ":"))).encode()
 
 
 def _cached(cache: dict[Any, _Value], key: Any, value: _Value) -> _Value:

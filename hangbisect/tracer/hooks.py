@@ -18,7 +18,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Callable
 
-from ..supervisor import linux
+from ..supervisor import linux, secrets
 from . import layout
 from .last_words import LastWords
 from .ring import Ring
@@ -108,7 +108,8 @@ class _Tracing:
 
     def _describe_program(self) -> None:
         """The interpreter and the flags that a replay needs. The program may have set some itself."""
-        flags = {name: value for name, value in os.environ.items() if name in self._config.flags}
+        seal = secrets.of_this_process().seal_variable
+        flags = {name: seal(name, value) for name, value in os.environ.items() if name in self._config.flags}
         path = os.path.join(self._config.folder, layout.PROGRAM)
         with contextlib.suppress(OSError):
             with open(f"{path}.{os.getpid()}", "w", encoding="utf-8") as file:

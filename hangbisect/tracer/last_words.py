@@ -7,6 +7,7 @@ import functools
 import sys
 from typing import Any, Callable
 
+from ..supervisor import secrets
 from . import layout
 
 _LONGEST = 4000
@@ -48,7 +49,8 @@ class LastWords:
         while causes[-1].__cause__ and causes[-1].__cause__ not in causes:
             causes.append(causes[-1].__cause__)
         self.before(causes[-1])
-        texts = [f"{type(cause).__name__}: {cause}".strip() for cause in causes]
+        hide = secrets.of_this_process().hide
+        texts = [hide(f"{type(cause).__name__}: {cause}").strip() for cause in causes]
         # An error that quotes a worker's traceback has the worker's own at its end.
         whole = "\n".join(text[: _LONGEST // 2] + text[_LONGEST // 2 :][-_LONGEST // 2 :] for text in texts)
         layout.log_event(self._folder, "died", words=texts[0].partition("\n")[0][:500], whole=whole)

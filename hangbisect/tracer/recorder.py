@@ -12,6 +12,7 @@ import time
 from threading import get_ident
 from typing import Any, Callable
 
+from ..supervisor import secrets
 from . import arguments, layout
 from .collectives import Collectives
 from .descriptions import LONGEST_RECORD, Description, Descriptions, OpFacts, fitted, opening
@@ -159,7 +160,8 @@ class Recorder:
 
     def _log_error(self, record: bytes, error: Exception) -> str:
         self.last_error = str(error)
-        message = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:500]
+        message = secrets.of_this_process().hide(f"{type(error).__name__}: {error}")
+        message = message.strip().partition("\n")[0][:500]
         if (record, message) not in self._errors and len(self._errors) < _MOST_ERRORS:
             self._errors.add((record, message))
             layout.log_event(self._folder, "raised", call=json.loads(record), error=message)

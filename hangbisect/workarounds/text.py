@@ -12,6 +12,7 @@ from hangbisect.case import SwitchValue, merged
 from hangbisect.machine import switches
 from hangbisect.machine.facts import Machine
 from hangbisect.ops.source import indented
+from hangbisect.scripts import sealed
 from hangbisect.workarounds.families import BATCHED_PRODUCTS, PRODUCTS
 from hangbisect.workarounds.workaround import Step, Workaround
 
@@ -44,10 +45,10 @@ def workaround_text(workarounds: Sequence[Workaround], machine: Machine) -> str:
     functions = ["\n".join(["def apply():", *indented(apply)])]
     if settings:
         functions.append("\n".join(["def set_switches():", *indented(settings)]))
-    last_line = _call("start", ["apply", ascii(change.env), ascii(summary)])
+    last_line = _call("start", ["apply", sealed.literal(change.env), ascii(summary)])
     imports, definitions = _needed_by("\n".join([*functions, last_line]))
     opening = "\n".join([*_heading(workarounds, machine), "", "from __future__ import annotations", "", *imports])
-    return "\n\n\n".join([opening, *functions, *definitions, last_line]) + "\n"
+    return "\n\n\n".join([opening, *functions, *definitions, *sealed.helper_for(change.env), last_line]) + "\n"
 
 
 def _heading(workarounds: Sequence[Workaround], machine: Machine) -> Iterator[str]:

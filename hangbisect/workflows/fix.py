@@ -21,6 +21,7 @@ from hangbisect.search.space import Effort, Rigor
 from hangbisect.settings import Stack
 from hangbisect.store import attachments, folder
 from hangbisect.store.records import Void
+from hangbisect.supervisor.secrets import names_in, placeholder
 from hangbisect.trace import cases, frames
 from hangbisect.trace.generic import device_of, tensors_in
 from hangbisect.trace.record import Call
@@ -226,7 +227,10 @@ def _with_workarounds(program: TracedProgram, traced: Traced, mends: Sequence[_M
 
 
 def _account(program: TracedProgram, mends: Sequence[_Mend], case: Case, *, works: bool) -> Fix:
-    flags = [f"{name}={shlex.quote(value)}" for name, value in program.draft.run.settings.env.items()]
+    # workaround.py holds no secret, so it takes one from the environment.
+    needed = names_in([mend.workaround.change for mend in mends])
+    env = program.draft.run.settings.env | {name: placeholder(name) for name in needed}
+    flags = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
     command = " ".join([*flags, shlex.join(case.params["command"])]) if works or mends else None
     return Fix(works, command, program.runs, tuple(map(_change_in_words, mends)))
 
