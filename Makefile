@@ -4,11 +4,10 @@ ROCM := build/rocm
 
 .PHONY: demo test test-rocm
 
-# Against a simulated driver. Exit code 1 means that the hang was found.
 demo: .venv/installed
 	@echo "This hang is SIMULATED, by examples/simulated_driver.py. No GPU is used."
-	$(BIN)/hangbisect linear 3840x2560 --dtype fp16 --device cpu --timeout 3 --tokens 64 \
-		--setup examples/simulated_driver.py --flag HSA_ENABLE_SDMA=0; test $$? -eq 1
+	PATH="$(BIN):$$PATH" hangbisect fix --timeout 3 --device cpu --setup examples/simulated_driver.py \
+		-- python examples/small_model.py
 
 # The tests start the tool hundreds of times, so it is compiled first even where Python writes no bytecode.
 test: .venv/installed

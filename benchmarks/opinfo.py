@@ -63,7 +63,8 @@ def checked_calls(index, device, count):
 
     from hangbisect.tracer.arguments import encoded
     from hangbisect.values.checker import ALLOCATES, Checker
-    from hangbisect.values.reference import op_of, tensors_in
+    from hangbisect.values.reference.schema import op_of
+    from hangbisect.values.reference.tensors import tensors_in
 
     calls = []
 

@@ -43,7 +43,8 @@ def ours(folder, device, *options):
     finding, probes, machine = result["findings"][0], result["probes"], result["machine"]
     print(
         f"hangbisect {' '.join(options)}: {tool.seconds:.0f} s, {probes['total']} probes, "
-        f"{probes['failing']} hangs, on {machine['gpu'] or machine['cpu']}\n  {finding['rule']}; cures {finding['cures']}; "
+        f"{probes['failing']} hangs, on {machine['gpu'] or machine['cpu']}\n"
+        f"  {finding['rule']}; cures {finding['cures']}; "
         f"workaround {finding['workaround_words']}; confirmed {finding['confirmed']}"
     )
 

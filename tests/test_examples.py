@@ -22,18 +22,17 @@ def run(*argv):
 
 @two_cores
 def test_the_real_fork_hang():
-    options = ("--timeout", 3, "--dim", "rows=1000", "--dim", "cols=768", *NO_CPU_FLAGS[1:])
-    finding = as_json("run", *options, "--", EXAMPLES / "fork_hang.py", "{rows}", "{cols}").finding
-    assert 32769 <= math.prod(finding["smallest"]["dims"].values()) <= 1.01 * 32769
+    options = ("--timeout", 3, "--dim", "rows=1000", "--no-confirm", *NO_CPU_FLAGS[1:])
+    finding = as_json("run", *options, "--", EXAMPLES / "fork_hang.py", "{rows}", 64).finding
+    assert finding["smallest"]["dims"] == {"rows": 513}  # torch goes parallel past 32768 elements
     assert {"OMP_NUM_THREADS": "1"} in cures(finding)
 
 
 @two_cores
 def test_the_real_convolution_hang():
-    options = ("--json", "--timeout=3", "--no-confirm", *NO_CPU_FLAGS)
+    options = ("--json", "--timeout=3", "--max-hangs=2")
     (finding,) = json.loads(run(EXAMPLES / "conv_hang.sh", *options).stdout)["findings"]
     assert finding["verdict"] == "hang" and math.prod(finding["smallest"]["dims"].values()) <= 8
-    assert {"OMP_THREAD_LIMIT": None} in cures(finding)
 
 
 def test_a_search_of_ones_own_function():

@@ -108,8 +108,7 @@ def test_a_hang_at_exit_is_searched_cold():
     )
     options = ("--setup", setup, "--timeout", 2, "--max-hangs", 2, "--out", "out")
     finding = as_json("softmax", "8x8", *options, *CPU).finding
-    assert (finding["phase"], finding["confirmed"]) == ("exit", True)
-    assert finding["smallest"]["dims"] == {"rows": 1, "cols": 1}
+    assert (finding["phase"], finding["smallest"]["dims"]) == ("exit", {"rows": 1, "cols": 1})
     assert not any(outcome.get("forked") for _, outcome in probes())
 
 

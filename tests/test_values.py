@@ -17,13 +17,14 @@ from hangbisect.trace.record import Call
 with_torch = in_torch("""
 import itertools, math, torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
-from hangbisect.values import reference
+from hangbisect.values.reference import expectation, pieces as cutting
+from hangbisect.values.reference.tensors import tensors_in
 from hangbisect.values.checker import Checker
 aten = torch.ops.aten
 torch.manual_seed(0)
 
 def judged(func, *args, spoil=None, **kwargs):
-    expected = reference.expect(func, args, kwargs)
+    expected = expectation.expect(func, args, kwargs)
     result = func(*args, **kwargs)
     if spoil:
         spoil(args[0] if result is None else result)
@@ -38,7 +39,7 @@ class Checking(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.is_view and not torch.is_inference_mode_enabled() or func.namespace == "profiler":
             return func(*args, **(kwargs or {}))
-        case = func, *((t.shape, t.dtype) for t in reference.tensors_in(args))
+        case = func, *((t.shape, t.dtype) for t in tensors_in(args))
         first_time = case not in self.seen
         self.seen.add(case)
         kwargs, where = kwargs or {}, lambda: {"op": func.__name__}
@@ -57,7 +58,7 @@ def findings(program):
 
 @with_torch
 def test_pieces_are_right_where_the_op_is_and_find_a_fault_in_its_first_or_last_value():
-    reference._WHOLE, reference._PIECE = 2**11, 2**10
+    cutting._WHOLE, cutting._PIECE = 2**11, 2**10
     r, half = torch.randn, {"dtype": torch.float16}
     image, kernel, q, rows = r(3, 8, 13, 11), r(6, 8, 3, 3), r(2, 4, 40, 8), r(300, 32)
     window = [2, 1], [2, 1], [1, 2], False, [0, 0], 1
@@ -124,7 +125,7 @@ def test_pieces_are_right_where_the_op_is_and_find_a_fault_in_its_first_or_last_
         for output, place in itertools.product(range(outputs), (0, -1)):
 
             def spoil(result, output=output, place=place):
-                tensor = reference.tensors_in(result)[output]
+                tensor = tensors_in(result)[output]
                 tensor[(place,) * tensor.dim()] += 30
 
             assert judged(func, *args, spoil=spoil).kind == "wrong", (func, output, place)
@@ -167,7 +168,7 @@ def test_ops_that_only_a_gpu_has_are_judged_by_their_first_result():
         ("_fused_rms_norm", (x, [3], None, 1e-5), (F.rms_norm(x, [3], eps=1e-5), junk)),
         ("_softmax", (x.half(), 1, True), (x.half().float().softmax(1),)),
     ]:
-        expected = reference.expect(getattr(aten, name).default, args, {})
+        expected = expectation.expect(getattr(aten, name).default, args, {})
         expected.gpus = {torch.device("meta")}
         assert expected.judge(result).kind == "right", name
         assert expected.judge((-result[0], *result[1:])).kind == "wrong", name
@@ -177,10 +178,10 @@ def test_ops_that_only_a_gpu_has_are_judged_by_their_first_result():
 def test_of_a_huge_tensor_only_pieces_are_copied_and_a_nan_anywhere_is_found():
     rows = torch.randn(1, 1024).expand(2**22 + 9, 1024)
     normed = F.layer_norm(rows[:1], [1024]).expand_as(rows)
-    expected = reference.expect(aten.native_layer_norm.default, (rows, [1024], None, None, 1e-5), {})
+    expected = expectation.expect(aten.native_layer_norm.default, (rows, [1024], None, None, 1e-5), {})
     pieces = [piece.window[0] for piece in expected._pieces([normed], None)]
     assert (pieces[0].start, pieces[-1].stop) == (0, len(rows)) and sum(p.stop - p.start for p in pieces) < 2**12
-    reference._WHOLE, reference._PIECE, reference.MOST_COPIED = 2**11, 2**10, 2**10
+    cutting._WHOLE, cutting._PIECE, expectation.MOST_COPIED = 2**11, 2**10, 2**10
     found = judged(aten.tanh.default, torch.randn(900, 500), spoil=lambda y: y[321, 77].fill_(math.nan))
     assert found.kind == "wrong" and f"element {321 * 500 + 77} is nan" in found.words
     assert judged(aten.add_.Tensor, torch.randn(900, 500), 3).kind == "right"
@@ -196,7 +197,7 @@ def test_an_overflow_and_an_undefined_value_are_not_wrong():
     assert judged(aten.linalg_vector_norm.default, torch.full([4], 1e30)).kind in ("overflow", "right")
     assert judged(aten.div.Tensor, torch.zeros(2), torch.zeros(2)).kind == "undefined"
     assert judged(aten.add.Tensor, torch.tensor([1.0, -math.inf]), 1).kind == "right"
-    assert reference.expect(aten.bernoulli_.float, (big, 0.5), {}) is None
+    assert expectation.expect(aten.bernoulli_.float, (big, 0.5), {}) is None
 
 
 @with_torch
@@ -229,7 +230,7 @@ def test_a_fault_in_the_cpu_kernel_of_every_dtype_is_found():
     }
     for op, program in programs.items():
         assert findings(program) == []
-        plant(op, lambda result, args: reference.tensors_in(result)[0][..., -1].add_(9))
+        plant(op, lambda result, args: tensors_in(result)[0][..., -1].add_(9))
         assert findings(program) == [("wrong", f"{op}.default")]
 
 

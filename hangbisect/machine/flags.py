@@ -17,6 +17,7 @@ _CUDA: tuple[Backend, ...] = ("cuda",)
 _GPU: tuple[Backend, ...] = ("rocm", "cuda")
 _CPU: tuple[Backend, ...] = ("cpu",)
 _COLLECTIVES = "c10d"
+_NO_SINGLE_OP = "(?!)"
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ CATALOGUE = (
     Flag("TORCHDYNAMO_DISABLE", _GPU),
     Flag("PYTORCH_CUDA_ALLOC_CONF", _CUDA, ("expandable_segments:True",)),
     Flag("CUDA_LAUNCH_BLOCKING", _CUDA, ("1",), serialises=True),
-    Flag("CUDA_MODULE_LOADING", _CUDA, ("EAGER",)),
+    Flag("CUDA_MODULE_LOADING", _CUDA, ("EAGER",), bears_on=_NO_SINGLE_OP),  # it slows a start by seconds
     Flag("OMP_NUM_THREADS", _CPU, ("1",)),
     Flag("OMP_THREAD_LIMIT", _CPU),
     Flag("MKL_NUM_THREADS", _CPU),

@@ -27,9 +27,10 @@ def ladder(prober: Prober, top: int, *, for_one_dim: bool) -> list[int]:
         sizes.update(powers, (power + 1 for power in powers))
     else:
         sizes.update(power + 1 for power in powers[::-2])
-    if prober.wary or prober.passes_are_shared:
+    first_stride = stride(top, prober.failure_price)
+    if (prober.wary and first_stride > 1) or prober.passes_are_shared:
         # The ladder serves as the first scan too, which spares a failure.
-        step = max(stride(top, prober.failure_price), _DENSE_FROM)
+        step = max(first_stride, _DENSE_FROM)
         sizes.update(range(step + 1, top, step))
     if prober.passes_are_shared and for_one_dim:
         sizes.update(_FINE)
@@ -39,7 +40,7 @@ def ladder(prober: Prober, top: int, *, for_one_dim: bool) -> list[int]:
 def landmarks(prober: Prober, top: int, highest_pass: int) -> list[int]:
     """Round sizes: kernels switch at them, so islands and aligned faults show there.
 
-    There are four an octave, and eight where tiles and batches mostly lie. With slow passes there are two.
+    There are four an octave, and eight where tiles and batches mostly lie. With slow passes there is one.
     """
     sparse = not looks_finely(prober)
     # A scan that tries every size above the highest pass needs no landmark there.
@@ -47,6 +48,6 @@ def landmarks(prober: Prober, top: int, highest_pass: int) -> list[int]:
     sizes, size = set(_FINE if prober.passes_are_shared else ()), 1
     while size < max(highest_pass, _SMALL):
         sizes.add(size)
-        per_octave = 2 if sparse else 8 if _DENSE_FROM <= size < _SMALL else 4
+        per_octave = 1 if sparse else 8 if _DENSE_FROM <= size < _SMALL else 4
         size += max(1, 2 ** (size.bit_length() - 1) // per_octave)
     return sorted(size for size in sizes if size < (highest_pass if scan_is_fine else top))

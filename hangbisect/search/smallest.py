@@ -55,6 +55,9 @@ class Smallest:
             (failure.timed_out or failure.verdict == "slow") and not failure.cut_short for failure in failures
         ):
             return False
-        climbed = any(outcome.seconds < long / 2 for _, outcome in evidence.passes)
-        slow_sizes = [case.size for case, outcome in evidence.passes if outcome.seconds >= long]
+        # Another dtype may be slow where this one hangs.
+        passes = [evidence.runs_of(case) for case in evidence.family(self.case, Answer.PASSES)]
+        times = [(runs.case.size, outcome.seconds) for runs in passes for outcome in runs.passes]
+        climbed = any(seconds < long / 2 for _, seconds in times)
+        slow_sizes = [size for size, seconds in times if seconds >= long]
         return climbed and any(size <= self.case.size <= max(size * _NEAR, size + 1) for size in slow_sizes)

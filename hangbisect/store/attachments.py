@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shutil
 from pathlib import Path
 
 from hangbisect.errors import UsageError
@@ -25,6 +26,11 @@ def read(run: Path, digest: str) -> bytes:
         return _path(run, digest).read_bytes()
     except OSError as error:
         raise UsageError(f"{_path(run, digest)}: {error.strerror}") from None
+
+
+def remove_all(run: Path) -> None:
+    """A resumed run makes them again, and the result has copies of those that it needs."""
+    shutil.rmtree(run / folder.ATTACHMENTS, ignore_errors=True)
 
 
 def _path(run: Path, digest: str) -> Path:

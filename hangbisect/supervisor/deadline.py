@@ -25,7 +25,7 @@ class Deadline:
         is_bystander: Callable[[linux.Task], bool] = lambda thread: False,
     ) -> None:
         """A short deadline's `limit` is less than `whole_limit`. `tasks` gives the processes to wait for."""
-        self.limit = limit
+        self.limit, self.is_short = limit, limit < whole_limit
         self.progress = ""  # once it has expired: what was still going on
         self.last_sampling: stacks.Sampling | None = None  # once it has expired: one that was made just then
         self._tree, self._tasks, self._is_bystander = tree, tasks, is_bystander

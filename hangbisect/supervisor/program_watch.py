@@ -88,7 +88,7 @@ class _ProgramWatch:
                 looked_at = self._stopwatch.read()
         self._folder.look()
         seen = stop or Observation(status=tree.child.poll())
-        seen = replace(seen, seconds=self._stopwatch.read(), survivor=tree.kill(keep=set()))
+        seen = replace(seen, seconds=self._stopwatch.read(), survivor=tree.kill())
         if self._interrupts and not stop:
             seen = replace(seen, stopped_for="user")
         return replace(seen, wall=time.monotonic() - began, stderr=tree.stderr.decode(errors="replace"))

@@ -57,10 +57,9 @@ class ScriptWatch:
                 tree.read(min(deadline.seconds_left(spent), _TICK_SECONDS))
         else:
             self._count_time()
-            goes_on = {tree.child.pid} if self._seen.status is not None else set()
             tree.drain()
-            status = 0 if goes_on else tree.child.poll()
-            self._seen = replace(self._seen, status=status, survivor=tree.kill(keep=goes_on))
+            if self._seen.status is None:  # else it is a shared process, which goes on
+                self._seen = replace(self._seen, status=tree.child.poll(), survivor=tree.kill())
         return replace(self._seen, wall=time.monotonic() - began, stderr=tree.stderr.decode(errors="replace"))
 
     def _is_running(self) -> bool:
@@ -85,9 +84,11 @@ class ScriptWatch:
     def _stop(self, deadline: Deadline) -> None:
         tree = self._tree
         seen = replace(self._seen, stopped_for="deadline", limit=deadline.limit, progress=deadline.progress)
-        seen = replace(seen, process=tree.most_stuck(), snapshot=tree.snapshot(deadline.last_sampling))
+        # Sampling takes a second, and what a result quotes has had the whole timeout.
+        snapshot = None if deadline.is_short else tree.snapshot(deadline.last_sampling)
+        seen = replace(seen, process=tree.most_stuck(), snapshot=snapshot)
         tree.abort()
-        self._seen = replace(seen, survivor=tree.kill(keep=set()))
+        self._seen = replace(seen, survivor=tree.kill())
 
     def _on_output(self, stream: int, data: bytes) -> None:
         if stream != 1:

@@ -99,10 +99,10 @@ class Tree:
             while linux.describe(task.id) and waited.read() < _DUMP_SECONDS:
                 self.read(0.01)
 
-    def kill(self, keep: set[int]) -> ProcessState | None:
+    def kill(self) -> ProcessState | None:
         """Returns a process that would not go."""
         for sampling in self._samplings:
             sampling.cancel()
-        survivor = linux.kill_descendants(self._spared | keep)
+        survivor = linux.kill_descendants(self._spared)
         self.drain()
         return survivor

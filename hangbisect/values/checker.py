@@ -11,20 +11,10 @@ from typing import Any, Callable, NamedTuple
 import torch as torch
 
 from .origins import ByStorage, Event, Origin, Origins
-from .reference import (
-    FLOATS,
-    MOST_COPIED,
-    Expectation,
-    Judgement,
-    Named,
-    Op,
-    expect,
-    is_finite,
-    is_plain,
-    op_of,
-    passes_on,
-    tensors_in,
-)
+from .reference.comparison import Judgement
+from .reference.expectation import MOST_COPIED, Expectation, expect
+from .reference.schema import Named, Op, op_of
+from .reference.tensors import FLOATS, is_finite, is_plain, passes_on, tensors_in
 
 # These launch nothing, but the checker has to be shown them: what comes of their contents is no finding.
 ALLOCATES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}

@@ -13,7 +13,7 @@ from typing import Any, Callable, Dict, Generic, TypeVar
 
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .reference import extremes, storage_of
+from .reference.tensors import extremes, storage_of
 
 Event = Dict[str, Any]
 T = TypeVar("T")

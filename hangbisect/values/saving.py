@@ -13,7 +13,7 @@ from typing import Any
 
 import torch as torch
 
-from .reference import is_plain, tensors_in
+from .reference.tensors import is_plain, tensors_in
 
 MOST_BYTES = 256 * 2**20
 

@@ -17,13 +17,12 @@ from hangbisect.results import CaseResult, Finding
 from hangbisect.scripts.kinds import describe, kind_of
 from hangbisect.search.conclusion import Conclusion
 from hangbisect.search.search import Search
-from hangbisect.search.space import Effort, Rigor
+from hangbisect.search.space import FAIR, Effort, Rigor
 from hangbisect.workflows import coverage, workaround
 from hangbisect.workflows.draft import Explained, ResultDraft, Row
 from hangbisect.workflows.search_space import space_of
 
 _MAY_SHARE = Rigor(patient=True)
-_FRESH = Rigor(patient=True, fresh=True)
 
 
 class Examination:
@@ -121,7 +120,7 @@ def _needs_following(
     if shared and shared.passed:
         draft.set_row(row, _with_outcome(unrun, shared))
         return False
-    will_run = exam.probe.recorded(start, _FRESH) is None and len(draft.run.job.stacks) == 1
+    will_run = exam.probe.recorded(start, FAIR) is None and len(draft.run.job.stacks) == 1
     with (
         draft.repros.in_advance(draft.finding_count, exam.runner.script(start).text)
         if will_run

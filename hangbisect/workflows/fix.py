@@ -150,8 +150,8 @@ def _mend_the_op(
         if start is None or replay.runner.failed_control:
             return False, None
         probe = CachedProbe(replay.runner, None)
-        remedies = space_of(start, replay.runner.machine, draft.run.settings).remedies
-        found = workaround.verified(draft, probe, replay.runner, start, None, remedies)
+        space = space_of(start, replay.runner.machine, draft.run.settings)
+        found = workaround.verified(draft, probe, replay.runner, start, None, space.remedies + space.last_resorts)
     if found is None:
         program.amend("No workaround made that op pass with right values.")
         return True, None

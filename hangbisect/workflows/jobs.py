@@ -21,7 +21,7 @@ from hangbisect.probing.link import LinkOpener, open_link
 from hangbisect.report.next_step import resume_command
 from hangbisect.results import Comparison, Result
 from hangbisect.settings import Job, Settings, Stack
-from hangbisect.store import folder
+from hangbisect.store import attachments, folder
 from hangbisect.store.journal import Journal
 from hangbisect.store.records import Void
 from hangbisect.supervisor.secrets import Secrets
@@ -130,7 +130,10 @@ def _execute(run: RunContext) -> Result | Comparison:
             run.at_once([work])  # off the main thread, where the signal handlers run
         except Stop as stop:
             return _for_the_user(save(stop.status, str(stop)), run.secrets)
-        return _for_the_user(save("finished", ""), run.secrets)
+        else:
+            return _for_the_user(save("finished", ""), run.secrets)
+        finally:
+            attachments.remove_all(run.folder)
 
 
 def _for_the_user(found: Result | Comparison, secrets: Secrets) -> Result | Comparison:

@@ -8,7 +8,7 @@ from hangbisect.outcome import same_failure
 from hangbisect.probing.runner import StackRunner
 from hangbisect.results import Finding
 from hangbisect.saved_inputs.shrink import ShrunkInputs, shrink_inputs
-from hangbisect.search.space import STRICT, Rigor
+from hangbisect.search.space import FAIR, STRICT
 from hangbisect.store import attachments
 from hangbisect.trace import cases
 from hangbisect.trace.generic import as_aten
@@ -16,8 +16,6 @@ from hangbisect.trace.record import Unsaved
 from hangbisect.tracer import layout
 from hangbisect.workflows.examine import Examination
 from hangbisect.workflows.traced_program import Traced, TracedProgram
-
-_FRESH = Rigor(patient=True, fresh=True)
 
 
 def replay_on_saved_inputs(program: TracedProgram, first: Traced, runner: StackRunner) -> ShrunkInputs | None:
@@ -66,7 +64,7 @@ def _shrink(exam: Examination, data: bytes) -> ShrunkInputs | None:
 
     attach = functools.partial(attachments.attach, draft.run.folder)
     try:
-        shrunk = shrink_inputs(exam.start, data, lambda case: exam.probe(case, _FRESH), attach, publish)
+        shrunk = shrink_inputs(exam.start, data, lambda case: exam.probe(case, FAIR), attach, publish)
         if shrunk:
             confirms = draft.run.settings.confirm and not shrunk.outcome.fatal
             confirmed = confirms and same_failure(shrunk.outcome, exam.probe(shrunk.smallest, STRICT))

@@ -21,12 +21,12 @@ def space_of(start: Case, machine: Machine, settings: Settings) -> Space:
         return tuple(c for c in changes if not set(c.env) & set(settings.keep) and c not in named)
 
     names = " ".join(op_name(part) for part in start.parts if part.op in catalogue.OPS)
-    runs_users_code = settings.setup is not None or kind_of(start).streams_may_wait
-    catalogued = unnamed(flags.remedies(machine, None if runs_users_code else names))
+    streams_may_wait = kind_of(start).streams_may_wait
+    catalogued = unnamed(flags.remedies(machine, None if streams_may_wait else names))
     choices, simplifications = _choice_changes(start)
     resets = [Change({}, {}, {name: None}) for name in start.switches]
     switched = switches.remedies(machine.backend, names)
-    may_harm = flags.EXPERIMENTAL | flags.SERIALISING if runs_users_code else flags.EXPERIMENTAL
+    may_harm = flags.EXPERIMENTAL | flags.SERIALISING if streams_may_wait else flags.EXPERIMENTAL
     if machine.backend == "rocm":
         choices = [_reaching_miopen(choice, start, settings) for choice in choices]
     return Space(

@@ -11,14 +11,12 @@ from hangbisect.errors import BudgetSpent
 from hangbisect.probing.cache import CachedProbe
 from hangbisect.probing.runner import StackRunner
 from hangbisect.search.conclusion import Conclusion
-from hangbisect.search.space import Rigor
+from hangbisect.search.space import FAIR
 from hangbisect.store import attachments, folder
 from hangbisect.workarounds.find import find_workaround
 from hangbisect.workarounds.text import workaround_text
 from hangbisect.workarounds.workaround import Workaround
 from hangbisect.workflows.draft import ResultDraft
-
-_FAIR = Rigor(patient=True, fresh=True)
 
 
 def verified(
@@ -37,7 +35,7 @@ def verified(
             failed=(known.finding.smallest,) if known else (),
             cures=known.finding.cures if known else (),
             machine=runner.machine,
-            probe=lambda case: probe(case, _FAIR),
+            probe=lambda case: probe(case, FAIR),
             attach=functools.partial(attachments.attach, draft.run.folder),
             remedies=remedies or (),
             may_hang=remedies is not None,

@@ -1,0 +1,226 @@
+"""Comparing one piece of a result with its reference."""
+
+import contextlib
+import functools
+import math
+import re
+from typing import Any, Callable, Iterator, NamedTuple, Optional, Tuple
+
+import torch
+
+from .formulas import labels_of
+from .pieces import Piece
+from .schema import ORDERS, Op, any_of
+from .tensors import DTYPE_NAMES, FLOATS, extremes, is_finite, passes_on, tensors_in, with_tensors
+
+# A value may be off by this share of itself plus a typical value. That is 16 roundings in half precision.
+# In fp32 it is the order of summation that matters.
+TOLERANCE = {"fp32": 5e-4, "fp16": 0.015625, "bf16": 0.125}
+# Two right kernels may disagree on these: in a sign, an order, a pivot, a cut-off or an invalid input.
+_AMBIGUOUS = any_of(r""".*(eig|eigvals|qr|geqrf|lstsq|pinv|pinverse|matrix_rank|cond) _?cdist.* _euclidean_dist
+    (linalg_|_)?(lu|ldl)(_factor.*|_with.*)? .*unique.* mode _?hist.* _fft_c2r fft_(ir|i?h)fft.* istft .*unpool.*
+    logspace .*_window soft_margin_loss.* (adaptive_max|multilabel|.*grid_sampler).*backward""")
+_WRITES_BY_INDEX = any_of("_?(unsafe_)?index_put(_impl)? index_copy scatter put")
+# These may add up in the result's own dtype, as atomics do. So do a GPU's scans, and a CPU's norm gradients.
+_ADDS_IN_ITS_DTYPE = any_of(r""".*index_(add|reduce|put).* scatter.* put prod col2im .*embedding_(bag|.*backward).*
+    .*(pad.d|pool|upsample|unfold).*_backward .*segment_reduce.* bincount trace addbmm""")
+_HAS_STAGES = any_of(".*(loss|dist|entropy|transformer|multi_head|linear|rnn|lstm|gru|addbmm|addr|matrix_exp).*")
+
+
+class Judgement(NamedTuple):
+    kind: str  # one of _KINDS. "undefined" is a NaN or an infinity that the reference makes too
+    words: str = ""
+    fits: Tuple[str, ...] = ()  # the dtypes that would hold an overflow
+
+
+def _wide(dtype: Any) -> Any:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+def _row_mean(values: Any) -> Any:
+    return values.nan_to_num(0, 0, 0).mean(-1, keepdim=values.dim() > 0)
+
+
+class Comparison:
+    def __init__(self, op: Op, piece: Piece, got: Any, on_cpu: bool) -> None:
+        self.op, self.piece, self.on_cpu = op, piece, on_cpu
+        self.a = {name: with_tensors(value, lambda t: t.detach().cpu()) for name, value in piece.inputs.items()}
+        self.inputs = op.inputs(self.a)
+        self.floats = [t for t in tensors_in(self.inputs) if t.dtype in FLOATS and t.numel()]
+        self.finite_inputs = all(map(is_finite, self.inputs))
+        self.by_value = ORDERS(op.name) and (op.name.startswith("arg") or piece.place == 1)
+        self.got = self.chosen(got.cpu())
+        floats = [t.dtype for t in (self.got, *self.floats) if t.dtype in FLOATS]
+        self.narrowest = max([torch.float32, *floats], key=lambda dtype: torch.finfo(dtype).eps)
+        self.tolerance = max(TOLERANCE[DTYPE_NAMES[self.narrowest]], TOLERANCE[self.products_dtype()])
+        implicit = torch._C._dispatch_has_kernel_for_dispatch_key(op.func.name(), "CompositeImplicitAutograd")
+        staged = piece.formula.result == "-" and (implicit or _HAS_STAGES(op.name))
+        self.inner = torch.finfo(self.narrowest if staged else torch.float32)  # of the values on the way
+
+    def products_dtype(self) -> str:
+        """The dtype that has as many digits as the op's products of fp32 may have. TF32 has fp16's."""
+        if not self.piece.formula.products:
+            return "fp32"
+        matmul = getattr(torch.backends.mkldnn, "matmul", None) if self.on_cpu else torch.backends.cuda.matmul
+        precision = getattr(matmul, "fp32_precision", None) or torch.get_float32_matmul_precision()
+        cudnn = not self.on_cpu and re.search("conv|rnn|lstm|gru", self.op.name)
+        if self.got.dtype is torch.float16 and getattr(matmul, "allow_fp16_accumulation", False):
+            return "bf16"
+        reduced = {"bf16": "bf16", "medium": "bf16", "tf32": "fp16", "high": "fp16"}
+        return reduced.get(precision, "fp16" if cudnn else "fp32")
+
+    def chosen(self, result: Any) -> Any:
+        """Indices stand for the values that they choose, since any of several equal values will do."""
+        if not self.by_value:
+            return result
+        x, dim = self.a["self"], self.a.get("dim")
+        x, dim = (x.flatten(), 0) if dim is None or not x.dim() else (x, dim % x.dim())
+        return x.gather(dim, result.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :]).clamp(0, x.size(dim) - 1))
+
+    def reference(self, change: Callable[[Any], Any] = lambda t: t, wide: Callable[[Any], Any] = _wide) -> Any:
+        def copied(tensor: Any) -> Any:
+            copy = tensor.to(wide(tensor.dtype), copy=True, memory_format=torch.contiguous_format)
+            return change(copy) if copy.dtype in FLOATS else copy
+
+        a = {}
+        for name, value in self.a.items():
+            a[name] = wide(value) if isinstance(value, torch.dtype) else value
+            if name not in ("grad_scale", "found_inf", "state_steps"):  # fused optimizers need these in fp32
+                a[name] = with_tensors(a[name], copied)
+        on_the_cpu = {"device": torch.device("cpu"), "pin_memory": False, "half_to_float": False}
+        want = self.piece.formula.compute({**a, **{name: on_the_cpu[name] for name in on_the_cpu if name in a}})
+        want = self.chosen(want)
+        if want.shape != self.got.shape:
+            raise ValueError("the reference has another shape")
+        return want.to(_wide(self.got.dtype), copy=True)  # which settles a lazy conjugate
+
+    def judge(self) -> Judgement:
+        if self.piece.formula.products and not self.piece.formula.axes and not all(map(is_finite, self.floats)):
+            return Judgement("unchecked", "LAPACK can crash on inputs that are not finite")
+        want, got = self.reference(), self.got.to(_wide(self.got.dtype))
+        if got.dtype not in FLOATS:
+            return Judgement("right") if torch.equal(got, want) else self.disagreement(want, got != want, 0)
+        limits, size = torch.finfo(self.got.dtype), want.abs().nan_to_num_(0, 0, 0)
+        masks = (size > 0.99 * limits.max) & (size <= limits.max)
+        plain = size.masked_fill(masks | (size > limits.max), 0)
+        allowed = self.tolerance * (size + plain.square().mean().sqrt()) + limits.tiny * limits.eps
+        agrees = (got - want).abs() <= allowed
+        if agrees.all() and is_finite(got):
+            return Judgement("right")
+        known, finite = want.isfinite(), got.isfinite()
+        off, lost = known & finite & ~agrees & (size <= limits.max), known & ~finite
+        peak = size.masked_fill(masks & finite, 0).max().item()
+        overflow = self.overflow(peak) if lost.any() else None
+        if not overflow and (off | lost).any():
+            return self.disagreement(want, off | lost, allowed)
+        if overflow and not passes_on(self.inputs, self.got):
+            return overflow
+        if self.finite_inputs and (~known & ~finite).any():
+            what = "a NaN" if got.isnan().any() else "an infinity"
+            return Judgement("undefined", f"it made {what} from finite inputs, as the reference does")
+        return Judgement("right" if (known | (got == want)).any() else "unchecked")
+
+    def largest(self) -> float:
+        """Of the inputs, apart from masks."""
+        sizes = [t.abs().double().masked_fill(t.real <= 0.99 * torch.finfo(t.dtype).min, 0) for t in self.floats]
+        numbers = [abs(n) for n in self.inputs if isinstance(n, (int, float)) and self.piece.formula.result == "*"]
+        return float(max([0, *numbers, *(size.nan_to_num(0, 0, 0).max().item() for size in sizes)]))
+
+    def overflow(self, peak: float) -> Optional[Judgement]:
+        dtypes = [self.got.dtype, *(t.dtype for t in self.floats if t.dim())]
+        limits, largest = min(map(torch.finfo, dtypes), key=lambda limits: limits.max), self.largest()
+        squares = largest * largest * max((t.size(-1) for t in self.floats if t.dim()), default=1)
+        if peak > limits.max / 4:  # a partial sum may be larger than the whole
+            what = "its result reaches"
+        elif largest > limits.max:
+            what, peak = "an input is", largest
+        elif squares > self.inner.max:
+            what, peak, limits = "products of its inputs may reach", squares, self.inner
+        else:
+            return None
+        roomy = [name for dtype, name in DTYPE_NAMES.items() if torch.finfo(dtype).max > max(peak, 2 * limits.max)]
+        name = DTYPE_NAMES[getattr(torch, limits.dtype)]
+        return Judgement("overflow", f"{what} {peak:.3g}, and {name} ends at {limits.max:.5g}", tuple(roomy[:2]))
+
+    def disagreement(self, want: Any, bad: Any, allowed: Any) -> Judgement:
+        if self.is_ambiguous():
+            return Judgement("unchecked", "right kernels may disagree on these inputs")
+        bad = bad & ~self.within_rounding(want, allowed)
+        if not bad.any():
+            return Judgement("unchecked", "rounding alone could move the result that far")
+        at, element = bad.nonzero()[0].tolist(), 0
+        for size, window, n in zip(self.piece.shape, self.piece.window, at if not self.by_value else []):
+            element = element * size + window.start + n
+        gave, right = (f"{values[tuple(at)].item():.6g}" for values in (self.got, want))
+        example = f"it chose {gave}" if self.by_value else f"element {element} is {gave}"
+        return Judgement(
+            "wrong", f"{example}, not {right}; {int(bad.sum())} of {bad.numel()} compared values differ"
+        )
+
+    def is_ambiguous(self) -> bool:
+        name, a, largest = self.op.name, self.a, self.largest()
+        takes_masks = re.search("softmax|attention|^add$", name)
+        if not self.finite_inputs and not (takes_masks and all(extremes(v)[1] < math.inf for v in self.inputs)):
+            return True
+        if self.floats and (largest * largest > self.inner.max or 0 < largest * largest < self.inner.tiny):
+            return True
+        if self.inner.bits == 16 and not is_finite(self.got):  # a stage may have overflowed
+            return True
+        if _WRITES_BY_INDEX(name) and not (a.get("accumulate") or a.get("reduce") or "value" in a):
+            indices = [t for t in tensors_in([a.get("index"), a.get("indices")]) if t.dtype is not torch.bool]
+            return any(t.unique().numel() < t.numel() or t.min() < 0 for t in indices)
+        if re.fullmatch("max_pool.d_with_indices_backward", name):
+            window = (a[key] for key in ("self", "kernel_size", "stride", "padding", "dilation", "ceil_mode"))
+            return not torch.equal(getattr(torch.ops.aten, name[:-9])(*window)[1], a["indices"])
+        if "upsample" in name:  # which pixel is taken hangs on the rounding of the scale
+            if not self.floats or any(isinstance(scale, float) and scale % 1 for scale in self.inputs):
+                return True
+            planes = zip(self.floats[0].shape[2:], self.got.shape[2:])
+            return "nearest" in name and any(max(pair) % min(pair) for pair in planes)
+        from_floats = self.floats or any(isinstance(value, float) for value in self.inputs)
+        means = tensors_in([a.get("mean"), a.get("save_mean")])  # of one value each, the result is all rounding
+        return bool(
+            _AMBIGUOUS(name)
+            or (from_floats and self.got.dtype not in FLOATS and self.got.dtype is not torch.bool)  # out of range
+            or (name == "topk" and not a["sorted"])
+            or ("rms_norm" in name and a.get("eps", 0) is None and self.narrowest is not torch.float32)
+            or (name.endswith("batch_norm_backward") and not a.get("train", True))  # it is given two variances
+            or ("sampler" in name and (a.get("interpolation_mode") == 1 or self.narrowest is not torch.float32))
+            or any(mean.numel() == a["input"].numel() for mean in means if "_norm_backward" in name)
+        )
+
+    def within_rounding(self, want: Any, allowed: Any) -> Any:
+        """Where the result is no further off than small changes to the inputs, or a long sum, could put it."""
+        got, others = self.got.to(want.dtype), list(map(self.reference, self.nudges()))
+        if not self.on_cpu or got.dtype not in FLOATS:  # what the CPU does too is no fault of a GPU's
+            with contextlib.suppress(RuntimeError):
+                others.append(self.reference(wide=lambda dtype: dtype))
+        if got.dtype not in FLOATS:
+            return functools.reduce(torch.logical_or, (other == got for other in others), got == want)
+        moves = ((other - want).abs().nan_to_num(math.inf, math.inf) for other in others)
+        spread = functools.reduce(torch.maximum, moves, torch.zeros_like(allowed))
+        labelled = zip(labels_of(self.piece.formula.result, got.dim()), got.shape)
+        apart = math.prod(size for label, size in labelled if not label.isupper())
+        terms = max((t.numel() for t in self.floats), default=1) / apart
+        also = "_norm_backward" in self.op.name and self.piece.place if self.on_cpu else "cum" in self.op.name
+        narrow = _ADDS_IN_ITS_DTYPE(self.op.name) or also
+        drift = terms * (torch.finfo(self.narrowest).eps if narrow else 2**-26)
+        floor = 4 * self.inner.eps * self.largest() + torch.finfo(self.narrowest).tiny
+        room = allowed * (1 + drift / self.tolerance) + 4 * (spread + _row_mean(spread)) + floor
+        return ((got - want).abs() <= room) | (4 * spread * self.tolerance > allowed)
+
+    def nudges(self) -> Iterator[Callable[[Any], Any]]:
+        """Changes of a rounding or two: to every value at random, and to each of the first inputs as a whole."""
+        step, tiny = self.tolerance / 8, torch.finfo(self.narrowest).tiny
+
+        def shaken(random: Any, step: float, t: Any) -> Any:
+            noise = torch.randn(t.shape, generator=random, dtype=t.dtype, device="cpu")
+            return (t * (1 + step * noise)).masked_fill(t.abs() < tiny, 0)  # some GPUs flush subnormals
+
+        def scaled(turns: Iterator[bool], step: float, t: Any) -> Any:
+            return t * (1 + step) if next(turns, False) else t
+
+        for signed in (step, -step) if self.floats else ():
+            yield from (functools.partial(shaken, torch.Generator().manual_seed(seed), signed) for seed in (0, 1))
+            for turn in range(min(3, len(self.floats))):
+                yield functools.partial(scaled, iter([*[False] * turn, True]), signed)
