@@ -131,6 +131,7 @@ class Fix(msgspec.Struct, frozen=True):
 
 class Trace(msgspec.Struct, frozen=True, kw_only=True):
     program: tuple[str, ...]
+    options: tuple[str, ...] = ()  # those of this run that another `trace` or `fix` of the program needs
     verdict: Verdict | None  # None if it was interrupted
     message: str = ""
     suspect: TracedOp | None = None

@@ -66,6 +66,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return (*self.env, *self.keep, *(name for name, _ in self.flags))
 
     @property
+    def options_of_a_trace(self) -> tuple[str, ...]:
+        """As they are typed: those that say how a program is run, and what counts as its failure."""
+        limits = ("timeout", "startup_timeout", "stall_after", "stop_after")
+        options = [
+            *((name.replace("_", "-"), f"{value:g}") for name in limits if (value := getattr(self, name))),
+            *((name, value) for name in ("device", "python", "setup") if (value := getattr(self, name))),
+            *(("env", f"{name}={value}") for name, value in self.env.items()),
+            *(("flag", f"{name}={value}") for name, value in self.flags),
+            *(("launcher", launcher) for launcher in self.launchers),
+        ]
+        return (*["--check"] * self.check, *(f"--{name}={value}" for name, value in options))
+
+    @property
     def full_timeout(self) -> float:
         return self.timeout or DEFAULT_TIMEOUT
 

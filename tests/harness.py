@@ -4,14 +4,17 @@ import ast
 import contextlib
 import itertools
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import hangbisect.cli as cli
 from hangbisect import make_case
 from hangbisect.case import sequence
 from hangbisect.ops import catalogue
@@ -21,6 +24,8 @@ ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 DATA = Path(__file__).parent / "data"
 COMMAND = [sys.executable, "-m", "hangbisect"]
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["pytest", "pydantic.types", "hangbisect.api", "hangbisect.cli.actions"])
 # Each probe with other flags imports torch anew. Tests that are not about cures spare themselves those.
 NO_CPU_FLAGS = ("--keep=OMP_NUM_THREADS", "--keep=ATEN_CPU_CAPABILITY", "--keep=ONEDNN_MAX_CPU_ISA")
 SHAPES = {
@@ -57,16 +62,29 @@ class Ran:
 
 
 def hangbisect(*args, env=None, tool=COMMAND, **more):
-    done = subprocess.run(
-        [*tool, *map(str, args)],
-        capture_output=True,
-        text=True,
-        timeout=420,
-        env=os.environ | (env or {}),
-        **more,
-    )
-    assert 'hangbisect/cli/actions.py", line' not in done.stderr, done.stderr
-    return Ran(done.returncode, done.stdout, done.stderr)
+    """In a fork that has the tool imported, since there are hundreds of runs. With `more`, in a new Python."""
+    args, env = list(map(str, args)), os.environ | (env or {})
+    if more or tool != COMMAND:
+        done = subprocess.run([*tool, *args], capture_output=True, text=True, timeout=420, env=env, **more)
+        ran = Ran(done.returncode, done.stdout, done.stderr)
+    else:
+        with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as err:
+            process = FORKS.Process(target=as_the_tool, args=(args, env, out.name, err.name))
+            process.start()
+            process.join(420)
+            process.kill()
+            ran = Ran(process.exitcode, out.read(), err.read())
+    assert 'hangbisect/cli/actions.py", line' not in ran.err, ran.err
+    return ran
+
+
+def as_the_tool(args, env, *outputs):
+    os.environ.clear()
+    os.environ.update(env)
+    for fd, path in enumerate(outputs, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), fd)
+    sys.argv[1:] = args
+    cli.main()
 
 
 def as_json(command, *args, **more):

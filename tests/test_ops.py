@@ -74,7 +74,7 @@ def test_bad_shapes(shape):
 
 def test_the_simulated_driver_end_to_end():
     options = ("--setup", EXAMPLES / "simulated_driver.py", "--flag", "HSA_ENABLE_SDMA=0", "--out", "out")
-    options += NO_CPU_FLAGS
+    options += ("--reuse-process", *NO_CPU_FLAGS)
     ran = as_json("linear", "3840x2560", "--dtype", "fp16", "--tokens", 64, "--timeout", 4, *CPU, *options)
     finding = ran.finding
     assert (ran.code, finding["verdict"], finding["phase"]) == (1, "hang", "op")

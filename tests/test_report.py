@@ -19,6 +19,7 @@ def run(tmp_path):
             raise OSError({SAID!r} + f" {{platform.node()}} {{os.environ['HOME']}}/model")
     """
     options = ("--dim", "a=64", "--dim", "b=16", "--flag", "FIX=1", "--flag", "OTHER=1", "--out", "out")
+    options += ("--reuse-process",)
     env = {"HOME": str(tmp_path), "API_TOKEN": "hunter2"}
     assert as_json("run", *options, "--", write("fault.py", body), "{a}", "{b}", env=env).code == 1
     return Path("out")

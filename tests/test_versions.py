@@ -65,7 +65,7 @@ def test_a_stack_that_cannot_run_is_untestable_and_one_that_hangs_at_import_is_b
     assert ran.code == 1 and "First bad: hangs" in ran.out
     missing, launcher, hangs = ran.out.splitlines()[1:4]
     assert "untestable" in missing and "untestable" in launcher
-    assert hangs.split()[:5] == ["hangs", "2.13.0+rocm7.1", "ROCm", "7.1.0", "hang"]
+    assert hangs.split()[:5] == ["hangs", "2.13.0+rocm7.1", "ROCm", "7.1", "hang"]
 
 
 @pytest.mark.parametrize(("gpus", "at_once"), [((0, 1), True), ((0, 0), False)])

@@ -25,11 +25,18 @@ class Health:
         self._waiting_helps = True
 
     def require(self) -> None:
-        """Called before a probe, and at the end. Bad news is held back until then, so that results come first."""
+        """Called before a probe. Bad news is held back until then, so that results come first."""
         if self._state == "unknown":
             self.check()
         if isinstance(self._state, Stop):
             raise self._state
+
+    def require_at_the_end(self) -> None:
+        """A resumed run that had nothing left to do runs nothing, if its last probe had passed."""
+        history, stack = self._run.journal.history, self._connection.index
+        outcomes = [outcome for probe, outcome in history.finished() if probe.stack == stack]
+        if self._state != "unknown" or not outcomes or not outcomes[-1].passed:
+            self.require()
 
     def check(self) -> None:
         try:

@@ -156,4 +156,4 @@ def ready_stack(
     """With the stack's facts known. If its device is bad at the end, that is raised."""
     runner = StackRunner(connection, first, device, has_met_a_wedge=has_met_a_wedge)
     yield runner
-    runner.health.require()
+    runner.health.require_at_the_end()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hangbisect.outcome import FAILURES
 from hangbisect.report.traced import is_for_a_vendor
-from hangbisect.results import Comparison, Finding, Result, Trace
+from hangbisect.results import Comparison, Fix, Result, Trace
 
 
 def resume_command(run: str) -> str:
@@ -31,52 +31,46 @@ def next_steps(found: Result | Comparison) -> list[tuple[str, str]]:
     report = str(Path(found.run) / "report.md")
     if result is None or found.status not in ("finished", "untestable"):
         return []
-    if result.fix:
-        return _after_a_fix(result, report)
-    program = shlex.join(result.trace.program) if result.trace else "python app.py"
-    steps = [
-        ("Work around it", _with_workaround(f, program, result.trace)) for f in result.findings if f.workaround
-    ]
+    if result.fix and result.trace:
+        return _after_a_fix(result.fix, result.trace, report)
+    steps = [("Work around it", _under(f.workaround, result.trace)) for f in result.findings if f.workaround]
     if result.verdict in FAILURES and is_for_a_vendor(result):
-        steps += [("Get it running", f"hangbisect fix -- {program}")] * bool(result.trace and not steps)
+        if result.trace and not steps:
+            steps = [("Get it running", _again("fix", result.trace))]
         return [*steps, ("Report it", f"paste {report} into the issue form")]
-    return steps or _without_a_report(result, program, report)
+    advice = _advice(result, report)
+    return steps or ([("Next", advice)] if advice else [])
 
 
-def _with_workaround(finding: Finding, program: str, trace: Trace | None) -> str:
-    python = trace.program[0] if trace and Path(trace.program[0]).name.startswith("python") else "python"
-    return f"{shlex.quote(python)} {_as_argument(finding.workaround or '')} -- {program}"
+def _again(command: str, trace: Trace, *more: str) -> str:
+    return shlex.join(["hangbisect", command, *more, *trace.options, "--", *trace.program])
 
 
-def _after_a_fix(result: Result, report: str) -> list[tuple[str, str]]:
-    assert result.fix and result.trace
-    if not result.fix.works:
+def _under(workaround: str, trace: Trace | None) -> str:
+    program = trace.program if trace else ("python", "app.py")
+    python = program[0] if Path(program[0]).name.startswith("python") else "python"
+    return f"{shlex.quote(python)} {_as_argument(workaround)} -- {shlex.join(program)}"
+
+
+def _after_a_fix(fix: Fix, trace: Trace, report: str) -> list[tuple[str, str]]:
+    if not fix.works:
         return [("Next", f"read {report}")]
-    search = [("To report it", f"hangbisect trace -- {shlex.join(result.trace.program)}")] * bool(
-        result.fix.changes
-    )
-    return [*search, ("Run it with", result.fix.command or "")]
+    run_it = ("Run it with", fix.command or "")
+    return [("To report it", _again("trace", trace)), run_it] if fix.changes else [run_it]
 
 
-def _without_a_report(result: Result, program: str, report: str) -> list[tuple[str, str]]:
+def _advice(result: Result, report: str) -> str | None:
+    """Where there is nothing to tell a vendor."""
     trace = result.trace
-    cures = [cure for finding in result.findings for cure in finding.cures]
-    if cures:
-        return [("Next", f"try it with {cures[0]}")]
+    if cures := [cure for finding in result.findings for cure in finding.cures]:
+        return f"try it with {cures[0]}"
     if trace is None:
-        hint = "if a program of yours fails here: hangbisect trace -- python app.py"
-        return [("Next", hint)] if result.verdict == "pass" else []
+        passed = result.verdict == "pass"
+        return "if a program of yours fails here: hangbisect trace -- python app.py" if passed else None
     if trace.verdict == "pass":
-        return [("Next", "if its results are wrong: " + f"hangbisect trace --check -- {program}")] * (
-            trace.checked is None
-        )
+        return None if trace.checked else f"if its results are wrong: {_again('trace', trace, '--check')}"
     if trace.verdict == "overflow":
-        return [("Next", f"run that layer in a wider dtype, or: hangbisect fix --check -- {program}")]
+        return f"run that layer in a wider dtype, or: {_again('fix', trace)}"
     if trace.verdict == "hang" and trace.stall:
-        return [
-            (
-                "Next",
-                f"look at that line; {report} has every stack. `hangbisect fix` tries flags on the program",
-            )
-        ]
-    return [("Next", f"look at the program; {report} has the details")]
+        return f"look at that line; {report} has every stack. `hangbisect fix` tries flags on the program"
+    return f"look at the program; {report} has the details"

@@ -13,7 +13,7 @@ import tempfile
 import termios
 import time
 import tty
-from typing import Callable, Iterable, NamedTuple
+from typing import Callable, Iterable, Iterator, NamedTuple
 
 from .protocol import ProcessState
 
@@ -23,6 +23,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
 _libc = ctypes.CDLL(None)
+_older_than_us: set[tuple[str, int]] = set()
 
 
 class Task(NamedTuple):
@@ -115,10 +116,22 @@ def describe(pid: int) -> ProcessState | None:
     return ProcessState(pid, leader.born, thread.state, wait_channel(pid, thread.id))
 
 
+def _processes_since_our_birth() -> Iterator[Task]:
+    """An older one is no descendant, so it is read only once. A new process with its pid has a new inode."""
+    us = process(os.getpid())
+    for entry in os.scandir("/proc"):
+        key = entry.name, entry.inode()
+        task = _task(entry.path) if entry.name.isdigit() and key not in _older_than_us else None
+        if task and us and task.born < us.born:
+            _older_than_us.add(key)
+        elif task:
+            yield task
+
+
 def descendants(spared: Iterable[int] = (), of: int | None = None) -> list[Task]:
-    """The live descendants of a process, or our own, parents first."""
+    """Our live descendants, or those of one of them, parents first."""
     children: dict[int, list[Task]] = {}
-    for task in filter(None, (_task(f"/proc/{name}") for name in listdir("/proc") if name.isdigit())):
+    for task in _processes_since_our_birth():
         children.setdefault(task.parent, []).append(task)
     found = children.pop(of or os.getpid(), [])
     for task in found:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import zlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
 Answer = TypeVar("Answer")
@@ -255,7 +255,7 @@ REQUESTS = (*Request.__subclasses__(), Interrupt)
 
 
 def encode(message: Any) -> bytes:
-    return json.dumps([type(message).__name__, asdict(message)]).encode()
+    return json.dumps([type(message).__name__, message], default=vars).encode()
 
 
 def pack(data: bytes) -> str:

@@ -104,7 +104,7 @@ class _Supervisor:
         oom_kills = system.oom_kills()
         seen = run(request)
         linux.reap_orphans()
-        stderr = Secrets(children.environment(request.env)).hide(seen.stderr)
+        stderr = seen.stderr and Secrets(children.environment(request.env)).hide(seen.stderr)
         return replace(
             seen,
             stderr=system.without_identity(stderr.replace(self._script, "repro.py")),

@@ -41,8 +41,7 @@ class Tree:
     def read(self, seconds: float) -> bool:
         """Wait for output or for the child's end. Whether there was output."""
         pipes = [] if self.channel.congested else list(self._open)
-        wakers = self.child.wakers() if self.child.poll() is None else []
-        ready = [fd for fd in self.channel.wait([*pipes, *wakers], seconds) if fd in self._open]
+        ready = [fd for fd in self.channel.wait([*pipes, *self.child.wakers()], seconds) if fd in self._open]
         for pipe in ready:
             self._take(pipe)
         return bool(ready)

@@ -129,7 +129,7 @@ class ResultDraft:
                 cases=tuple(rows.values()),
                 together=together,
                 findings=self._numbered_findings(),
-                trace=self.trace,
+                trace=self.trace and replace(self.trace, options=self.run.settings.options_of_a_trace),
                 fix=self.fix,
             )
 
