@@ -9,8 +9,8 @@ import pytest
 from harness import render, run_scripts, write
 from msgspec.structs import replace
 
-from hangbisect import Change, Machine, Result, Settings, make_case, messages
-from hangbisect.machine import flags, gfx
+from hangbisect import Change, Machine, Result, Settings, make_case
+from hangbisect.machine import flags, gfx, messages
 from hangbisect.ops.spec import Scene
 from hangbisect.outcome import same_failure
 from hangbisect.probing.verdict import Expectation, judge, on_this_machine

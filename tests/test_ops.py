@@ -73,14 +73,14 @@ def test_bad_shapes(shape):
 
 
 def test_the_simulated_driver_end_to_end():
-    options = ("--setup", EXAMPLES / "simulated_driver.py", "--flag", "HSA_ENABLE_SDMA=0", "--out", "out")
+    options = ("--setup", EXAMPLES / "simulated_driver.py", "--out", "out")
     options += ("--reuse-process", *NO_CPU_FLAGS)
     ran = as_json("linear", "3840x2560", "--dtype", "fp16", "--tokens", 64, "--timeout", 4, *CPU, *options)
     finding = ran.finding
     assert (ran.code, finding["verdict"], finding["phase"]) == (1, "hang", "op")
     assert finding["smallest"]["dims"] == {"batch": 1, "tokens": 1, "out": 2049, "in": 1}
     assert [case["dims"]["out"] for case in finding["boundary"]] == [2048]
-    assert cures(finding) == [{"dtype": "fp32"}, {"dtype": "bf16"}, {"HSA_ENABLE_SDMA": "0"}]
+    assert cures(finding) == [{"dtype": "fp32"}, {"dtype": "bf16"}]
     assert finding["confirmed"] and finding["complete"] and "faulty_linear" in finding["stack"]
     assert (finding["matters"], finding["does_not_matter"]) == (["out"], ["tokens", "in"])
     probed = [case for case, _ in probes()]

@@ -67,7 +67,7 @@ class Deadline:
             sign = _STOPPED
         if sign:
             self._sign, self._quiet_since = sign, spent
-        self._activity, self._looked_at = activity, spent
+        self._activity, self._looked_at = progress.with_the_most_written(self._activity, activity), spent
 
     def _stack_has_moved_on(self) -> bool:
         if self._early_sampling is None:

@@ -58,6 +58,12 @@ def activity(
     return Activity(pids, ended, written - output_so_far, to_disks, file_sizes, log_sizes, has_other_outlets)
 
 
+def with_the_most_written(before: Activity | None, after: Activity) -> Activity:
+    """The count dips while a write of output is half done, and its recovery is no progress."""
+    counts = [look.written for look in (before, after) if look and look.written is not None]
+    return after._replace(written=max(counts, default=None))
+
+
 def sign_between(before: Activity, after: Activity) -> str:
     if after.pids != before.pids or after.ended_children != before.ended_children:
         return CHILDREN
