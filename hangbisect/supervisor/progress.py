@@ -71,8 +71,8 @@ def sign_between(before: Activity, after: Activity) -> str:
         return ""
     # Disks count whole pages, and a folder in memory has no disk.
     to_a_file = after.file_sizes != before.file_sizes or not after.has_other_outlets
-    wrote_a_little = before.written is not None and (after.written or 0) > before.written and to_a_file
-    return WRITING if after.written_to_disks > before.written_to_disks or wrote_a_little else ""
+    wrote = before.written is not None and after.written is not None and after.written > before.written
+    return WRITING if after.written_to_disks > before.written_to_disks or (wrote and to_a_file) else ""
 
 
 def has_moved_on(
