@@ -15,7 +15,7 @@ _WARY_FROM = 500
 # A failure's price in passes that share a process.
 _PRICE_IN_SHARED_PASSES = 1500
 _RECENT_PASSES = 15
-_SLOW_PASS = 0.25
+_SLOW_PASS, _SLOW_SHARED_PASS = 0.25, 0.08
 _INVALID = Outcome("unsupported")
 
 
@@ -105,7 +105,11 @@ class Prober:
 
     @property
     def passes_are_shared(self) -> bool:
-        return self.effort.passes_share_a_process and self.thorough and not (self.rigor.fresh or self.rigor.cold)
+        """And so cost next to nothing, as they do unless the op itself or its check is slow."""
+        if not self.effort.passes_share_a_process or not self.thorough or self.rigor.fresh or self.rigor.cold:
+            return False
+        walls = [outcome.wall for _, outcome in self.evidence.passes[-_RECENT_PASSES:] if outcome.shared]
+        return len(walls) < _RECENT_PASSES / 2 or statistics.median(walls) < _SLOW_SHARED_PASS
 
     @property
     def failure_price(self) -> float:
