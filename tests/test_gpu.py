@@ -2,6 +2,7 @@
 
 import glob
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,8 @@ def test_a_healthy_card_passes(case):
 
 
 def test_the_flash_attention_limit():
-    (finding,) = shown("attention", "70000x1x2x8", "--dtype", "fp16", "--backend", "flash", code=1)["findings"]
+    options = ("--dtype", "fp16", "--backend", "flash", "--reuse-process")
+    (finding,) = shown("attention", "70000x1x2x8", *options, code=1)["findings"]
     assert finding["smallest"]["dims"]["batch"] == 65536 and finding["confirmed"]
     assert 65535 in [case["dims"]["batch"] for case in finding["boundary"]]
     assert any(list(cure) == ["backend"] for cure in cures(finding))
@@ -71,14 +73,46 @@ def test_no_op_raises_a_false_alarm():
     assert not {case: error for case, error in errors.items() if "No available kernel" not in error}
 
 
+FLASH = """
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    q = torch.randn(70000, 1, 2, 8, dtype=torch.float16).cuda()
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        torch.nn.functional.scaled_dot_product_attention(q, q, q)
+"""
+
+
 def test_a_traced_program_goes_to_the_flash_attention_limit():
-    app = """
-        import torch
-        from torch.nn.attention import SDPBackend, sdpa_kernel
-        q = torch.randn(70000, 1, 2, 8, dtype=torch.float16).cuda()
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            torch.nn.functional.scaled_dot_product_attention(q, q, q)
-    """
-    result = shown("trace", "--", "python3", write("app.py", app), code=1)
+    result = shown("trace", "--reuse-process", "--", "python3", write("app.py", FLASH), code=1)
     assert result["trace"]["suspect"]["line"].endswith("app.py:6")
     assert result["findings"][0]["smallest"]["dims"]["batch"] == 65536
+
+
+def test_fix_gets_past_the_flash_attention_limit():
+    fix = shown("fix", "--", "python3", write("app.py", FLASH), code=0)["fix"]
+    assert fix["works"] and subprocess.run(fix["command"], shell=True).returncode == 0
+
+
+def test_a_simulated_spin_in_a_triton_kernel_is_not_blamed_on_the_next_op():
+    app = """
+        import torch, triton, triton.language as tl
+        from triton.language.extra.cuda import globaltimer
+        @triton.jit
+        def spin(x, seconds):
+            began = globaltimer()
+            while (globaltimer() - began) // 1_000_000_000 < seconds:
+                pass
+            tl.store(x, 1.0)
+        x = torch.zeros(1, device="cuda")
+        for seconds in (0, 9):
+            spin[(1,)](x, seconds)
+            x.relu()
+    """
+    result = shown("trace", "--timeout", 4, "--", "python3", write("app.py", app), code=1)
+    assert result["trace"]["suspect"]["op"] == "triton.spin"
+
+
+def test_an_index_out_of_range_ends_at_that_index():
+    app = "import torch\nids = torch.arange(40) % 9\nids[23] = 9\ntorch.nn.Embedding(9, 4).cuda()(ids.cuda())"
+    (finding,) = shown("trace", "--save-inputs", "--", "python3", write("app.py", app), code=1)["findings"]
+    assert finding["programs_mistake"] and "an index of 9, in a table of 9 rows" in finding["data"]

@@ -10,6 +10,9 @@ from hangbisect.scripts.kinds import kind_of
 from hangbisect.search.space import Space
 from hangbisect.settings import Settings
 
+# A CPU makes random inputs so slowly that more than this would look like a hang.
+_MOST_BYTES_TO_COPY = 2**30
+
 
 def space_of(start: Case, machine: Machine, settings: Settings) -> Space:
     machine = machine.under(start.env)
@@ -59,7 +62,8 @@ def _choice_changes(start: Case) -> tuple[list[Change], list[Change]]:
         if choice.extra:
             defaults[choice.name] = choice.values[0]
         # Another way to lay out or make the inputs may be a cure. More work, such as a backward pass, is not.
-        more_work = choice.extra and choice.values == spec.SWITCH
+        is_slow_to_copy = choice is spec.INPUTS and sum(catalogue.memory(start)) > _MOST_BYTES_TO_COPY
+        more_work = is_slow_to_copy or (choice.extra and choice.values == spec.SWITCH)
         values[choice.name] = list(choice.values[: 1 if more_work else 2 if choice.extra else None])
     others = [Change({}, {name: value}) for name in values for value in values[name]]
     return others, [Change({}, {name: value}) for name, value in defaults.items()]
