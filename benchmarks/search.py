@@ -14,7 +14,7 @@ from hypothesis.internal.escalation import InterestingOrigin
 from tabulate import tabulate
 
 from benchmarks import faults, other_faults, simulation
-from benchmarks.simulation import CURES, FLAGS, Prices, ends_right, falsely_idle, rule_is_right, search
+from benchmarks.simulation import CURES, FLAGS, ends_right, falsely_idle, rule_is_right, search
 
 THRESHOLDS = (faults.one_threshold, faults.two_thresholds)
 HEADERS = ["", "faults", "within 1%", "failing runs", "passes", "rule stated", "rule right", "false idle"]
@@ -176,23 +176,8 @@ def reuse(count, seed):
     show([row(name + mode, scored(corpora[name], reuse=modes[mode])) for name in corpora for mode in modes])
 
 
-def gpu(count, seed):
-    """A linear layer that hangs from 2500 by 1300 in fp16, at a GPU's prices and a timeout of 5 s."""
-    fault = faults.Fault(
-        "linear", (1, 1024, 3840, 2560), lambda d: d[2] >= 2500 and d[3] >= 1300, 0, {2, 3}, (1,) * 4
-    )
-    seconds = Prices(fork=0.5, cold=5, short_deadline=2, timeout=5)
-    rows = []
-    for cost, shares in ((20, False), (75, False), (20, True)):
-        searched = search(fault, cure="dtype", cost=cost, prices=seconds, reuse=shares)
-        passes = [outcome for outcome in searched.outcomes if outcome.passed]
-        kinds = [sum(o.shared for o in passes), sum(o.forked and not o.shared for o in passes)]
-        rows.append([cost, shares, f"{searched.seconds:.0f} s", searched.failing, *kinds, len(passes) - sum(kinds)])
-    show(rows, ["hang cost", "--reuse-process", "time", "hangs", "shared passes", "forked", "cold"])
-
-
 def main():
-    parts = {part.__name__: part for part in (known, prices, tuned, held_out, unreliable, reboots, reuse, gpu)}
+    parts = {part.__name__: part for part in (known, prices, tuned, held_out, unreliable, reboots, reuse)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
     parser.add_argument("--faults", type=int, default=264)
