@@ -14,6 +14,11 @@ FAILURES = ("hang", "crash", "error", "wrong", "slow", "overflow", "nan")
 # The case's own lines have not begun in these phases.
 STARTUP_PHASES = ("start", "import", "setup", "init")
 
+# Names that are made up anew in each run: a temporary file's, a UUID, a hash.
+_RANDOM_NAMES = re.compile(
+    r"(?<![\w.-])/(?:var/tmp|tmp|dev/shm)/\S+|\btmp[\w.]{6,}"
+    r"|\b[\da-f]{8}(?:-[\da-f]{4,12}){4}\b|(?<![\w.])(?=\d*[a-f])[\da-f]{8,}\b"
+)
 _NUMBERS = re.compile(r"0x[0-9a-f]+|-?\d[\d.,]*(?:e[-+]?\d+)?(?: ?(?:[kmgt]i?b|bytes)\b)?|-?\b(?:nan|inf)\b")
 
 
@@ -84,4 +89,5 @@ def _signature(outcome: Outcome) -> tuple[str | None, int | None, str]:
 
 
 def without_numbers(message: str) -> str:
-    return _NUMBERS.sub("#", message.lower())
+    """Nor the names that differ by chance."""
+    return _NUMBERS.sub("#", _RANDOM_NAMES.sub("#", message.lower()))

@@ -110,3 +110,19 @@ def test_a_second_ctrl_c_kills_the_program():
             tool.send_signal(signal.SIGINT)
         out, _ = tool.communicate(timeout=60)
     assert tool.returncode == 130 and "sleeps at app.py:4" in out
+
+
+def test_a_monitor_that_runs_ops_is_not_blamed_for_the_main_threads_deadlock():
+    app = """\
+        import threading, time, torch
+        def monitor():
+            while True: torch.ones(2).sum(); time.sleep(0.05)
+        threading.Thread(target=monitor, daemon=True, name="monitor").start()
+        lock = threading.Lock(); lock.acquire(); open("ready", "w")
+        lock.acquire()
+    """
+    with started("trace", "--json", "--", "python", write("app.py", app)) as tool:
+        wait_until(Path("ready").exists)
+        tool.send_signal(signal.SIGINT)
+        stall = json.loads(tool.communicate(timeout=60)[0])["trace"]["stall"]
+    assert stall["line"].endswith("app.py:6") and stall["summary"].startswith("the program is blocked on a lock")

@@ -6,7 +6,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from harness import as_json, planted, started, wait_until, write
+from harness import NO_CPU_FLAGS, as_json, planted, started, wait_until, write
 
 FIX = ("fix", "--device", "cpu", "--out", "out", "--timeout", 5)
 
@@ -55,3 +55,16 @@ def test_a_server_that_is_stopped_before_anything_failed_is_not_called_fixed():
         os.kill(tool.pid, signal.SIGINT)
         out, _ = tool.communicate(timeout=60)
     assert (tool.returncode, json.loads(out)["fix"]["works"]) == (130, False)
+
+
+def test_a_run_that_never_comes_to_the_op_again_does_not_count_as_working():
+    app = write("app.py", "import sys, torch\nfor line in sys.stdin: torch.ones(int(line), 4).cumsum(1)")
+    fault = planted("cumsum", "len(a[0]) > 16", "raise RuntimeError('HIP error: invalid argument')")
+    ran = as_json(*FIX, *NO_CPU_FLAGS, "--setup", fault, "--", "python", app, input="40\n")
+    assert (ran.code, ran.json["fix"]["works"]) == (1, False) and "never came to" in ran.json["trace"]["notes"][-1]
+
+
+def test_each_run_reads_a_file_on_stdin_from_its_start():
+    app = write("app.py", "import os\nassert input() == 'first'\nif 'SAFE' not in os.environ: os.abort()")
+    with write("input.txt", "first\n").open() as given:
+        assert as_json(*FIX, "--flag", "SAFE=1", "--", "python", app, stdin=given).json["fix"]["works"]

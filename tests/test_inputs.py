@@ -265,3 +265,17 @@ def test_no_shipped_list_forces_a_flag(name):
     entries = load(name, {"warmup": 2}).entries
     assert entries and not any(entry.case.env for entry in entries)
     assert {part.params["warmup"] for entry in entries for part in entry.case.parts} == {2}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("q.weight [4,096, 1,024]", "a comma within a number"),
+        ('{"hidden_size":768,"patch":[2,2]}', "has no case"),
+        ("channel_mult: [1, 2, 4, 4]", "has no case"),
+        ("llama_model_loader: - tensor 0: output.weight q4_K [ 4096, 32000, 1, 1 ]", "give the .gguf file"),
+    ],
+)
+def test_sizes_that_only_look_like_a_weights_make_no_case(line, cause):
+    with pytest.raises(UsageError, match=cause):
+        cases("list.txt", line + "\n")

@@ -234,3 +234,8 @@ def test_every_kind_of_literal_keeps_its_value_without_the_home_folder(monkeypat
 def test_the_hosts_name_goes_and_ordinary_words_stay(monkeypatch, host, text, shown):
     monkeypatch.setattr(platform, "node", lambda: host)
     assert without_identity(text) == shown
+
+
+def test_a_login_is_sealed_and_a_user_and_group_are_not():
+    words = Secrets({}).seal_words(["app", "--user", "bob:made-up-2", "-u", "1000:1000", "--user", "me:docker"])
+    assert words == ["app", "--user", "<secret:USER>", "-u", "1000:1000", "--user", "me:docker"]

@@ -71,3 +71,9 @@ def ranks(*histories):
 )
 def test_what_counts_as_a_deadlock(known, overdue, dead, is_hang):
     assert is_deadlock(known, overdue, dead) == is_hang
+
+
+def test_ranks_that_have_begun_a_transfer_and_work_on_are_left_to_end():
+    posted = "got = dist.irecv(torch.empty(2), 1 - rank); time.sleep(6)"
+    ran = traced(f"{posted}; dist.send(torch.ones(2), 1 - rank); got.wait()")
+    assert ran.code == 0 and "sleeps at app.py:5" in ran.err and "waits in recv" not in ran.err

@@ -182,6 +182,14 @@ def test_times_that_climb_into_the_deadline_are_slow():
     assert found.finding.verdict == "slow" and 3000 < found.dims["n"] <= 3000 * 1.25 and not found.finding.rule
 
 
+def test_times_that_climb_in_coarse_steps_are_slow_too():
+    def fault(c):
+        seconds = c.size / 15
+        return Outcome("hang", timed_out=True, seconds=1) if seconds > 1 else Outcome("pass", seconds=seconds)
+
+    assert search(case(m=4, n=4), fault, limit=1).finding.verdict == "slow"
+
+
 @given(st.sets(st.integers(0, 29), min_size=1, max_size=4))
 def test_the_least_subset(needed):
     assert least_subset(range(30), lambda kept: needed <= set(kept), lambda: 75) == sorted(needed)
@@ -198,3 +206,16 @@ def test_a_sequence_shrinks_to_its_steps_and_then_to_their_dims():
     finding = search(sequence(steps), fault).finding
     assert [(step.op, step.dims["n"]) for step in finding.smallest.steps] == [("op1", 41), ("op5", 1)]
     assert finding.rule == "1.n from 41 up"
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("/tmp/tmp.sTeSdPlEK", "/tmp/tmp.aB3"),
+        ("0a1b2c3d-ffff-1111-2222-3333444455aa", "deadbeef-0000-abcd-2222-333344445555"),
+        ("9f8e7d6c5b4a", "aaaa0000bbbb"),
+        ("-123456789.5 bytes", "1 bytes"),
+    ],
+)
+def test_the_same_failure_ignores_names_that_differ_by_chance(names):
+    assert same_failure(*(Outcome("error", message=f"fault in {name} today") for name in names))

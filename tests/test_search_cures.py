@@ -131,3 +131,12 @@ def test_a_fork_that_cannot_show_the_failure_makes_no_cure():
         return Outcome("pass" if forked else "hang", forked=forked)
 
     assert cured(case(None, {"dtype": "fp16"}), fault, remedies=DTYPES).cures == []
+
+
+def test_a_remedy_that_the_user_named_is_tried_on_the_start_before_it_is_called_useless():
+    def fault(c):
+        return c.dims["n"] >= 100 and not ("F1" in c.env and c.dims["n"] == 1000)
+
+    assert search(case(n=1000), fault, remedies=FLAGS, asked_for=FLAGS[:2]).cures == ["F1=1"]
+    found = search(case(n=999), fault, remedies=FLAGS, asked_for=FLAGS[:2])
+    assert sorted(map(str, found.finding.did_not_help)) == sorted(map(str, FLAGS))

@@ -6,6 +6,7 @@ import pytest
 from searching import HANG, UNSUPPORTED, case, of_dims, search
 
 from hangbisect.case import Case
+from hangbisect.outcome import Outcome
 
 
 @pytest.mark.parametrize(
@@ -85,3 +86,17 @@ def test_the_name_of_a_dim_stays_text_in_the_condition():
 def test_where_nothing_passes_it_says_that_a_dead_device_looks_the_same():
     found = search(case(m=50, n=60), lambda c: HANG)
     assert found.finding.rule == "at the least size of every dim" and "fails everything" in found.notes
+
+
+def test_sizes_that_a_program_refuses_with_an_error_of_its_own_cost_no_rule():
+    refusal = Outcome("error", message="n must be at least 16", status=2)
+    found = search(case(m=1000, n=50), lambda c: refusal if c.dims["n"] < 16 else c.dims["m"] >= 100)
+    assert found.dims == {"m": 100, "n": 16} and found.finding.rule == "m from 100 up"
+
+
+def test_a_rule_is_not_stated_over_failures_that_a_shared_process_hides():
+    def fault(c, rigor):
+        fails = c.dims["m"] >= 3000 or (rigor.fresh and 300 <= c.dims["m"] <= 1500)
+        return Outcome("hang" if fails else "pass", shared=not rigor.fresh)
+
+    assert search(case(m=4000), fault, reuse=True).finding.rule != "m from 3000 up"

@@ -169,6 +169,23 @@ def test_a_healthy_program_stays_as_it_is_and_leaves_a_list():
     assert {case["verdict"] for case in [*scanned["cases"], scanned["together"]]} == {"pass"}
 
 
+def test_a_model_is_exported_and_recorded_by_jit_as_it_is_untraced():
+    app = """\
+        import torch
+        net, x = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 1), torch.nn.Flatten()), torch.ones(1, 1, 2, 2)
+        assert torch.equal(torch.jit.trace(net, x * 5)(x), net(x))
+        assert torch.equal(torch.export.export(net, (x * 5,)).module()(x), net(x))
+    """
+    assert traced(app, "--check", "--timeout", 60).code == 0
+
+
 def test_a_program_that_fails_before_torch_is_not_blamed_on_the_gpu():
     ran = traced("raise SystemExit('bad arguments')")
     assert (ran.code, ran.json["findings"]) == (125, []) and "bad arguments" in ran.json["reason"]
+
+
+def test_a_childs_crash_in_an_op_is_searched_though_the_program_ends_well():
+    app = "import os, torch\nif not os.fork(): torch.ones(20).cumsum(0)\nos.wait()"
+    ran = traced(app, "--setup", planted("cumsum", "len(a[0]) > 8", "os.abort()"), "--no-shrink")
+    assert (ran.code, ran.json["trace"]["verdict"], ran.finding["verdict"]) == (1, "pass", "crash")
+    assert "crashed: Aborted" in ran.json["trace"]["caught"][0]["error"]

@@ -360,3 +360,28 @@ def test_a_replay_runs_at_other_sizes_and_has_no_dim_that_cannot_move(op, args, 
 
 def test_an_op_of_the_programs_own_is_spelled_with_its_namespace():
     assert spelled_call(Call("tiles.blur.default", args=[tensor(2, 3), 0.5])) == "tiles::blur(float32[2, 3], 0.5)"
+
+
+@with_torch
+def test_a_nan_that_is_made_from_a_mask_is_followed():
+    def attend():
+        return torch.zeros(2, 3).masked_fill(torch.tensor([[False], [True]]), -math.inf).softmax(-1)
+
+    assert findings(lambda: attend().sum()) == [("undefined", "_softmax.default")]
+    assert findings(lambda: attend().nan_to_num().sum()) == []
+    logits = torch.tensor([[-math.inf, 1.0, 2.0]])
+    assert judged(aten.argmax.default, logits, 1, spoil=lambda y: y.zero_()).kind == "wrong"
+
+
+@with_torch
+def test_a_backward_pass_that_no_scale_mends_is_a_finding():
+    def train():
+        weight, scaler = torch.zeros(2, requires_grad=True), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD([weight], 0.1)
+        for _ in range(40):
+            optimizer.zero_grad()
+            scaler.scale((weight * weight).sum().sqrt()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    assert findings(train)[0] == ("undefined", "div.Tensor")

@@ -73,3 +73,9 @@ def test_a_process_that_outlives_sigkill_ends_the_run():
                 holder.kill()
     wait_until(lambda: not alive(victim))
     assert as_json("resume", "out", "--max-hangs", 1).code == 1
+
+
+def test_a_start_that_passed_by_luck_does_not_serve_as_the_control():
+    fault = program("sys.exit(n > 700 and len(open('calls.log').readlines()) > 1)")
+    ran = as_json("run", "--dim", "n=1000", "--tries", 3, "--max-hangs", 2, "--", fault, "{n}")
+    assert (ran.code, ran.json["status"], ran.finding["verdict"]) == (1, "budget", "error")

@@ -354,6 +354,7 @@ ATTENTION_CALLS = [
     "sdpa_kernel(SDPBackend.FLASH_ATTENTION)(F.scaled_dot_product_attention), *(r(3, 3, 9, 8) for _ in 'qkv')",
     "lambda *t: F.scaled_dot_product_attention(*t, is_causal=True), *(r(3, 1, 9, 8) for _ in 'qkv')",
     "lambda *t: F.scaled_dot_product_attention(*t, enable_gqa=True), r(1, 6, 5, 8), r(1, 3, 7, 8), r(1, 3, 7, 8)",
+    "lambda *t: F.scaled_dot_product_attention(*t, enable_gqa=True), r(1, 4, 5, 8), r(1, 2, 7, 8), r(1, 4, 7, 8)",
     "F.scaled_dot_product_attention, *(r(3, 3, 9, 8) for _ in 'qkv'), torch.randn(3, 1, 1, 9)",
     "F.scaled_dot_product_attention, *(r(3, 9, 8) for _ in 'qkv'), torch.randn(9, 9)",
 ]
@@ -537,3 +538,10 @@ def test_from_outside_it_reaches_a_spawned_child_under_the_simulated_driver():
     """
     ran = under_workaround(sys.executable, write("app.py", app), PYTHONPATH="")
     assert (ran.returncode, ran.stdout, ran.stderr.count("active")) == (0, "2 2050\n", 1)
+
+
+def test_pieces_of_an_integer_product_add_up_exactly(forked):
+    text = workaround_text([pieces_of(SMALL_LINEAR, inner=4)], CPU)
+    script = "import torch, workaround\nx = torch.full([1, 9], 10**6 + 1)\nprint((x @ x.T).item())"
+    out, error = forked(script, text)
+    assert (out.split()[-1], error) == (str(9 * (10**6 + 1) ** 2), "")

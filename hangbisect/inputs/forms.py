@@ -90,6 +90,7 @@ FORMS = (
     _unread("─", r"[├└]─ ?\w+(?: \(\w+\))?: \d+-\d+", "a summary by torchinfo", _GIVE_THE_MODEL),
     _unread("[-1, ", r"\w-\d+ +\[+-1, ", "a summary by torchsummary", _GIVE_THE_MODEL),
     _unread("(None, ", r"\w\) +[│(\[ ]*\(None, ", "a summary by Keras", _GIVE_THE_MODEL),
+    _unread("llama_model_loader", r"llama_model_loader", "llama.cpp's log", "give the .gguf file"),
     _unread("Self CPU", r"Self CPU", "the profiler's table", "run the program under `hangbisect trace`"),
     _unread("aten::", r"aten::\w+ +\d[\d.]*%", "the profiler's table", "run the program under `hangbisect trace`"),
     _unread(

@@ -8,7 +8,7 @@ from hangbisect.inputs.reading import OTHER_DTYPE, Reading, Skipped, Wanted
 from hangbisect.inputs.weights import read_narrow_weight, read_weight
 from hangbisect.ops.shapes import find_dtype, parse_shape
 
-NAMES_A_WEIGHT = re.compile(r"(?<![a-zA-Z])weight\b")
+NAMES_A_WEIGHT = re.compile(r"(?<![a-zA-Z])(?<!class.)weight\b(?!.decay)")
 
 # The ways to write a shape. A bracket straight after a name is an index or a call, as in layers[0].
 _BRACKETED = re.compile(r"(?:(?<![\w\]])|(?<=[Ss]ize)|(?<=weight))[(\[]\s*-?\d[^()\[\]]*[)\]]")
@@ -23,6 +23,7 @@ _FEATURES = re.compile(r"in_features=(\d+),? out_features=(\d+)")
 _UNCLOSED = re.compile(r"[(\[]\s*\d[\d,\s]*$")
 _BROKEN = re.compile(r"(?<![\w.])[1-9]\d*[xX×](?:\d|[^\w\s]|\s*$)|^(?=.*\d[-\s.,]+\d)[-\d\s.,]+$")
 _SPACED_DIGITS = re.compile(r"\d\s0\d\d\s*[xX×*]|\d\s*[xX×*]\s*\d{1,2}\s\d{3}\b")
+_GROUPED_DIGITS = re.compile(r"\d,0\d\d\b|\d,\d{3}, \d|\d, \d{1,3},\d{3}\b")
 _SPREADSHEET_NUMBER = r'(?<![^,;\t|]) ?(?:\d+(?:[ .]\d+|[eE][+-]\d+)+|"\d{1,3}(?:,\d{3})+")(?![^,;\t|])'
 _FORMATTED_COLUMN = re.compile(rf'(?<=\d[,;\t|]){_SPREADSHEET_NUMBER}|{_SPREADSHEET_NUMBER}.[ "]?\d')
 _IN_BEFORE_OUT = re.compile(
@@ -48,9 +49,11 @@ _MESSAGE = re.compile(
 _OTHER_SIZES = re.compile(
     r"(?:^|[\s:\]])(?:(?:input|output|out|in|x|y)s?(?:[\s._](?:shape|size|tensor)|(?=\W*torch))"
     r"|logits|hidden_states?|latents?|images?|resolution|labels|batch|input_ids|pixel_values|grid"
+    r"|\w+_(?:mults?|resolutions|channels|ratios|rates|sizes|dims|heads|strides)|depths|betas|strides"
     r"|kernel_size|stride|padding|total|params|parameters)(?:[\s._]*(?:shape|size))?\W*(?:torch\.Size\W*)?$",
     re.IGNORECASE,
 )
+_SETTING = re.compile(r"""["']: ?(?:[\d.]+|true|false|null),""")  # of a configuration in JSON
 _CALLED = re.compile(r"(?:\b(?:torch|nn|F|np)\.[\w.]+|= *[\w.]+)(?<!Size)\($")
 
 
@@ -72,6 +75,8 @@ def _mistake(line: str, shapes: list[re.Match[str]]) -> str | None:
         return "is not UTF-8 (it may be Windows-1252): save the file as UTF-8"
     if _SPACED_DIGITS.search(line):
         return "may have a space within a number: write it as 3840x2560"
+    if any(_GROUPED_DIGITS.search(shape[0]) for shape in shapes):
+        return "may have a comma within a number: write it as 3840x2560"
     if _UNCLOSED.search(line) or (not shapes and _BROKEN.search(line)):
         return "is not a shape such as 3840x2560 or (3840, 2560)"
     if not shapes and _IN_BEFORE_OUT.search(line):
@@ -103,7 +108,7 @@ def _one_shape(line: str, shape: re.Match[str]) -> list[Reading]:
     ends_a_sentence = shape.re is _COLUMNS and not before.rstrip(' "').endswith(tuple(",;\t|"))
     most_words = _MOST_WORDS_BEFORE_COLUMNS if ends_a_sentence else _MOST_WORDS
     is_prose = len(name.split()) > most_words and not NAMES_A_WEIGHT.search(name)
-    if is_prose or _OTHER_SIZES.search(before) or _CALLED.search(before):
+    if is_prose or _SETTING.search(before) or _OTHER_SIZES.search(before) or _CALLED.search(before):
         return []
     sizes = _sizes(shape)
     if shape.re is _COLUMNS and len(sizes) % 2:

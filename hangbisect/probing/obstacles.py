@@ -7,7 +7,6 @@ from hangbisect.outcome import Outcome
 
 
 def obstacle(case: Case, machine: Machine) -> Outcome | None:
-    """Why the case cannot be tested here, where that is known without running it."""
     on_cpu = machine.backend == "cpu"
     if on_cpu and (part := catalogue.needs_gpu(case)):
         return Outcome("unsupported", message=f"{part} needs a GPU")

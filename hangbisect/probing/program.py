@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +57,8 @@ class ProgramRunner:
         self.runs: list[ProgramRun] = []
         self._runner, self._run, self._connection = runner, runner.run, runner.connection
         self._streams, self._path, self._on_standing = streams, path, on_standing
+        is_a_file = bool(streams) and stat.S_ISREG(os.fstat(streams[0]).st_mode)
+        self._input_starts_at = os.lseek(streams[0], 0, os.SEEK_CUR) if is_a_file else None
 
     def run(self, case: Case, announcement: str = "") -> ProgramRun:
         """`case.params["save"]` names a call whose inputs the tracer is to keep."""
@@ -64,6 +67,8 @@ class ProgramRunner:
             self._runner.health.require()  # which may find that the program took the machine down
         if self._recorded(case) is None:
             self._run.check_budget()
+            if record.exists():
+                announcement = "The program's last run was cut short and showed nothing, so it runs again."
             if announcement:
                 self._run.observer.note(announcement)
             self._launch(case, record)
@@ -85,6 +90,8 @@ class ProgramRunner:
 
     def _launch(self, case: Case, record: Path) -> None:
         run, settings = self._run, self._run.settings
+        if self._input_starts_at is not None:
+            os.lseek(self._streams[0], self._input_starts_at, os.SEEK_SET)
         request = protocol.RunProgram(
             list(case.params["command"]),
             self._connection.environment(case.env),

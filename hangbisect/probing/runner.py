@@ -90,7 +90,9 @@ class StackRunner:
         """Take note of an outcome as a search gets it, so that a resumed run knows what the first one knew."""
         self.has_met_a_wedge |= outcome.wedged or outcome.fatal
         least = self._least_pass
-        if outcome.passed and case.env == self._first.env and (least is None or order(case) < order(least)):
+        # The start is known to fail, so its lucky pass would make a wedge of its next failure.
+        can_stand_in = outcome.passed and case.env == self._first.env and case != self._first
+        if can_stand_in and (least is None or order(case) < order(least)):
             self._least_pass = case
         elif outcome.failed and least is not None and order(case) <= order(least) and not outcome.wedged:
             self._least_pass = None  # it lies among the failures, so it may have passed by luck
@@ -126,9 +128,8 @@ class StackRunner:
             return
         seconds = self._start_up_seconds
         seconds.append(outcome.wall - (outcome.seconds if self.machine.backend == "cpu" else 0))
-        if len(seconds) >= _PASSES_WORTH_A_HINT and sum(seconds) > max(
-            _SECONDS_WORTH_A_HINT, self.run.meter.seconds / 3
-        ):
+        worth_a_hint = max(_SECONDS_WORTH_A_HINT, self.run.meter.seconds / 3)
+        if len(seconds) >= _PASSES_WORTH_A_HINT and sum(seconds) > worth_a_hint:
             self.run.note_once(
                 "Much of this wait is for new processes in which a case passes. --reuse-process spares that."
             )

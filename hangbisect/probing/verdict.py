@@ -114,7 +114,7 @@ def _verdict(seen: Observation, expected: Expectation) -> tuple[Verdict, str]:
     if seen.survivor:
         return "hang", "it ended, but left a process that cannot be killed"
     if not expected.judged_by_exit_code and seen.phase != "exit":
-        return "error", "the process left with exit code 0 before its last phase"
+        return "error", "the process left with exit code 0 before it had printed its last phase on stdout"
     if expected.slow_after is not None and seen.seconds > expected.slow_after:
         return "slow", f"took {seen.seconds:.1f} s, over the {expected.slow_after:.1f} s allowed"
     return "pass", ""

@@ -154,14 +154,12 @@ def _component(result: Result) -> str:
 
 
 def _evidence_of_the_program(trace: Trace, *, with_log: bool) -> list[str]:
-    blocks = (
-        ["The program's stacks, innermost first:", _fenced(stacks.as_text(trace.stall.processes))]
-        if trace.stall
-        else []
-    )
-    return blocks + (
-        ["Kernel log:", _fenced(words.kernel_text(trace.kernel_log))] if with_log and trace.kernel_log else []
-    )
+    blocks = []
+    if trace.stall:
+        blocks += ["The program's stacks, innermost first:", _fenced(stacks.as_text(trace.stall.processes))]
+    if with_log and trace.kernel_log:
+        blocks += ["Kernel log:", _fenced(words.kernel_text(trace.kernel_log))]
+    return blocks
 
 
 def _steps(finding: Finding) -> list[str]:

@@ -3,9 +3,11 @@
 import shlex
 from pathlib import Path
 
+from hangbisect.machine.messages import is_gpu_error
 from hangbisect.outcome import FAILURES
 from hangbisect.report.traced import is_for_a_vendor
 from hangbisect.results import Comparison, Fix, Result, Trace
+from hangbisect.scripts.kinds import kind_of
 
 
 def resume_command(run: str) -> str:
@@ -34,12 +36,23 @@ def next_steps(found: Result | Comparison) -> list[tuple[str, str]]:
     if result.fix and result.trace:
         return _after_a_fix(result.fix, result.trace, report)
     steps = [("Work around it", _under(f.workaround, result.trace)) for f in result.findings if f.workaround]
+    is_over_slow_after = any(row.verdict == "slow" and row.phase is None for row in result.cases)
+    if result.verdict == "slow" and not is_over_slow_after:
+        return [*steps, ("Next", "run it again with a larger --timeout")]
     if result.verdict in FAILURES and is_for_a_vendor(result):
         if result.trace and not steps:
             steps = [("Get it running", _again("fix", result.trace))]
-        return [*steps, ("Report it", f"paste {report} into the issue form")]
+        doubt = "unless the mistake is the program's own, " if _may_be_a_mistake(result) else ""
+        return [*steps, ("Report it", f"{doubt}paste {report} into the issue form")]
     advice = _advice(result, report)
     return steps or ([("Next", advice)] if advice else [])
+
+
+def _may_be_a_mistake(result: Result) -> bool:
+    """An exception that does not name the GPU is also how torch and Python refuse a wrong call."""
+    runs_users_code = result.trace or any(not kind_of(row.case).uses_device for row in result.cases)
+    errors = [finding.message for finding in result.findings if finding.verdict == "error"]
+    return bool(runs_users_code and errors) and not any(map(is_gpu_error, errors))
 
 
 def _again(command: str, trace: Trace, *more: str) -> str:

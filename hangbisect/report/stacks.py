@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from hangbisect.supervisor.protocol import ProcessStacks
+from hangbisect.supervisor.protocol import ProcessStacks, ThreadStack
 from hangbisect.trace import frames
 
 _MOST_NAMES = 4
@@ -40,13 +40,16 @@ def folded(processes: Sequence[ProcessStacks]) -> list[Fold]:
     for process in processes:
         for thread in process.threads:
             if thread.python or thread.native:
-                name = f"{process.role or process.name} {process.pid}".replace(
-                    f"rank {process.rank} ", f"rank {process.rank}, pid "
-                )
+                name = _name_of(process)
                 own = name if thread is process.threads[0] else f"{name} ({thread.name})"
                 alike.setdefault((thread.python, thread.native), []).append(own)
     folds = [Fold(_some(names), python, native) for (python, native), names in alike.items()]
     return sorted(folds, key=lambda fold: not any(map(frames.is_users, fold.python)))
+
+
+def _name_of(process: ProcessStacks) -> str:
+    before_pid = " " if process.rank is None else ", pid "
+    return f"{process.role or process.name}{before_pid}{process.pid}"
 
 
 def _some(names: Sequence[str]) -> str:
@@ -56,29 +59,21 @@ def _some(names: Sequence[str]) -> str:
 
 
 def as_text(processes: Sequence[ProcessStacks]) -> str:
-    blocks = [
-        "\n".join(
-            [
-                f"{fold.who}:",
-                *(f"  {frames.short(frame)}" for frame in fold.python),
-                *(f"  native: {frame}" for frame in fold.native),
-            ]
-        )
-        for fold in folded(processes)
-    ]
+    blocks = []
+    for fold in folded(processes):
+        lines = [*map(frames.short, fold.python), *(f"native: {frame}" for frame in fold.native)]
+        blocks.append("\n  ".join([f"{fold.who}:", *lines]))
     for process in processes:
-        bare = [thread for thread in process.threads if not thread.python and not thread.native]
-        if bare:
-            kinds = sorted(
-                {
-                    f"{thread.name} ({thread.state}{f' in {thread.wchan}' if thread.wchan else ''})"
-                    for thread in bare
-                }
-            )
-            blocks.append(
-                f"{process.role or process.name} {process.pid}: {len(bare)} without Python frames: {_some(kinds)}"
-            )
+        if bare := [thread for thread in process.threads if not thread.python and not thread.native]:
+            kinds = sorted(set(map(_in_the_kernel, bare)))
+            blocks.append(f"{_name_of(process)}: {len(bare)} without Python frames: {_some(kinds)}")
     return "\n\n".join(blocks)
+
+
+def _in_the_kernel(thread: ThreadStack) -> str:
+    return (
+        f"{thread.name} ({thread.state} in {thread.wchan})" if thread.wchan else f"{thread.name} ({thread.state})"
+    )
 
 
 def traceback_text(process: ProcessStacks) -> str:

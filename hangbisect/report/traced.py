@@ -1,5 +1,7 @@
 """What the terminal and the report both say of a traced program."""
 
+import textwrap
+
 from hangbisect.machine import messages
 from hangbisect.report import stacks
 from hangbisect.report.words import Table
@@ -7,15 +9,16 @@ from hangbisect.results import Checked, Result, Stall, Trace, TracedOp
 from hangbisect.trace import frames
 
 _MOST_CAUGHT = 3
+_LONGEST_WHO = 50
 _MOST_OPS_WITHOUT_REFERENCE = 4
 
 
 def is_for_a_vendor(result: Result) -> bool:
     """Whether anything points at torch or the GPU's software, and not at the program."""
     trace = result.trace
-    if any(finding.programs_mistake for finding in result.findings) or (
-        trace and trace.verdict in ("overflow", "nan")
-    ):
+    if any(finding.programs_mistake for finding in result.findings):
+        return False
+    if trace and trace.verdict in ("overflow", "nan"):
         return False
     if trace is None or result.findings:
         return True
@@ -94,5 +97,5 @@ def standing(stall: Stall) -> Table:
     for fold in stacks.folded(stall.processes):
         users = next(filter(frames.is_users, frames.of_its_own(fold.python)), "")
         innermost = next((frames.short(frame) for frame in fold.python[:1] if frame != users), "")
-        rows.append([fold.who, frames.short(users), innermost])
+        rows.append([textwrap.shorten(fold.who, _LONGEST_WHO, placeholder=" …"), frames.short(users), innermost])
     return ["who", "at", "innermost"], rows

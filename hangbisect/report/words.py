@@ -52,6 +52,7 @@ def sizes(finding: Finding) -> Table:
 def statements(finding: Finding) -> list[tuple[str, str]]:
     """Labelled lines, of which those with nothing to say are left out."""
     rate = f"{finding.failure_rate or 0:.0%}: {finding.failures} of {finding.runs} runs of failing cases"
+    useless = ", ".join(map(str, finding.did_not_help))
     lines = [
         ("Data", finding.data),
         ("Cause", finding.programs_mistake and "a mistake of the program's, and no fault of the driver's"),
@@ -62,7 +63,7 @@ def statements(finding: Finding) -> list[tuple[str, str]]:
         ("Nearest pass", finding.nearest_working and _change(finding.start, finding.nearest_working)),
         *(("Works with", str(cure)) for cure in finding.cures),
         ("Workaround", finding.workaround_words),
-        ("No help", ", ".join(map(str, finding.did_not_help))),
+        ("No help", useless and f"{useless} (tried in groups, on some of the sizes that fail)"),
         ("Failure rate", finding.failure_rate and rate),
         *(("Also seen", f"{o.verdict} at {describe(o.case)}: {o.message}") for o in finding.also_seen),
         ("Not run", " and ".join(f"the {name}" for name in finding.skipped)),
@@ -73,6 +74,8 @@ def statements(finding: Finding) -> list[tuple[str, str]]:
 
 
 def _change(start: Case, other: Case) -> str:
+    if len(start.steps) != len(other.steps):
+        return describe(other)
     return ", ".join(
         f"{d} {size} in place of {start.axes[d]}" for d, size in other.axes.items() if size != start.axes[d]
     )
@@ -124,4 +127,10 @@ def stacks(comparison: Comparison) -> Table:
 def first_bad(comparison: Comparison) -> str:
     *unknown, bad = comparison.first_bad_range or [comparison.first_bad or ""]
     doubt = f", or one of the stacks before it that are not known to be good: {', '.join(unknown)}"
-    return f"First bad: {bad}{doubt if unknown else ''}" if bad else ""
+    if bad:
+        is_mended = comparison.targets[-1].result.verdict == "pass"
+        return f"First bad: {bad}{doubt if unknown else ''}{'. The newest stack passes.' if is_mended else ''}"
+    if comparison.verdict != "pass":
+        return ""
+    has_skipped = any(target.skipped for target in comparison.targets)
+    return f"No stack that could be tested fails.{' --all tests the skipped ones too.' if has_skipped else ''}"

@@ -14,6 +14,7 @@ from hangbisect.search.prober import Prober
 from hangbisect.search.rules.rule import Rule
 from hangbisect.search.shrink import boundary_of
 
+_MOST_OTHER_FAILURES = 5
 _SHARED = "in a process that other cases had used"
 
 
@@ -97,7 +98,7 @@ def _other_failures(evidence: Evidence, progress: Progress) -> tuple[OtherFailur
         is_other = outcome.failed and not outcome.cut_short and not evidence.is_target(outcome)
         if is_other and not any(same_failure(outcome, known) for _, known in others):
             others.append((case, outcome))
-    others += filter(None, [progress.needs_shared_process])
+    others[_MOST_OTHER_FAILURES:] = filter(None, [progress.needs_shared_process])
     return tuple(
         OtherFailure(o.verdict, o.phase, f"{o.message} ({_SHARED})".strip() if o.shared else o.message, case)
         for case, o in others
@@ -107,10 +108,16 @@ def _other_failures(evidence: Evidence, progress: Progress) -> tuple[OtherFailur
 def _caveats(evidence: Evidence, failure: Outcome, progress: Progress, complete: bool) -> list[str]:
     seen = evidence.failures()
     strays = stray_count(evidence)
+    longest = max((outcome.seconds for _, outcome in evidence.passes), default=0)
     notes = {
         f"The fault has gone: the start then passed {RUNS_UNTIL_GONE} times in a row. So no cure and no rule is "
         "claimed, and a smaller case may have failed too.": progress.gone,
-        "Its times climb smoothly into the limit, so it is slow, not stuck. The boundary is rough.": progress.slow,
+        "Its times climb smoothly into the limit, so it is not known to be stuck. The boundary is rough.": (
+            progress.slow
+        ),
+        f"A pass took {longest:.2g} s, over half of the timeout, so a longer one may let this pass too.": (
+            not progress.slow and failure.timed_out and not failure.cut_short and 2 * longest > failure.seconds
+        ),
         "The evidence stayed mixed: a smaller case may fail too.": (
             progress.finished and not complete and not progress.gone
         ),

@@ -49,9 +49,16 @@ class CureSearch:
     def run(self, subject: Case, validator: Validator | None) -> None:
         """Narrow on `subject`, a small case that fails as the start does, and verify on the start."""
         self._cure_with(self._applicable(self.prober.space.remedies), subject, validator)
+        if not self.cures and subject != self.prober.start and not self.prober.wary:
+            self._retry_on_the_start([remedy for remedy in self.useless if remedy in self.prober.space.asked_for])
         for remedy in self._applicable(self.prober.space.last_resorts):
             if not self.cures:
                 self._cure_with([remedy], subject, None)
+
+    def _retry_on_the_start(self, remedies: Group) -> None:
+        """Another kernel may have a fault of its own at the odd sizes that were tried, and none at the start's."""
+        self._failing_groups = [[one for one in group if one not in remedies] for group in self._failing_groups]
+        self._cure_with(remedies, self.prober.start, None)
 
     def _applicable(self, remedies: tuple[Change, ...]) -> Group:
         return [remedy for remedy in remedies if changed(self.prober.start, remedy) != self.prober.start]

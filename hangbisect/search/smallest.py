@@ -51,13 +51,15 @@ class Smallest:
     def _times_climb(self) -> bool:
         evidence, long = self.prober.evidence, _MOST_OF_THE_LIMIT * self.prober.effort.time_limit
         failures = evidence.runs_of(self.case).failures
-        if not any(
-            (failure.timed_out or failure.verdict == "slow") and not failure.cut_short for failure in failures
-        ):
+        whole = (failure for failure in failures if not failure.cut_short)
+        if not any(failure.timed_out or failure.verdict == "slow" for failure in whole):
             return False
         # Another dtype may be slow where this one hangs.
         passes = [evidence.runs_of(case) for case in evidence.family(self.case, Answer.PASSES)]
-        times = [(runs.case.size, outcome.seconds) for runs in passes for outcome in runs.passes]
+        times = [(runs.case, outcome.seconds) for runs in passes for outcome in runs.passes]
         climbed = any(seconds < long / 2 for _, seconds in times)
-        slow_sizes = [size for size, seconds in times if seconds >= long]
-        return climbed and any(size <= self.case.size <= max(size * _NEAR, size + 1) for size in slow_sizes)
+        return climbed and any(seconds >= long and self._is_just_above(case) for case, seconds in times)
+
+    def _is_just_above(self, case: Case) -> bool:
+        steps = sum(abs(size - case.axes[dim]) for dim, size in self.case.axes.items())
+        return case.size <= self.case.size and (steps == 1 or self.case.size <= case.size * _NEAR)

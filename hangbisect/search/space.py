@@ -40,6 +40,7 @@ class Space:
     valid: Callable[[Case], bool] = lambda case: True
     remedies: tuple[Change, ...] = ()  # one flag, switch or choice each, to try as a cure
     long_shots: tuple[Change, ...] = ()  # the remedies that the user gave no reason to suspect
+    asked_for: tuple[Change, ...] = ()  # the remedies that the user named
     double_edged: tuple[Change, ...] = ()  # the remedies that can cause the very failure that is being followed
     last_resorts: tuple[Change, ...] = ()  # remedies that can harm: tried alone, and only if nothing else cures
     extras: tuple[Change, ...] = ()  # each takes away something that the failure may not need

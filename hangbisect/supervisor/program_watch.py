@@ -74,7 +74,7 @@ class _ProgramWatch:
         self._flights: dict[Flight, tuple[float, Deadline]] = {}
         self._snapshots_of_this_silence = 0
         self._interrupts = self._pauses = 0
-        self._ranks_read_at = 0.0
+        self._next_look_at_ranks = 0.0
         self._killed_at = float("inf")
 
     def until_end(self) -> Observation:
@@ -154,13 +154,19 @@ class _ProgramWatch:
 
     def _ranks_are_deadlocked(self, now: float) -> bool:
         quiet = {pid for pid, at in self._active_at.items() if pid and now - at >= self._request.timeout}
-        if not quiet or now - self._ranks_read_at < 1:
+        if not quiet or now < self._next_look_at_ranks:
             return False
-        self._ranks_read_at = now
+        self._next_look_at_ranks = now + 1
         known = self._folder.ranks()
         dead = {number for number, rank in known.items() if not linux.describe(rank.pid)}
         overdue = {number for number, rank in known.items() if rank.pid in quiet and rank.waits_in} - dead
-        return ranks.is_deadlock(known, overdue, dead)
+        if not ranks.is_deadlock(known, overdue, dead):
+            return False
+        elsewhere = {process.pid for process in self._tree.snapshot().processes if ranks.is_outside_torch(process)}
+        self._next_look_at_ranks = now + self._request.timeout
+        waiting = {number for number in overdue if known[number].pid not in elsewhere}
+        # A snapshot takes time, in which the ranks may go on.
+        return self._folder.ranks() == known and ranks.is_deadlock(known, waiting, dead)
 
     def _overdue_op(self, flights: list[Flight], now: float) -> tuple[Flight, Deadline] | None:
         self._flights = {

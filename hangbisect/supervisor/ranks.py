@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import mmap
+import re
 from typing import Any, Iterable, Mapping, NamedTuple
 
 from ..tracer import layout, ring
+from .protocol import ProcessStacks
 
 # In the other kinds, the ranks' tensors may differ.
 _SAME_TENSOR = ("all_reduce", "broadcast", "reduce", "all_gather", "gather")
 _TRANSFERS = ("send", "recv")
+_TORCHS_FRAME = re.compile(r"\(lib(torch|c10|cuda|amdhip|hsa|[nr]ccl)")
 
 
 class Collective(NamedTuple):
@@ -94,6 +97,14 @@ def absent_from(collective: Collective, ranks: Mapping[int, Rank]) -> list[int]:
         return any(c.group == collective.group and c.place >= collective.place for c in rank.collectives)
 
     return [member for member in collective.members if member not in ranks or not has_begun(ranks[member])]
+
+
+def is_outside_torch(process: ProcessStacks) -> bool:
+    """Whether its native stacks show that it waits for no collective, though it may have begun one."""
+    own = (
+        frame for thread in process.threads if not thread.name.startswith("hangbisect") for frame in thread.native
+    )
+    return any(thread.native for thread in process.threads) and not any(map(_TORCHS_FRAME.search, own))
 
 
 def is_deadlock(ranks: Mapping[int, Rank], overdue: set[int], dead: set[int]) -> bool:

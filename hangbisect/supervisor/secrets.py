@@ -21,6 +21,7 @@ MASK = "<secret>"
 PLACEHOLDER = re.compile(r"<secret:(\w+)>")
 # Under this prefix a probe is given a secret, so that no variable of the user's is changed.
 CARRIER = "HANGBISECT_SECRET_"
+_LOGIN = re.compile(r"[\w.@-]+:(?=\S*\d)(?=\S*[A-Za-z])\S{6,}")  # and not Docker's user and group
 _SHORTEST_LINE = 20  # of a value of many lines, such as a private key, that is hidden by itself
 
 
@@ -82,7 +83,8 @@ class Secrets:
             name, equals, value = word.partition("=")
             is_one_setting = equals and re.fullmatch(r"--[\w.-]+=.*|[\w.+-]+=\S*", word, re.DOTALL)
             is_options_value = re.fullmatch(r"--?[A-Za-z][\w.-]*", before) and not word.startswith("-")
-            if is_options_value and secret_forms.is_secret(before, word):
+            is_a_login = before in ("--user", "-u") and _LOGIN.fullmatch(word)
+            if is_a_login or (is_options_value and secret_forms.is_secret(before, word)):
                 sealed.append(self._sealed(secret_forms.variable_name(before), word))
             elif is_one_setting and secret_forms.is_secret(name, value):
                 sealed.append(f"{name}={self._sealed(secret_forms.variable_name(name), value)}")

@@ -88,11 +88,8 @@ class Sampling:
         output = tempfile.TemporaryFile()  # noqa: SIM115  (it is closed when it is collected)
         argv = [self._sampler, "dump", "--json", "--pid", str(pid), *["--native"] * native]
         try:
-            self._running[subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output)] = (
-                pid,
-                native,
-                output,
-            )
+            spy = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+            self._running[spy] = pid, native, output
         except OSError as error:
             self.problem = f"py-spy cannot be started: {error.strerror}"
 

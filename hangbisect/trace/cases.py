@@ -53,8 +53,7 @@ def leading_up_to(call: Call, recording: Recording) -> list[Case]:
     since = recent[0].began if recent else call.began
     earlier = [known for known in recording.cases if known.began < since][-_MOST_EARLIER_CASES:]
     # A case is listed a moment before it runs, so the first of the recent ones is in both.
-    calls = _on_device(
-        [*earlier[: -1 if recent and earlier and earlier[-1].op == recent[0].op else None], *recent],
-        device_of(call),
-    )
+    if recent and earlier and earlier[-1].op == recent[0].op:
+        earlier.pop()
+    calls = _on_device([*earlier, *recent], device_of(call))
     return [case for known in calls if (case := _known(known) or as_aten(known))]

@@ -53,13 +53,8 @@ def diagnose(snapshot: Snapshot, recording: Recording, stuck_op: Call | None = N
 def _with_role(process: ProcessStacks, recording: Recording, snapshot: Snapshot) -> ProcessStacks:
     rank, stack = recording.rank_of(process.pid), frames.of_its_own(process.threads[0].python)
     known = (role for pattern, role in _ROLES if any(re.search(pattern, frame) for frame in stack))
-    plain = (
-        "compiler"
-        if _COMPILERS.search(process.name)
-        else "program"
-        if process is snapshot.processes[0]
-        else "child"
-    )
+    plain = "program" if process is snapshot.processes[0] else "child"
+    plain = "compiler" if _COMPILERS.search(process.name) else plain
     role = f"rank {rank}" if rank is not None else next(known, plain)
     threads = (t for t in process.threads if not t.name.startswith("hangbisect"))
     own = tuple(dataclasses.replace(thread, python=frames.without_ours(thread.python)) for thread in threads)
@@ -120,12 +115,24 @@ def _of_a_loop(
     if not rings or snapshot.silent_for >= _JUST_NOW:
         return None
     calls = max(rings, key=lambda calls: calls[-1].began)
-    who, period = _who(alive[calls[-1].pid]), _period([(call.op, call.lines) for call in calls])
+    process = alive[calls[-1].pid]
+    running, line = _running(calls)
+    side_thread = next((t for t in process.threads[1:] if t.ident and t.ident == calls[-1].thread), None)
+    if side_thread is None:
+        return f"{_who(process)} {running}", line
+    # It may be a mere monitor, beside a main thread that is stuck.
+    main, (stands, main_line) = waits.doing(process.threads[0], is_main=True), _stands(process)
+    if main.interest >= Interest.LOCKED:
+        return f"{_who(process)} {stands}; its thread {side_thread.name} {running}", main_line
+    return f"thread {side_thread.name} of {_who(process)} {running}; the main thread {stands}", line
+
+
+def _running(calls: tuple[Call, ...]) -> tuple[str, str | None]:
+    period = _period([(call.op, call.lines) for call in calls])
     if period is None:
-        return f"{who} is still running ops, the last{_at(calls[-1].own_line)}", calls[-1].own_line
+        return f"is still running ops, the last{_at(calls[-1].own_line)}", calls[-1].own_line
     line = Counter(call.own_line for call in calls[-period:]).most_common(1)[0][0]
-    ops = "op" if period == 1 else f"{period} ops"
-    return f"{who} is in a loop that repeats the same {ops}{_at(line)}", line
+    return f"is in a loop that repeats the same {'op' if period == 1 else f'{period} ops'}{_at(line)}", line
 
 
 def _period(steps: list[tuple[str, tuple[str, ...]]]) -> int | None:

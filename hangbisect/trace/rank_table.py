@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from hangbisect.results import LastCollective, RankRow
 from hangbisect.supervisor.protocol import ProcessStacks
-from hangbisect.supervisor.ranks import Collective, Rank, absent_from, first_difference
+from hangbisect.supervisor.ranks import Collective, Rank, absent_from, first_difference, is_outside_torch
 from hangbisect.trace import frames, suspect
 from hangbisect.trace.record import Recording
 
@@ -20,7 +20,8 @@ def _row(number: int, rank: Rank, recording: Recording) -> RankRow:
     if not rank.collectives:
         return RankRow(number, 0, None, words)
     last = rank.collectives[-1]
-    return RankRow(number, last.number, LastCollective(last.op, last.shape, _line(last), last.pending), words)
+    pending = last.pending and not words  # a rank may die before it has noticed the end of its last
+    return RankRow(number, last.number, LastCollective(last.op, last.shape, _line(last), pending), words)
 
 
 def _line(collective: Collective) -> str | None:
@@ -50,32 +51,36 @@ def standoff(
 ) -> tuple[str, str | None] | None:
     """None unless a live rank waits in a collective."""
     ranks = recording.ranks
-    waiting = [rank.waits_in for rank in ranks.values() if rank.waits_in and rank.pid in alive]
+    in_torch = {pid for pid, process in alive.items() if not is_outside_torch(process)}
+    waiting = [rank.waits_in for rank in ranks.values() if rank.waits_in and rank.pid in in_torch]
     if not waiting:
         return None
     if differing := disagreement(recording):
         return differing
     first = min(waiting, key=lambda collective: collective.began)
     absent = absent_from(first, ranks)
-    if not absent:
-        everyone = len(waiting) == len(first.members)
-        who = f"all {len(waiting)} ranks are" if everyone else f"rank {first.rank} is"
-        return (
-            None
-            if first.op in ("send", "recv")
-            else (f"{who} in {_named(first)}, which has not ended", _line(first))
-        )
+    if absent:
+        return _waiting_for(first, absent, recording, alive, stands)
+    if first.op in ("send", "recv"):
+        return None
+    who = f"all {len(waiting)} ranks are" if len(waiting) == len(first.members) else f"rank {first.rank} is"
+    return f"{who} in {_named(first)}, which has not ended", _line(first)
+
+
+def _waiting_for(
+    first: Collective, absent: list[int], recording: Recording, alive: Mapping[int, ProcessStacks], stands: Stands
+) -> tuple[str, str | None]:
+    ranks = recording.ranks
     gone = [number for number in absent if number in ranks and ranks[number].pid not in alive]
     late = (gone or absent)[0]
     waits = f"rank {first.rank} waits in {_named(first)}, which rank {late} never began"
     if late not in ranks:
         return f"{waits}: that rank is not on this machine", _line(first)
+    pid, other = ranks[late].pid, ranks[late].waits_in
     if gone:
-        return (
-            f"{waits}: it has ended ({suspect.last_words(recording, ranks[late].pid) or 'without a word'})",
-            _line(first),
-        )
-    if elsewhere := ranks[late].waits_in:
-        return f"{waits}: it waits in {_named(elsewhere)}", _line(first)
-    where, line = stands(alive[ranks[late].pid])
+        return f"{waits}: it has ended ({suspect.last_words(recording, pid) or 'without a word'})", _line(first)
+    if other and not is_outside_torch(alive[pid]):
+        which = "its own" if other.op in ("send", "recv") else "another group's"
+        return f"{waits}: it waits in {which} {_named(other)}", _line(first)
+    where, line = stands(alive[pid])
     return f"{waits}: it {where}", line or _line(first)

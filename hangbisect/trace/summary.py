@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from hangbisect.machine import messages
 from hangbisect.outcome import Outcome, Verdict, without_numbers
 from hangbisect.results import Checked, Stall, Trace, TracedOp
-from hangbisect.trace import diagnosis, rank_table, suspect
+from hangbisect.trace import diagnosis, frames, rank_table, suspect
 from hangbisect.trace.generic import spelled_call, spelled_op
 from hangbisect.trace.record import Call, Recording, Reference, Value
 from hangbisect.tracer import layout
@@ -26,7 +26,9 @@ _OTHER_PATH_UNDER_TRACE = re.compile(
 class Summary:
     trace: Trace
     suspect: Call | None
-    caught_on_the_gpu: tuple[Call, ...]  # one for each op and message
+    survived: tuple[
+        Call, ...
+    ]  # GPU errors that it caught, and crashes of its children: one for each op and message
     value: Value | None  # the bad value that is the verdict
 
 
@@ -51,7 +53,8 @@ def summarise(
         )
     if blamed and outcome.fatal:
         notes.append("After a power cut the suspect is a guess: the last op that is known to have begun.")
-    caught = _caught(recording, blamed)
+    crashes = suspect.outlived_crashes(recording, outcome)
+    caught = [*crashes, *_caught(recording, blamed)]
     trace = Trace(
         program=program,
         verdict=verdict,
@@ -65,12 +68,9 @@ def summarise(
         kernel_log=outcome.kernel_log,
         notes=tuple(notes),
     )
-    on_the_gpu = {
-        (call.op, without_numbers(call.error or "")): call
-        for call in caught
-        if messages.is_gpu_error(call.error or "")
-    }
-    return Summary(trace, blamed, tuple(on_the_gpu.values()), value)
+    searched = [call for call in caught if call in crashes or messages.is_gpu_error(call.error or "")]
+    distinct = {(call.op, without_numbers(call.error or "")): call for call in searched}
+    return Summary(trace, blamed, tuple(distinct.values()), value)
 
 
 def _ending(recording: Recording, outcome: Outcome, blamed: Call | None) -> tuple[Verdict | None, str]:
@@ -84,9 +84,10 @@ def _ending(recording: Recording, outcome: Outcome, blamed: Call | None) -> tupl
         message = f"{who} died: {words}" if words else f"{who} was the first to end, and said nothing"
     if outcome.status and not blamed and (differing := rank_table.disagreement(recording)):
         message += f"; {differing[0]}"
-    return "oom" if outcome.verdict == "error" and messages.OUT_OF_MEMORY.search(
-        message
-    ) else outcome.verdict, message
+    if pid is not None and not blamed and (line := suspect.crashed_at(recording, pid)):
+        message += f" at {frames.short(line)}"
+    is_out_of_memory = outcome.verdict == "error" and messages.OUT_OF_MEMORY.search(message)
+    return "oom" if is_out_of_memory else outcome.verdict, message
 
 
 def _caught(recording: Recording, blamed: Call | None) -> list[Call]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from hangbisect.outcome import Outcome
+from hangbisect.trace import frames
 from hangbisect.trace.record import Began, Call, Died, Ended, Raised, Recording, Value
 from hangbisect.tracer import layout, ring
 
@@ -64,6 +65,22 @@ def raised_calls(recording: Recording) -> list[Call]:
     recent = [call for calls in recording.rings.values() for call in calls if call.state == ring.RAISED]
     last = {(call.pid, call.op, call.lines, call.error): call for call in [*logged, *recent]}
     return sorted(last.values(), key=lambda call: call.began)
+
+
+def outlived_crashes(recording: Recording, outcome: Outcome) -> list[Call]:
+    """The ops in which a process crashed, while the program went on."""
+    crashes = {pid: fatal_words(recording, pid) for pid in recording.dumps}
+    ended_it = first_to_fail(recording) if outcome.status else None
+    calls = (_at_crash(recording, pid) for pid, words in crashes.items() if words and pid != ended_it)
+    return [replace(call, error=f"process {call.pid} crashed: {crashes[call.pid]}") for call in calls if call]
+
+
+def crashed_at(recording: Recording, pid: int) -> str | None:
+    """The user's own line in the thread that crashed."""
+    dump = recording.dumps.get(pid, "").rpartition(_FATAL)[2]
+    stack = dump.partition("Current thread")[2].partition("\n\n")[0]
+    lines = (f"{path}:{number}" for path, number in re.findall(r'File "(.*)", line (\d+)', stack))
+    return next(filter(frames.is_users, lines), None)
 
 
 def suspect_of(recording: Recording, outcome: Outcome) -> Call | None:

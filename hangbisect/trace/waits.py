@@ -122,11 +122,7 @@ def _stage(thread: ThreadStack, stack: tuple[str, ...], *, is_main: bool) -> str
     if imported and any("importlib._bootstrap" in frame for frame in stack):
         return f", at import of {frames.short(imported).partition(':')[0]}"
     # Once the main module has returned, its frame is gone from under the exit handlers.
-    has_left_main = (
-        is_main
-        and thread.python
-        and not _ENTRY.search(thread.python[-1])
-        and stack == frames.without_ours(thread.python)
-    )
+    is_forked_worker = stack != frames.without_ours(thread.python)
+    has_left_main = is_main and thread.python and not _ENTRY.search(thread.python[-1]) and not is_forked_worker
     is_finalizing = any("Finalize" in frame or "exit_handlers" in frame for frame in thread.native)
     return ", at exit" if has_left_main or is_finalizing or any(map(_EXIT.search, stack)) else ""

@@ -145,6 +145,7 @@ class _Tracing:
             if call:
                 recorder.log_failed_call(*call, error)
 
+        mode.stay_out_of_jit_traces()
         self._last_words.before = blame_a_composite
         for name in triton_kernels.LAUNCHERS:
             self._imports.after(name, functools.partial(triton_kernels.wrap_launcher, recorder))

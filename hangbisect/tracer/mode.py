@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 import sys
 import threading
 from typing import Any, Callable
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _pop_mode,
+    _pop_mode_temporarily,
+)
 
 from .recorder import Recorder
 
 # These tensors communicate inside their ops, so they are let to take an op apart while the mode looks on.
 _DISTRIBUTED = ("DTensor", "AsyncCollectiveTensor")
+_JIT_TRACER = re.compile(r"_create_(function|method|graph)_(from_trace|by_tracing)(_with_dict)?")
 _threads = threading.local()
 
 
@@ -32,6 +40,23 @@ def enter(recorder: Recorder) -> None:
     _Mode(recorder).__enter__()
     if threading.current_thread() is not threading.main_thread():
         _threads.exit = _ThreadExit()
+
+
+def stay_out_of_jit_traces() -> None:
+    """Under any dispatch mode, torch.jit.trace takes some results for constants."""
+    for owner in (torch._C, torch._C.ScriptModule):
+        for name in filter(_JIT_TRACER.fullmatch, dir(owner)):
+            setattr(owner, name, _without_the_mode(getattr(owner, name)))
+
+
+def _without_the_mode(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with (
+            _pop_mode_temporarily() if isinstance(_get_current_dispatch_mode(), _Mode) else contextlib.nullcontext()
+        ):
+            return function(*args, **kwargs)
+
+    return call
 
 
 class _ThreadExit:

@@ -22,6 +22,7 @@ _MEMO = "hangbisect_place"
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB = os.path.dirname(os.__file__) + os.sep
+_CODE_OF_A_CALL = getattr(torch.nn.Module.__call__, "__code__", None)  # before torch.fx or a library replaces it
 _next_node_number = getattr(torch._C._autograd, "_get_sequence_nr", None)
 _running_node = getattr(torch._C, "_current_autograd_node", lambda: None)
 
@@ -33,7 +34,7 @@ _NOWHERE: Place = ((), None, None)
 def _kind(code: Any) -> int:
     path = code.co_filename
     installed = "site-packages" in path or "dist-packages" in path
-    if code is getattr(torch.nn.Module.__call__, "__code__", None):
+    if code is _CODE_OF_A_CALL:
         return _MODULE_CALL
     if path.startswith((_TORCH, _OURS, "<frozen")) or (path.startswith(_STDLIB) and not installed):
         return _HIDDEN

@@ -10,7 +10,7 @@ from typing import Any, Callable, NamedTuple
 
 import torch as torch
 
-from .origins import ByStorage, Event, Origin, Origins
+from .origins import ByStorage, Event, Origin, Origins, has_nan
 from .reference.comparison import Judgement
 from .reference.expectation import MOST_COPIED, Expectation, expect
 from .reference.schema import Named, Op, op_of
@@ -29,6 +29,7 @@ _MOST_TENSORS_COPIED = 8  # on a later call: an optimiser overwrites hundreds in
 _MOST_JUDGED_IN_A_PLACE = 8
 _MOST_PLACES = 4096
 _NO_REFERENCE = Judgement("undefined", "it made a NaN or an infinity from finite inputs; no reference tells why")
+_FROM_A_MASK = Judgement("undefined", "it made a NaN from a mask of -inf, as of a row that is masked whole")
 
 
 class _Call(NamedTuple):
@@ -156,7 +157,10 @@ class Checker:
             return None
         if judgement.kind in ("overflow", "undefined"):
             return judgement
-        return _NO_REFERENCE if all(map(is_finite, inputs)) else None
+        if all(map(is_finite, inputs)):
+            return _NO_REFERENCE
+        is_a_mask = not self.origins.open and not self.origins.is_skipping and not self.origins.of(_floats(inputs))
+        return _FROM_A_MASK if is_a_mask and any(map(has_nan, spoilt)) else None
 
     def _judge(self, call: _Call, shape: Any) -> Judgement:
         if len(self.judged) >= _MOST_PLACES:

@@ -26,6 +26,8 @@ _DISCARDS = re.compile(
 )
 # These give whole numbers, through which nothing can be followed. T5 casts log(0) to one, and then drops it.
 _TAKES_INFINITY = re.compile("arg(max|min|sort)|[gl][te]|multinomial|_to_copy|to")
+# Each halves the scale, so a backward pass that fails after so many does not fail for its scale.
+_MOST_SKIPS = 32
 
 
 class ByStorage(Generic[T]):
@@ -52,7 +54,7 @@ def _place(tensor: Any) -> StorageWeakRef:
     return StorageWeakRef(storage_of(tensor))
 
 
-def _has_nan(tensor: Any) -> bool:
+def has_nan(tensor: Any) -> bool:
     return math.isnan(extremes(tensor)[1])
 
 
@@ -72,6 +74,8 @@ class Origins:
         self.open: dict[Origin, int] = {}  # not forgiven, oldest first, with the ids that they were reported under
         self.held: ByStorage[set[Origin]] = ByStorage()
         self.skipping_for_forward = self.skipped_for_forward = False
+        self.is_skipping = False
+        self.skips_in_a_row = 0
 
     @property
     def beyond_masking(self) -> bool:
@@ -105,7 +109,7 @@ class Origins:
             if gave_floats:
                 harmless = origin.exact or bool(_DISCARDS.fullmatch(name))
             else:
-                harmless = origin.exact and bool(_TAKES_INFINITY.fullmatch(name)) and not any(map(_has_nan, inputs))
+                harmless = origin.exact and bool(_TAKES_INFINITY.fullmatch(name)) and not any(map(has_nan, inputs))
             if harmless:
                 origin.unused -= set(map(_place, inputs))
             if not origin.unused:
@@ -113,13 +117,17 @@ class Origins:
 
     def scaler_skips_step(self) -> None:
         """A lower scale mends the backward pass. A forward pass that fails twice running is not let off."""
+        self.is_skipping = True
         for origin in list(self.open):
             origin.step_was_skipped = True
             self.skipping_for_forward |= not origin.in_backward
-            if origin.in_backward or not self.skipped_for_forward:
+            persists = self.skips_in_a_row >= _MOST_SKIPS if origin.in_backward else self.skipped_for_forward
+            if not persists:
                 self._forgive(origin)
 
     def scaler_ends_step(self, *, skipped: bool) -> None:
+        self.is_skipping = False
+        self.skips_in_a_row = self.skips_in_a_row + 1 if skipped else 0
         self.skipped_for_forward, self.skipping_for_forward = self.skipping_for_forward, False
         for origin in [origin for origin in self.open if origin.step_was_skipped and not skipped]:
             self._forgive(origin)

@@ -40,9 +40,11 @@ def sizes_like(start: Case, family: Family, cases: Sequence[Case]) -> list[Sizes
 def largest_trusted(passes: Sequence[Sizes], failures: Sequence[Sizes]) -> list[Sizes]:
     """A pass vouches for smaller calls, unless one of those has failed."""
     trusted = [sizes for sizes in passes if not any(within(failure, sizes) for failure in failures)]
-    largest = [a for a in trusted if not any(a != b and within(a, b) for b in trusted)]
-    distinct = [sizes for n, sizes in enumerate(largest) if sizes not in largest[:n]]
-    return sorted(distinct, key=lambda sizes: -math.prod(sizes.values()))
+    largest: list[Sizes] = []
+    for sizes in sorted(trusted, key=lambda sizes: -math.prod(sizes.values())):
+        if not any(within(sizes, larger) for larger in largest):
+            largest.append(sizes)
+    return largest
 
 
 def smallest_piece(start: Case, family: Family) -> Sizes:

@@ -38,17 +38,10 @@ def _needed(known: Conclusion) -> list[str]:
 
 def _lies_within(known: Conclusion, case: Case) -> bool:
     smallest = known.finding.smallest
-    same_op = case.op in OPS and (case.op, case.dims.keys(), case.params) == (
-        smallest.op,
-        smallest.dims.keys(),
-        smallest.params,
-    )
+    is_same_op = case.op in OPS and case.op == smallest.op and case.params == smallest.params
     by_choices = [cure for cure in known.finding.cures if not cure.env and not cure.switches]
-    if (
-        not known.finished
-        or not same_op
-        or any(cure.choices.items() <= case.choices.items() for cure in by_choices)
-    ):
+    is_cured = any(cure.choices.items() <= case.choices.items() for cure in by_choices)
+    if not known.finished or not is_same_op or case.dims.keys() != smallest.dims.keys() or is_cured:
         return False
     if known.rule:
         return known.rule.holds(case.dims)

@@ -55,8 +55,12 @@ class Examination:
         """With what only the stack knows: its script, its probes and its processes."""
         alike = (outcome for outcome in reversed(self.probe.served.values()) if same_failure(failure, outcome))
         snapshot = failure.snapshot or next((outcome.snapshot for outcome in alike if outcome.snapshot), None)
+        job, title = self.draft.run.job, self.runner.connection.stack.title
+        is_one_of_several = len(job.stacks) > 1 and not job.compare
+        where = [f"All of this was seen behind `{title}`. The other launchers may differ."] * is_one_of_several
         return replace(
             finding,
+            notes=(*finding.notes, *where),
             script=self.runner.script(finding.smallest).text,
             probe_ids=tuple(self.probe.served),
             processes=snapshot.processes if snapshot else (),
@@ -121,18 +125,13 @@ def _needs_following(
         draft.set_row(row, _with_outcome(unrun, shared))
         return False
     will_run = exam.probe.recorded(start, FAIR) is None and len(draft.run.job.stacks) == 1
-    with (
-        draft.repros.in_advance(draft.finding_count, exam.runner.script(start).text)
-        if will_run
-        else contextlib.nullcontext()
-    ):
+    repro_in_advance = draft.repros.in_advance(draft.finding_count, exam.runner.script(start).text)
+    with repro_in_advance if will_run else contextlib.nullcontext():
         outcome = exam.search.reproduce()
         result = _with_outcome(unrun, outcome)
         if shared and shared.failed and outcome.passed:
-            result = replace(
-                result,
-                message=f"in a process that other cases had used: {shared.verdict}, {shared.message}",
-            )
+            message = f"in a process that other cases had used: {shared.verdict}, {shared.message}"
+            result = replace(result, message=message)
         covering = next((one for one in known if coverage.accounts_for(one.conclusion, start, outcome)), None)
         draft.set_row(row, result, covering.key if covering else exam.key)
         if covering or not (outcome.failed or _may_have_a_cure(exam, outcome, shrink=shrink)):

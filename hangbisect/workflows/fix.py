@@ -15,7 +15,6 @@ from hangbisect.ops.shapes import find_dtype
 from hangbisect.outcome import Outcome, Verdict
 from hangbisect.probing.cache import CachedProbe
 from hangbisect.results import Fix
-from hangbisect.search.conclusion import Conclusion
 from hangbisect.search.search import Search
 from hangbisect.search.space import Effort, Rigor
 from hangbisect.settings import Stack
@@ -24,7 +23,7 @@ from hangbisect.store.records import Void
 from hangbisect.supervisor.secrets import names_in, placeholder
 from hangbisect.trace import cases, frames
 from hangbisect.trace.generic import device_of, tensors_in
-from hangbisect.trace.record import Call
+from hangbisect.trace.record import Call, Recording
 from hangbisect.tracer import ring
 from hangbisect.workarounds.overflow import overflow_workaround
 from hangbisect.workarounds.text import workaround_text
@@ -69,11 +68,12 @@ def fix(draft: ResultDraft, index: int, stack: Stack) -> None:
                 if failure or not mends:
                     program.show(traced)
                 if failure is None:
-                    draft.fix = _account(program, mends, case, works=_has_worked(program, traced, mends))
+                    works = _has_worked(program, traced, mends)
+                    draft.fix = _account(program, mends, case, traced.recording if works else None)
                     return
                 draft.trace = draft.trace and replace(draft.trace, verdict=failure.verdict, message=failure.message)
                 trace.require_an_op(program, traced)
-                if traced.summary.caught_on_the_gpu:
+                if traced.summary.survived:
                     run.stop.leave_ctrl_c_to_the_program()
                 run.stop.check()
                 mend = _mend(program, traced, failure, mends)
@@ -83,30 +83,49 @@ def fix(draft: ResultDraft, index: int, stack: Stack) -> None:
                 case = _with_workarounds(program, traced, mends)
         finally:
             if not draft.fix.works:
-                draft.fix = _account(program, mends, case, works=False)
+                draft.fix = _account(program, mends, case, None)
 
 
 def _failure_of(traced: Traced) -> _Failure | None:
     summary = traced.summary
     if summary.trace.verdict not in ("pass", None):
         return _Failure(summary.trace.verdict or "error", summary.trace.message, summary.suspect)
-    # A program that catches the GPU's error has not done its work.
-    return next((_Failure("error", call.error or "", call) for call in summary.caught_on_the_gpu), None)
+    # A program that catches the GPU's error, or loses a worker, has not done its work.
+    return next((_Failure("error", call.error or "", call) for call in summary.survived), None)
 
 
 def _has_worked(program: TracedProgram, traced: Traced, mends: Sequence[_Mend]) -> bool:
     """A server never ends, so it has worked if the user stopped it after each op that had failed had run."""
-    run = program.draft.run
+    run, recording = program.draft.run, traced.recording
     if traced.outcome.passed:
-        return True
-    ran = {(call.op, call.lines, repr(call.args)) for call in traced.recording.cases}
-    is_stuck = any(call.state == ring.IN_FLIGHT for calls in traced.recording.rings.values() for call in calls)
-    needed = [mend.call and (mend.call.op, repr(mend.call.args)) for mend in mends]
-    if mends and not is_stuck and {(op, args) for op, _, args in ran}.issuperset(needed):
+        missed = [mend.call for mend in mends if mend.call and not _is_reached(mend.call, recording)]
+        if missed:
+            program.amend(
+                f"With the workaround the program ran to its end, but never came to {missed[0].op}, so it is not "
+                "known to work. A second run finds a pipe empty, and may skip what the first had begun."
+            )
+        return not missed
+    is_stuck = any(call.state == ring.IN_FLIGHT for calls in recording.rings.values() for call in calls)
+    if mends and not is_stuck and all(mend.call and _is_repeated(mend.call, recording) for mend in mends):
         run.stop.leave_ctrl_c_to_the_program()
         return True
     run.journal.append(Void(traced.run.probe, "stopped before it showed anything"))
     raise Interrupted("the program was stopped before it had shown whether it works")
+
+
+def _seen_calls(recording: Recording) -> list[Call]:
+    return [*recording.cases, *(call for calls in recording.rings.values() for call in calls)]
+
+
+def _is_reached(call: Call, recording: Recording) -> bool:
+    """Under a workaround, its line may call other ops."""
+    return any(seen.op == call.op or seen.own_line == call.own_line for seen in _seen_calls(recording))
+
+
+def _is_repeated(call: Call, recording: Recording) -> bool:
+    """On arguments of the same sizes, or else as other ops at its line."""
+    sizes = [seen.args for seen in _seen_calls(recording) if seen.op == call.op]
+    return call.args in sizes if sizes else _is_reached(call, recording)
 
 
 def _mend(program: TracedProgram, traced: Traced, failure: _Failure, mends: Sequence[_Mend]) -> _Mend | None:
@@ -163,45 +182,34 @@ def _flags_that_cure(program: TracedProgram, failed: Traced) -> Change | None:
     draft, unserved = program.draft, [failed]
 
     def probe(case: Case, rigor: Rigor) -> Outcome:
-        flags = Change(
-            {
-                name: case.env.get(name)
-                for name in sorted(case.env.keys() | failed.case.env.keys())
-                if case.env.get(name) != failed.case.env.get(name)
-            },
-            {},
-        )
-        traced = (
-            unserved.pop()
-            if unserved
-            else program.run(case, f"Running the program with {str(flags) or 'no change'}.")
-        )
+        flags = str(_flags_from(failed.case, case)) or "no change"
+        traced = unserved.pop() if unserved else program.run(case, f"Running the program with {flags}.")
         draft.run.stop.check()
-        failure = _failure_of(traced)
-        return (
-            replace(traced.outcome, verdict=failure.verdict, message=failure.message) if failure else traced.outcome
-        )
+        if failure := _failure_of(traced):
+            return replace(traced.outcome, verdict=failure.verdict, message=failure.message)
+        return traced.outcome
 
-    machine = (
-        draft.machine if draft.machine.gpu else replace(program.runner.machine, device=_device_of(failed, program))
-    )
+    machine = draft.machine
+    if not machine.gpu:
+        machine = replace(program.runner.machine, device=_device_of(failed, program))
+    space = space_of(failed.case, machine, draft.run.settings)
     effort = Effort(lambda: _COST_OF_A_FAILING_RUN, confirm=False)
     found: list[Change] = []
-
-    def stop_at_the_first(conclusion: Conclusion) -> None:
-        found.extend(conclusion.finding.cures)
-
-    Search(
-        failed.case, space_of(failed.case, machine, draft.run.settings), probe, effort, stop_at_the_first
-    ).find_cures()
+    Search(failed.case, space, probe, effort, lambda known: found.extend(known.finding.cures)).find_cures()
     return min(found, key=harm_of, default=None)
 
 
+def _flags_from(before: Case, after: Case) -> Change:
+    names = sorted(before.env.keys() | after.env.keys())
+    return Change({name: after.env.get(name) for name in names if after.env.get(name) != before.env.get(name)}, {})
+
+
 def _device_of(traced: Traced, program: TracedProgram) -> str:
-    on_gpu = any(device_of(call).startswith("cuda") for call in traced.recording.cases)
-    return program.draft.run.settings.device or (
-        "cuda:0" if on_gpu else "cpu" if traced.recording.cases else program.runner.machine.device or "cpu"
-    )
+    if given := program.draft.run.settings.device:
+        return given
+    if not traced.recording.cases:
+        return program.runner.machine.device or "cpu"
+    return "cuda:0" if any(device_of(call).startswith("cuda") for call in traced.recording.cases) else "cpu"
 
 
 def _with_workarounds(program: TracedProgram, traced: Traced, mends: Sequence[_Mend]) -> Case:
@@ -216,27 +224,28 @@ def _with_workarounds(program: TracedProgram, traced: Traced, mends: Sequence[_M
             )
     place = os.path.relpath(path, job.cwd) if path.absolute().is_relative_to(job.cwd) else os.path.abspath(path)
     place = f"./{place}" if place.startswith("-") else place
-    python = (
-        job.program[0]
-        if re.fullmatch(r"python[\d.]*", os.path.basename(job.program[0]))
-        else traced.recording.program.python or "python3"
-    )
+    is_python = re.fullmatch(r"python[\d.]*", os.path.basename(job.program[0]))
+    python = job.program[0] if is_python else traced.recording.program.python or "python3"
     command = [python, *job.program] if job.program[0].endswith(".py") else job.program
     case = program.case([python, place, "--", *command])
     return replace(case, files={place: attachments.attach(draft.run.folder, text.encode())})
 
 
-def _account(program: TracedProgram, mends: Sequence[_Mend], case: Case, *, works: bool) -> Fix:
+def _account(program: TracedProgram, mends: Sequence[_Mend], case: Case, working: Recording | None) -> Fix:
+    """`working` is the record of the run that showed the program to work."""
     # workaround.py holds no secret, so it takes one from the environment.
     needed = names_in([mend.workaround.change for mend in mends])
     env = program.draft.run.settings.env | {name: placeholder(name) for name in needed}
     flags = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
-    command = " ".join([*flags, shlex.join(case.params["command"])]) if works or mends else None
-    return Fix(works, command, program.runs, tuple(map(_change_in_words, mends)))
+    command = " ".join([*flags, shlex.join(case.params["command"])]) if working or mends else None
+    return Fix(working is not None, command, program.runs, tuple(_change_in_words(m, working) for m in mends))
 
 
-def _change_in_words(mend: _Mend) -> str:
-    place = mend.call and (
-        f"layer {mend.call.module}" if mend.call.module else frames.short(mend.call.own_line or "")
-    )
-    return f"{f'{place}: ' if place else ''}{mend.workaround.subject}, now {mend.workaround.words}"
+def _change_in_words(mend: _Mend, working: Recording | None) -> str:
+    call, words = mend.call, f"{mend.workaround.subject}, now {mend.workaround.words}"
+    if call is None:
+        return words
+    if working and not _is_repeated(call, working):
+        words += " (the last run made no call of just those sizes)"
+    place = f"layer {call.module}" if call.module else frames.short(call.own_line or "")
+    return f"{place}: {words}" if place else words

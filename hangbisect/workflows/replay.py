@@ -28,9 +28,7 @@ class Replays:
         self, program: TracedProgram, runner: StackRunner, call: Call, recording: Recording, verdict: Verdict
     ) -> None:
         self.runner = runner
-        self.shown_by: Examination | None = (
-            None  # the replay that failed as the program did, if it is a new finding
-        )
+        self.shown_by: Examination | None = None  # the replay that failed as the program did, if it is new
         self._draft, self._call, self._recording, self._verdict = program.draft, call, recording, verdict
 
     def alone(self, *, shrink: bool) -> bool:
@@ -51,11 +49,8 @@ class Replays:
             if len(steps) < 2:
                 break
             row = self._draft.next_row
-            if self._fails(
-                f"the last {len(steps)} ops",
-                cases.as_in_the_program(sequence(steps), call, recording),
-                shrink=shrink,
-            ):
+            together = cases.as_in_the_program(sequence(steps), call, recording)
+            if self._fails(f"the last {len(steps)} ops", together, shrink=shrink):
                 return True
             result = self._draft.row(row)
             if result.verdict != "unsupported" or not result.step or result.step == len(steps):
@@ -77,12 +72,11 @@ class Replays:
     def _as_it_began(self, row: int) -> Case | None:
         """hangbisect 0.1.0 made other cases of a call, and one of them may have taken the machine down."""
         run, place = self._draft.run, (self.runner.connection.index, row)
-        records = (
-            (record for record, _ in read_records(run.folder)) if run.journal.history.first_format == 1 else ()
-        )
+        if run.journal.history.first_format != 1 or run.settings.assume_hangs:
+            return None
+        records = (record for record, _ in read_records(run.folder))
         starts = (record for record in records if isinstance(record, Start) and record.script is None)
-        first = next((start.case for start in starts if (start.stack, start.entry) == place), None)
-        return None if run.settings.assume_hangs else first
+        return next((start.case for start in starts if (start.stack, start.entry) == place), None)
 
     def _is_alike(self, verdict: Verdict | None) -> bool:
         return any({verdict, self._verdict} <= alike for alike in _ALIKE)

@@ -90,25 +90,13 @@ def _work_through(draft: ResultDraft, runner: StackRunner, queue: _Queue, *, shr
     rows = iter(functools.partial(queue.take, runner.connection.index), None)
     if runner.failed_control:
         # Other launchers may be able to run the cases.
-        examine_control(
-            draft,
-            runner,
-            runner.failed_control,
-            list(rows) if len(job.stacks) == 1 or job.compare else [],
-            shrink=shrink,
-        )
+        own_rows = list(rows) if len(job.stacks) == 1 or job.compare else []
+        examine_control(draft, runner, runner.failed_control, own_rows, shrink=shrink)
         return
+    assume = job.settings.assume_hangs and job.kind == "case"
     for row in rows:
         entry = job.entries[row]
-        examine(
-            draft,
-            runner,
-            row,
-            entry.name,
-            entry.case,
-            shrink=shrink,
-            assume=job.settings.assume_hangs and job.kind == "case",
-        )
+        examine(draft, runner, row, entry.name, entry.case, shrink=shrink, assume=assume)
         if len(job.entries) > 1:
             result = draft.row(row)
             run.observer.note(

@@ -37,6 +37,7 @@ def space_of(start: Case, machine: Machine, settings: Settings) -> Space:
         valid=lambda case: not catalogue.objection(case) and not obstacle(case, machine),
         remedies=(*choices, *named, *unsets, *resets, *switched, *catalogued),
         long_shots=catalogued,
+        asked_for=(*named, *(choices if start.alternatives else ())),
         double_edged=tuple(c for c in catalogued if may_harm & c.env.keys()),
         last_resorts=unnamed(flags.last_resorts(machine)),
         extras=(*unsets, *resets, *simplifications),

@@ -17,6 +17,10 @@ from hangbisect.workflows.saved_inputs import replay_on_saved_inputs
 from hangbisect.workflows.traced_program import Traced, TracedProgram, traced_program
 
 _MOST_CAUGHT_SEARCHED = 3
+_UNTRACED = (
+    "No import of torch was seen. A Python cannot be traced if it is started with -I, -E or -S, or by a script "
+    "that replaces PYTHONPATH: add to that, as in PYTHONPATH=src:$PYTHONPATH."
+)
 
 
 def trace(draft: ResultDraft, index: int, stack: Stack, *, shrink: bool, replay: bool = True) -> None:
@@ -25,12 +29,12 @@ def trace(draft: ResultDraft, index: int, stack: Stack, *, shrink: bool, replay:
         traced = program.run(program.case(run.job.program))
         program.show(traced)
         require_an_op(program, traced)
-        if replay and traced.summary.caught_on_the_gpu and not run.job.compare:
+        if replay and traced.summary.survived and not run.job.compare:
             run.stop.leave_ctrl_c_to_the_program()  # a server ends in no other way
         run.stop.check()
         if replay:
             _replay_suspect(program, traced, shrink=shrink)
-            for call in traced.summary.caught_on_the_gpu[:_MOST_CAUGHT_SEARCHED]:
+            for call in traced.summary.survived[:_MOST_CAUGHT_SEARCHED]:
                 _replay_caught(program, traced, call, shrink=shrink)
         if run.settings.flags and not any(finding.complete for finding in draft.result("running").findings):
             program.amend(
@@ -41,19 +45,14 @@ def trace(draft: ResultDraft, index: int, stack: Stack, *, shrink: bool, replay:
 def require_an_op(program: TracedProgram, traced: Traced) -> None:
     """A program that has not come as far as an op says nothing of the GPU."""
     recording, outcome = traced.recording, traced.outcome
-    if (
-        recording.cases
-        or recording.ranks
-        or any(suspect.is_an_op(call) for calls in recording.rings.values() for call in calls)
-    ):
+    recent = (call for calls in recording.rings.values() for call in calls)
+    if recording.cases or recording.ranks or any(map(suspect.is_an_op, recent)):
         return
     if not recording.rings:
-        program.draft.run.observer.note(
-            "No torch op was seen. A Python started with -I, -E or -S cannot be traced."
-        )
+        program.draft.run.observer.note(_UNTRACED)
     if outcome.verdict == "error":
         program.amend(verdict=None)
-        raise Untestable(f"the program failed before its first torch op ({outcome.message})")
+        raise Untestable(f"the program failed before any torch op of it was seen ({outcome.message})")
 
 
 def worth_replaying(verdict: Verdict | None, message: str) -> bool:
@@ -76,12 +75,9 @@ def _replay_suspect(program: TracedProgram, traced: Traced, *, shrink: bool) -> 
                 reproduced = replay_on_saved_inputs(program, traced, replay.runner) is not None
     program.amend(reproduced=reproduced)
     if not reproduced and summary.verdict in FAILURES:
-        program.draft.set_finding(
-            "program",
-            unreplayed_finding(
-                traced, call, summary.verdict, offer_saving=not program.draft.run.settings.save_inputs
-            ),
-        )
+        has_saved = program.draft.run.settings.save_inputs
+        finding = unreplayed_finding(traced, call, summary.verdict, offer_saving=not has_saved)
+        program.draft.set_finding("program", finding)
 
 
 def _replay_caught(program: TracedProgram, traced: Traced, call: Call, *, shrink: bool) -> None:
@@ -92,7 +88,7 @@ def _replay_caught(program: TracedProgram, traced: Traced, call: Call, *, shrink
     announce(program, call)
     with replays(program, call, traced.recording, "error") as replay:
         if not replay.alone(shrink=shrink):
-            program.amend(f"{name} is the GPU's, so it was replayed, but no replay showed it.")
+            program.amend(f"{name} was replayed, but no replay showed it.")
 
 
 def announce(program: TracedProgram, call: Call) -> None:
@@ -112,16 +108,14 @@ def unreplayed_finding(traced: Traced, call: Call, verdict: Verdict, *, offer_sa
     """Its case is the program, since that is all that was seen to fail."""
     outcome, summary = traced.outcome, traced.summary.trace
     if cases.replays_of(call, traced.recording):
-        note = f"No replay of the op showed it: the {verdict} needs more than shapes."
+        note = "No replay of the op showed it: the failure needs more than shapes."
         if offer_saving and as_aten(call):
             note += " --save-inputs runs the program once more, and replays the op on its real data."
     else:
         note = f"{summary.suspect.op if summary.suspect else call.op}: {_why_no_replay(call)}."
     case = replace(traced.case, params=traced.case.params | {"name": "the program"})
-    stuck = next(
-        (p for p in (summary.stall.processes if summary.stall else ()) if p.pid == call.pid and outcome.timed_out),
-        None,
-    )
+    processes = summary.stall.processes if summary.stall and outcome.timed_out else ()
+    stuck = next((process for process in processes if process.pid == call.pid), None)
     return Finding(
         verdict=verdict,
         phase="op",

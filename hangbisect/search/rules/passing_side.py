@@ -11,6 +11,8 @@ from hangbisect.search.split import first_failing
 # Random points that must pass: as many as fit in the time, within these bounds.
 _SECONDS_OF_POINTS = 8
 _FEWEST_POINTS, _MOST_POINTS = 16, 200
+# The first so many get a process of their own, since a shared one hides a fault that needs a first call.
+_FRESH_POINTS = 5
 _MOST_OTHER_FAILURES = 2
 _MOST_SURPRISES = 5
 _MOST_SCANS = 6
@@ -42,13 +44,16 @@ class PassingSide:
 
     def bears_out(self, rule: Rule) -> bool:
         """Test at random, and along the rule's edge. False at a surprise, or if too little could be tested."""
-        rng, answers, seconds = self.points.seeded_random(), [], 0.0
+        rng, seconds = self.points.seeded_random(), 0.0
+        answers: list[Answer] = []
         for point in itertools.islice(self.region.random_points(rng), _MOST_POINTS):
             if rule.may_hold(point):
+                if len(answers) < _FRESH_POINTS and self.points.prober.passes_are_shared:
+                    continue  # the edge has had fresh processes at its corners
                 if not (crossings := self.region.crossings(rule.may_hold, point, rule.dims)):
                     continue
                 point = rng.choice(crossings)[0]
-            answers.append(self._ask(point))
+            answers.append(self._ask(point, FRESH if len(answers) < _FRESH_POINTS else LAX))
             if answers[-1] is Answer.FAILS or self.exhausted:
                 return False
             seconds += self.points.seconds_spent_on(point)

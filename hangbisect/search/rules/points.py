@@ -17,7 +17,9 @@ class Points:
         self.least = smallest.case.axes
         self.failed_with_remedies: list[Sizes] = []
         floors = {dim: min(size, self.prober.space.floor(dim)) for dim, size in origin.axes.items()}
-        taken, rejected = self.that_gave(Answer.FAILS, Answer.PASSES), self.that_gave(Answer.REJECTED)
+        taken = self.that_gave(Answer.FAILS, Answer.PASSES)
+        # A program rejects a size by an error of its own, which reads as another failure.
+        rejected = self.that_gave(Answer.REJECTED, Answer.BREAKS)
         self.region = region_of(origin.axes, floors, taken, some_were_rejected=bool(rejected))
 
     def ask(self, point: Sizes, clean_runs: int = 1, rigor: Rigor = LAX) -> Answer:

@@ -159,7 +159,7 @@ class Comparison:
 
     def is_ambiguous(self) -> bool:
         name, a, largest = self.op.name, self.a, self.largest()
-        takes_masks = re.search("softmax|attention|^add$", name)
+        takes_masks = re.search("softmax|attention|^add$", name) or ORDERS(name)
         if not self.finite_inputs and not (takes_masks and all(extremes(v)[1] < math.inf for v in self.inputs)):
             return True
         if self.floats and (largest * largest > self.inner.max or 0 < largest * largest < self.inner.tiny):

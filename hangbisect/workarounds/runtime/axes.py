@@ -54,7 +54,9 @@ def attention_axes(op: Any, a: Arguments) -> dict[str, Axis]:
     inputs = ("query", "key", "value", "attn_mask")
     batch, heads, queries, width = (1, 1, *a["query"].shape)[-4:]
     key_heads, keys, _ = (1, *a["key"].shape)[-3:]
-    sharing_a_key = max(heads // key_heads, 1) if key_heads > 1 else 1
+    value_heads = (1, *a["value"].shape)[-3]
+    groups = math.gcd(*(count if count > 1 else heads for count in (key_heads, value_heads)))
+    sharing_a_key = max(heads // max(groups, 1), 1)
     return {
         "queries": Axis(queries, {"query": -2, "attn_mask": -2}, (-2,), cut=cut_queries),
         "heads": Axis(heads, dict.fromkeys(inputs, -3), (-3,), sharing_a_key),

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from .dispatch import Arguments, Call
-from .pieces import Axis, longer, zero_padded
+from .pieces import Axis, fit_to_sum, longer, zero_padded
 
 
 def conv_axes(op: Any, a: Arguments) -> dict[str, Axis]:
@@ -70,7 +68,7 @@ def in_tiles(call: Call, a: Arguments, axis: Any, step: int) -> Any:
             )
         part, weight = call(piece)[:2] if backward else (call(piece), None)
         if weight is not None:
-            weights = weight.to(torch.promote_types(weight.dtype, torch.float32)) + (weights if start else 0)
+            weights = fit_to_sum(weight) + (weights if start else 0)
         if part is not None and transposed == backward:
             whole = longer(part, dim, coarse) if whole is None else whole
             whole.narrow(dim, start, count).copy_(part)

@@ -69,9 +69,8 @@ def intercept(op: Any, device: str) -> None:
             return with_methods(partial(beneath, keys, a), op, a)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        may_compile = hasattr(
-            sys.modules.get("torch._dynamo"), "disable"
-        )  # it would take these lines for the model's
+        # The compiler would take these lines for the model's.
+        may_compile = hasattr(sys.modules.get("torch._dynamo"), "disable")
         return (uncompiled if may_compile else handle)(*args, **kwargs)
 
     uncompiled = torch._disable_dynamo(handle)

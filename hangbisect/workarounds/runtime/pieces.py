@@ -84,15 +84,17 @@ def in_slices(call: Call, a: Arguments, axis: Axis, step: int, adjust: Any = Non
             elif part is piece.get("self"):  # it was changed in place
                 wholes[n] = a["self"]
             elif dim is None:
-                wholes[n] = (
-                    wholes[n].add_(part) if start else part.to(torch.promote_types(part.dtype, torch.float32))
-                )
+                wholes[n] = wholes[n].add_(part) if start else fit_to_sum(part)
             else:
                 if not start:
                     wholes[n] = longer(part, dim, part.shape[dim] * size // count)
                 share(wholes[n], dim, start, count, size).copy_(part)
     joined = [None if part is None else wholes[n].to(part.dtype) for n, part in enumerate(parts)]
     return tuple(joined) if isinstance(result, tuple) else joined[0]
+
+
+def fit_to_sum(t: Any) -> Any:
+    return t.float() if t.dtype in (torch.float16, torch.bfloat16) else t
 
 
 def longer(t: Any, dim: int, length: int) -> Any:
