@@ -68,3 +68,14 @@ def test_each_run_reads_a_file_on_stdin_from_its_start():
     app = write("app.py", "import os\nassert input() == 'first'\nif 'SAFE' not in os.environ: os.abort()")
     with write("input.txt", "first\n").open() as given:
         assert as_json(*FIX, "--flag", "SAFE=1", "--", "python", app, stdin=given).json["fix"]["works"]
+
+
+def test_a_crash_that_came_once_is_cured_by_no_flag():
+    app = write("app.py", "import os\nif not os.path.exists('ran'): open('ran', 'w'); os.abort()")
+    ran = as_json(*FIX, "--", "python", app)
+    assert (ran.code, ran.json["fix"]["changes"]) == (0, []) and "only once" in ran.json["trace"]["notes"][-1]
+
+
+def test_a_call_that_torch_refuses_is_left_to_the_programs_author():
+    ran = as_json(*FIX, "--", "python", write("app.py", "import torch\ntorch.ones(5, 6) @ torch.ones(7, 8)"))
+    assert (ran.code, ran.json["probes"]["total"]) == (1, 1) and "[Issue]" not in Path("out/report.md").read_text()

@@ -239,3 +239,7 @@ def test_the_hosts_name_goes_and_ordinary_words_stay(monkeypatch, host, text, sh
 def test_a_login_is_sealed_and_a_user_and_group_are_not():
     words = Secrets({}).seal_words(["app", "--user", "bob:made-up-2", "-u", "1000:1000", "--user", "me:docker"])
     assert words == ["app", "--user", "<secret:USER>", "-u", "1000:1000", "--user", "me:docker"]
+
+
+def test_a_secret_in_brackets_is_sealed():
+    assert "made-up" not in Secrets({}).seal_text('api_key = (\n    "made-up-value"\n)', is_command=False)

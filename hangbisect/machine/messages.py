@@ -49,6 +49,13 @@ _NAMES_THE_GPU = re.compile(
     r"|\b(?:CU|HIP|HSA|ROC|MIOPEN)[A-Z]*_STATUS_|\bnccl[A-Z]\w+Error|AcceleratorError|device-side assert"
     r"|Triton Error \[|out of resource: (?:shared memory|threads|tensor memory)|HW Exception by GPU"
 )
+# torch's checks of a call's shapes, dtypes and devices, which no kernel has a part in.
+WRONG_CALL = re.compile(
+    r"shapes cannot be multiplied|must match the (?:existing )?size|Sizes of tensors must match"
+    r"|[Ee]xpected size for|is invalid for input of size|expected input\S* .*to have \d+ channels"
+    r"|Given normalized_shape=|Dimension out of range|have the same dtype|dtypes match|[Ee]xpected scalar type"
+    r"|type \(\S+\) should be the same|to be on the same device"
+)
 _FROM_THE_GPU = (_NAMES_THE_GPU, GPU_HANG, LAUNCH_FAILURE, GPU_FAULT, NO_CODE, _NOT_SUPPORTED)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
+from hangbisect.outcome import FAILURES
 from hangbisect.report import traced, words
 from hangbisect.report.facts import facts, stack_name
 from hangbisect.report.next_step import next_steps, why_stopped
@@ -48,7 +49,7 @@ def _shortened(lines: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
 
 def _result(result: Result) -> list[str]:
     if result.fix and result.fix.works:
-        return _fixed(result.fix)
+        return _fixed(result.fix, result.trace)
     blocks = []
     if result.command == "doctor":
         blocks += [_labelled(facts(result.machine)), *(f"Warning: {text}." for text in result.warnings)]
@@ -75,10 +76,12 @@ def _runs(fix: Fix) -> str:
     return f"{fix.runs} run{'s' * (fix.runs != 1)} of the program"
 
 
-def _fixed(fix: Fix) -> list[str]:
-    if not fix.changes:
-        return ["PASS  the program ran to its end under trace, and needed nothing"]
-    return [f"FIXED  it works, after {_runs(fix)}", "\n".join(fix.changes)]
+def _fixed(fix: Fix, trace: Trace | None) -> list[str]:
+    if fix.changes:
+        return [f"FIXED  it works, after {_runs(fix)}", "\n".join(fix.changes)]
+    if trace and trace.verdict in FAILURES:
+        return ["PASS  the program ran to its end with no change, but had failed before:", *_trace(trace)]
+    return ["PASS  the program ran to its end under trace, and needed nothing"]
 
 
 def _cases(result: Result) -> list[str]:

@@ -18,7 +18,7 @@ def is_for_a_vendor(result: Result) -> bool:
     trace = result.trace
     if any(finding.programs_mistake for finding in result.findings):
         return False
-    if trace and trace.verdict in ("overflow", "nan"):
+    if trace and (trace.verdict in ("overflow", "nan") or messages.WRONG_CALL.search(trace.message)):
         return False
     if trace is None or result.findings:
         return True

@@ -28,7 +28,7 @@ _NAME = re.compile(r"(?<![\w.-])-{0,2}[A-Za-z_][\w.-]{0,80}")
 _HINT = re.compile(r"token|secret|pass|pwd|pat\b|key|auth|credential|cookie|sig", re.IGNORECASE)
 _VALUE = re.compile(
     r"""["']?\]?(?:: str)?(?P<separator>[ \t]{0,9}[=:,][ \t]{0,9}|[ \t]{1,9})"""
-    r"""(?:[bfr]?(?P<quote>"{3}|'{3}|["'])(?P<quoted>(?:\\.|(?!(?P=quote))[^\\\n]){1,4000})(?P=quote)"""
+    r"""(?:(?:\(\s{0,40})?[bfr]?(?P<quote>"{3}|'{3}|["'])(?P<quoted>(?:\\.|(?!(?P=quote))[^\\\n]){1,4000})(?P=quote)"""
     # A comma ends a bare value only before a space or another name.
     r"""|(?P<bare>(?![-=])(?:[^\s"'\\;&|),]|\\[^\w"'\\]|,(?!\s|$|\w{1,80}=)){1,4000}))"""
 )

@@ -8,48 +8,38 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hangbisect.case import Case, Change
+from hangbisect.case import Case
 from hangbisect.errors import Interrupted
 from hangbisect.machine import messages
 from hangbisect.ops.shapes import find_dtype
-from hangbisect.outcome import Outcome, Verdict
 from hangbisect.probing.cache import CachedProbe
 from hangbisect.results import Fix
-from hangbisect.search.search import Search
-from hangbisect.search.space import Effort, Rigor
 from hangbisect.settings import Stack
 from hangbisect.store import attachments, folder
 from hangbisect.store.records import Void
 from hangbisect.supervisor.secrets import names_in, placeholder
 from hangbisect.trace import cases, frames
-from hangbisect.trace.generic import device_of, tensors_in
+from hangbisect.trace.generic import tensors_in
 from hangbisect.trace.record import Call, Recording
 from hangbisect.tracer import ring
 from hangbisect.workarounds.overflow import overflow_workaround
 from hangbisect.workarounds.text import workaround_text
-from hangbisect.workarounds.workaround import Workaround, flags_workaround, harm_of
+from hangbisect.workarounds.workaround import Workaround, flags_workaround
 from hangbisect.workflows import trace, workaround
 from hangbisect.workflows.draft import ResultDraft
+from hangbisect.workflows.program_flags import CameOnlyOnce, flags_that_cure
 from hangbisect.workflows.replay import replays
 from hangbisect.workflows.saved_inputs import replay_on_saved_inputs
 from hangbisect.workflows.search_space import space_of
-from hangbisect.workflows.traced_program import Traced, TracedProgram, traced_program
+from hangbisect.workflows.traced_program import Failure, Traced, TracedProgram, traced_program
 
 _MOST_WORKAROUNDS = 12
-# A passing run of a program may take far longer than a failing one.
-_COST_OF_A_FAILING_RUN = 4.0
 
 
 class _Mend(NamedTuple):
     workaround: Workaround
     call: Call | None  # the op that failed, if one did
     finding: Hashable = None
-
-
-class _Failure(NamedTuple):
-    verdict: Verdict
-    message: str
-    call: Call | None
 
 
 def fix(draft: ResultDraft, index: int, stack: Stack) -> None:
@@ -61,10 +51,9 @@ def fix(draft: ResultDraft, index: int, stack: Stack) -> None:
         case = program.case(run.job.program)
         try:
             while len(mends) <= _MOST_WORKAROUNDS:
-                traced = program.run(
-                    case, f"Running the program again, now {mends[-1].workaround.words}." if mends else ""
-                )
-                failure = _failure_of(traced)
+                again = f"Running the program again, now {mends[-1].workaround.words}." if mends else ""
+                traced = program.run(case, again)
+                failure = traced.failure
                 if failure or not mends:
                     program.show(traced)
                 if failure is None:
@@ -81,17 +70,12 @@ def fix(draft: ResultDraft, index: int, stack: Stack) -> None:
                     return
                 mends.append(mend)
                 case = _with_workarounds(program, traced, mends)
+        except CameOnlyOnce as since:
+            program.amend("The last failure came only once, so nothing is known to cure it, and it may come again.")
+            draft.fix = _account(program, mends, case, since.recording)
         finally:
             if not draft.fix.works:
                 draft.fix = _account(program, mends, case, None)
-
-
-def _failure_of(traced: Traced) -> _Failure | None:
-    summary = traced.summary
-    if summary.trace.verdict not in ("pass", None):
-        return _Failure(summary.trace.verdict or "error", summary.trace.message, summary.suspect)
-    # A program that catches the GPU's error, or loses a worker, has not done its work.
-    return next((_Failure("error", call.error or "", call) for call in summary.survived), None)
 
 
 def _has_worked(program: TracedProgram, traced: Traced, mends: Sequence[_Mend]) -> bool:
@@ -128,13 +112,17 @@ def _is_repeated(call: Call, recording: Recording) -> bool:
     return call.args in sizes if sizes else _is_reached(call, recording)
 
 
-def _mend(program: TracedProgram, traced: Traced, failure: _Failure, mends: Sequence[_Mend]) -> _Mend | None:
+def _mend(program: TracedProgram, traced: Traced, failure: Failure, mends: Sequence[_Mend]) -> _Mend | None:
     call = failure.call
     is_back = call is not None and any(m.call and (m.call.op, m.call.args) == (call.op, call.args) for m in mends)
     if call and failure.verdict == "overflow" and not is_back:
         dtypes = (find_dtype(tensor["dtype"]) for tensor in tensors_in(call.args))
         return _Mend(overflow_workaround(call.op, next(filter(None, dtypes), "fp16")), call)
     if not trace.worth_replaying(failure.verdict, failure.message):
+        return None
+    # A workaround that keeps results wide may itself bring two dtypes together.
+    if not mends and messages.WRONG_CALL.search(failure.message):
+        program.amend("torch refuses that call's arguments: it is the program's mistake, so nothing was tried.")
         return None
     if call and not is_back and cases.replays_of(call, traced.recording):
         reproduced, mend = _mend_the_op(program, traced, failure, call)
@@ -144,16 +132,14 @@ def _mend(program: TracedProgram, traced: Traced, failure: _Failure, mends: Sequ
     if failure.verdict == "error" and not messages.is_gpu_error(failure.message):
         program.amend("That error is not the GPU's, so no flag was tried.")
         return None
-    cure = _flags_that_cure(program, traced)
+    cure = flags_that_cure(program, traced)
     if cure is None:
         program.amend("None of the flags made the program run to its end.")
         return None
     return _Mend(flags_workaround(cure, f"a {failure.verdict} in the program"), call)
 
 
-def _mend_the_op(
-    program: TracedProgram, traced: Traced, failure: _Failure, call: Call
-) -> tuple[bool, _Mend | None]:
+def _mend_the_op(program: TracedProgram, traced: Traced, failure: Failure, call: Call) -> tuple[bool, _Mend | None]:
     """Whether a replay shows the failure, and a workaround under which that replay passes. Nothing is shrunk."""
     draft = program.draft
     trace.announce(program, call)
@@ -175,41 +161,6 @@ def _mend_the_op(
         program.amend("No workaround made that op pass with right values.")
         return True, None
     return True, _Mend(found, call, replay.shown_by and replay.shown_by.key)
-
-
-def _flags_that_cure(program: TracedProgram, failed: Traced) -> Change | None:
-    """The search for cures, with the program itself as the probe."""
-    draft, unserved = program.draft, [failed]
-
-    def probe(case: Case, rigor: Rigor) -> Outcome:
-        flags = str(_flags_from(failed.case, case)) or "no change"
-        traced = unserved.pop() if unserved else program.run(case, f"Running the program with {flags}.")
-        draft.run.stop.check()
-        if failure := _failure_of(traced):
-            return replace(traced.outcome, verdict=failure.verdict, message=failure.message)
-        return traced.outcome
-
-    machine = draft.machine
-    if not machine.gpu:
-        machine = replace(program.runner.machine, device=_device_of(failed, program))
-    space = space_of(failed.case, machine, draft.run.settings)
-    effort = Effort(lambda: _COST_OF_A_FAILING_RUN, confirm=False)
-    found: list[Change] = []
-    Search(failed.case, space, probe, effort, lambda known: found.extend(known.finding.cures)).find_cures()
-    return min(found, key=harm_of, default=None)
-
-
-def _flags_from(before: Case, after: Case) -> Change:
-    names = sorted(before.env.keys() | after.env.keys())
-    return Change({name: after.env.get(name) for name in names if after.env.get(name) != before.env.get(name)}, {})
-
-
-def _device_of(traced: Traced, program: TracedProgram) -> str:
-    if given := program.draft.run.settings.device:
-        return given
-    if not traced.recording.cases:
-        return program.runner.machine.device or "cpu"
-    return "cuda:0" if any(device_of(call).startswith("cuda") for call in traced.recording.cases) else "cpu"
 
 
 def _with_workarounds(program: TracedProgram, traced: Traced, mends: Sequence[_Mend]) -> Case:

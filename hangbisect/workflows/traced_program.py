@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from hangbisect.case import Case
 from hangbisect.inputs import toml_list
-from hangbisect.outcome import Outcome
+from hangbisect.outcome import Outcome, Verdict
 from hangbisect.probing.program import ProgramRun, ProgramRunner, inherited_streams
 from hangbisect.probing.runner import StackRunner, connected, ready_stack
 from hangbisect.results import Stall, Trace, to_json
@@ -19,11 +19,18 @@ from hangbisect.settings import Stack
 from hangbisect.store import folder
 from hangbisect.supervisor.protocol import Snapshot
 from hangbisect.trace import cases, diagnosis, rank_table
-from hangbisect.trace.record import Recording, read_files, read_folder
+from hangbisect.trace.record import Call, Recording, read_files, read_folder
 from hangbisect.trace.summary import Summary, summarise
 from hangbisect.workflows.draft import ResultDraft
 
 _STANDING = "stall.json"
+
+
+@dataclass(frozen=True)
+class Failure:
+    verdict: Verdict
+    message: str
+    call: Call | None
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,14 @@ class Traced:
     @property
     def outcome(self) -> Outcome:
         return self.run.outcome
+
+    @property
+    def failure(self) -> Failure | None:
+        """A program that catches the GPU's error, or loses a worker, has not done its work either."""
+        trace = self.summary.trace
+        if trace.verdict and trace.verdict != "pass":
+            return Failure(trace.verdict, trace.message, self.summary.suspect)
+        return next((Failure("error", call.error or "", call) for call in self.summary.survived), None)
 
 
 class TracedProgram:
