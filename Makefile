@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 ROCM := build/rocm
 
+# Only what is imported gets compiled, and that once: the tests start Python hundreds of times.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-rocm
 
 demo: .venv/installed
@@ -9,13 +12,11 @@ demo: .venv/installed
 	PATH="$(BIN):$$PATH" hangbisect fix --timeout 3 --device cpu --setup examples/simulated_driver.py \
 		-- python examples/small_model.py
 
-# The tests start the tool hundreds of times, so it is compiled first even where Python writes no bytecode.
 test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m compileall -q hangbisect
-	$(BIN)/pytest -n 3 --dist worksteal
+	$(BIN)/pytest -n 4 --dist worksteal
 
 # ROCm's real runtime over a SIMULATED kernel driver, as root: see docs/rocm.md.
 test-rocm: .venv/installed $(ROCM)/root/driver.so
@@ -31,5 +32,5 @@ $(ROCM)/root/driver.so: $(wildcard tests/rocm/driver/*) $(ROCM)/unpacked
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt -e .
 	touch $@

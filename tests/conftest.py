@@ -16,7 +16,8 @@ settings.load_profile("seeded")
 def clean_shell(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH")))))
+    paths = (str(ROOT), str(ROOT / "tests/quick_start"), os.environ.get("PYTHONPATH"))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
     for name in NAMES:
         if not is_selector(name):
             monkeypatch.delenv(name, raising=False)

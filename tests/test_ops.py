@@ -74,8 +74,8 @@ def test_bad_shapes(shape):
 
 def test_the_simulated_driver_end_to_end():
     options = ("--setup", EXAMPLES / "simulated_driver.py", "--out", "out")
-    options += ("--reuse-process", *NO_CPU_FLAGS)
-    ran = as_json("linear", "3840x2560", "--dtype", "fp16", "--tokens", 64, "--timeout", 4, *CPU, *options)
+    options += ("--hang-cost", 20, *NO_CPU_FLAGS)
+    ran = as_json("linear", "2100x64", "--dtype", "fp16", "--tokens", 8, "--timeout", 3, *CPU, *options)
     finding = ran.finding
     assert (ran.code, finding["verdict"], finding["phase"]) == (1, "hang", "op")
     assert finding["smallest"]["dims"] == {"batch": 1, "tokens": 1, "out": 2049, "in": 1}

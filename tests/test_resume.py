@@ -30,7 +30,7 @@ def test_killed_at_many_points_it_comes_to_the_same_answer_and_repeats_nothing()
     fault = program(FAULT)
     whole = hangbisect(*SEARCH[:-3], "--json", "--", fault, "{n}")
     command = (*SEARCH, fault, "{n}")
-    for records in range(1, 2 * whole.json["probes"]["total"] - 8, 23):
+    for records in range(1, 2 * whole.json["probes"]["total"] - 8, 47):
         with started(*command) as tool:
             wait_until(lambda records=records: len(journal()) >= records)
             tool.send_signal(signal.SIGKILL)

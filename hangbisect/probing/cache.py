@@ -49,7 +49,7 @@ class CachedProbe:
         outcome = self.served[probe] = self._runner.run.journal.history.outcome(probe)
         self._runner.learn(case, outcome)
         if outcome.passed:
-            self._passes.append(Pass(case, outcome))
+            self._passes.append(Pass(case.size, case.env, outcome))
         elif outcome.failed:
             self._last_failure = outcome
             self._has_hung |= outcome.verdict == "hang"

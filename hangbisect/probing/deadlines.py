@@ -18,7 +18,8 @@ _LEAST_CONTROL_SECONDS = 5.0
 
 
 class Pass(NamedTuple):
-    case: Case
+    size: int
+    env: dict[str, str]
     outcome: Outcome
 
 
@@ -39,11 +40,9 @@ def control_deadline(settings: Settings) -> float:
 def short_deadline(case: Case, passes: Sequence[Pass], timeout: float) -> float:
     """Several times what the passes so far say that this case should take."""
     recent = passes[-_RECENT_PASSES:]
-    alike = [known for known in recent if known.case.env == case.env]
-    times = [
-        (known.case.size, known.outcome.seconds)
-        for known in (alike if len(alike) >= _PASSES_TO_KNOW_NORMAL else recent)
-    ]
+    alike = [known for known in recent if known.env == case.env]
+    guides = alike if len(alike) >= _PASSES_TO_KNOW_NORMAL else recent
+    times = [(known.size, known.outcome.seconds) for known in guides]
     if len(times) < _PASSES_TO_KNOW_NORMAL:
         return timeout
     size, overhead = case.size, min(seconds for _, seconds in times)

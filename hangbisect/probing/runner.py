@@ -71,6 +71,7 @@ class StackRunner:
             self.machine.backend,
             process_settings=not self._keeps_old_scripts,
         )
+        self._last_script: tuple[Case, Script] | None = None
         self._least_pass: Case | None = None
         self._start_up_seconds: list[float] = []
 
@@ -78,7 +79,11 @@ class StackRunner:
         return self._control.starting(case)
 
     def script(self, case: Case) -> Script:
-        return self._control.script(case) if self.failed_control else script_of(case, self._scene)
+        """One probe asks for it three times, and a pass in a shared process costs little more than that."""
+        if self._last_script is None or self._last_script[0] is not case:
+            script = self._control.script(case) if self.failed_control else script_of(case, self._scene)
+            self._last_script = case, script
+        return self._last_script[1]
 
     def runs_of(self, case: Case) -> list[tuple[int, Outcome]]:
         """Those of its script as it is today, and any in which it took the machine down."""

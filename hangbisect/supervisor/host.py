@@ -27,12 +27,14 @@ def serve(fd: int, script: str, preload: bool) -> None:
     """Answer "ready" or an objection, then for each pair of pipes a pid and, later, a status."""
     channel, supervisor = socket.socket(fileno=fd), os.getppid()
     sys.path[0] = os.path.dirname(script)
+    gc.disable()  # it would take a quarter of the import's time
     torch = __import__("torch") if preload else None
     held = [path for path in linux.open_files(os.getpid()).values() if path.startswith(_GPU_DEVICES)]
     channel.send(f"importing torch opened {held[0]}".encode() if held else b"ready")
     for finalizer in weakref.finalize._registry:  # type: ignore[attr-defined]
         finalizer.atexit = False  # torch's own, which would triple the cost of a probe
     gc.freeze()
+    gc.enable()
     while True:
         _, rights, _, _ = channel.recvmsg(1, socket.CMSG_SPACE(8))
         if not rights:

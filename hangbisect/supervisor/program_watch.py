@@ -114,17 +114,18 @@ class _ProgramWatch:
                 self._tree.channel.send(protocol.Alarm(event["words"]))
         if now >= self._killed_at:
             return Observation(stopped_for="user")
-        if self._ranks_are_deadlocked(now):
-            return self._stopped("collective", request.timeout)
+        deadlock = self._deadlock_of_ranks(now)
+        if deadlock:
+            return deadlock
         overdue = self._overdue_op(flights, now)
         if overdue:
             flight, deadline = overdue
-            stopped = self._stopped("op", deadline.limit)
+            stopped = self._observation("op", deadline.limit)
             return replace(stopped, progress=deadline.progress, stuck_op=(flight.pid, flight.number))
         if self._interrupts:
             return None  # it may take as long as it needs to save its work
         if request.stop_after is not None and now >= request.stop_after:
-            return self._stopped("time", request.stop_after)
+            return self._observation("time", request.stop_after)
         return self._on_silence(is_in_an_op=bool(flights))
 
     def _silent_for(self) -> float:
@@ -135,7 +136,7 @@ class _ProgramWatch:
         if request.stall_after is not None:
             limit = request.stall_after if under_way else request.startup
             if self._silent_for() >= limit and not self._is_paused():
-                return self._stopped("silence", limit)
+                return self._observation("silence", limit)
         # An op in flight has a deadline of its own. A silence is looked at again each time that it has doubled.
         first_notice = request.timeout if under_way else request.startup
         if not is_in_an_op and self._silent_for() >= first_notice * 2**self._snapshots_of_this_silence:
@@ -152,21 +153,22 @@ class _ProgramWatch:
             return True
         return False
 
-    def _ranks_are_deadlocked(self, now: float) -> bool:
+    def _deadlock_of_ranks(self, now: float) -> Observation | None:
         quiet = {pid for pid, at in self._active_at.items() if pid and now - at >= self._request.timeout}
         if not quiet or now < self._next_look_at_ranks:
-            return False
+            return None
         self._next_look_at_ranks = now + 1
         known = self._folder.ranks()
         dead = {number for number, rank in known.items() if not linux.describe(rank.pid)}
         overdue = {number for number, rank in known.items() if rank.pid in quiet and rank.waits_in} - dead
         if not ranks.is_deadlock(known, overdue, dead):
-            return False
-        elsewhere = {process.pid for process in self._tree.snapshot().processes if ranks.is_outside_torch(process)}
+            return None
         self._next_look_at_ranks = now + self._request.timeout
+        seen = self._observation("collective", self._request.timeout)
+        elsewhere = {p.pid for p in (seen.snapshot or Snapshot()).processes if ranks.is_outside_torch(p)}
         waiting = {number for number in overdue if known[number].pid not in elsewhere}
         # A snapshot takes time, in which the ranks may go on.
-        return self._folder.ranks() == known and ranks.is_deadlock(known, waiting, dead)
+        return seen if self._folder.ranks() == known and ranks.is_deadlock(known, waiting, dead) else None
 
     def _overdue_op(self, flights: list[Flight], now: float) -> tuple[Flight, Deadline] | None:
         self._flights = {
@@ -195,7 +197,7 @@ class _ProgramWatch:
             lambda thread: thread.born < began and thread.id != (flight.thread or flight.pid),
         )
 
-    def _stopped(self, cause: StopCause, limit: float) -> Observation:
+    def _observation(self, cause: StopCause, limit: float) -> Observation:
         state, silent_for = self._tree.most_stuck(), self._silent_for()
         return Observation(
             stopped_for=cause, limit=limit, process=state, snapshot=replace(self._snapshot(), silent_for=silent_for)
