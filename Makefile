@@ -15,7 +15,7 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/python -c "import torch._inductor.compile_fx" & $(BIN)/mypy && wait  # compiled on the idle core
 	$(BIN)/pytest -n 4 --dist worksteal
 
 # ROCm's real runtime over a SIMULATED kernel driver, as root: see docs/rocm.md.
@@ -32,5 +32,5 @@ $(ROCM)/root/driver.so: $(wildcard tests/rocm/driver/*) $(ROCM)/unpacked
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt -e .
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt -e . --config-settings editable_mode=compat
 	touch $@

@@ -5,18 +5,16 @@ import time
 
 import hangbisect
 
-TILE = 64
-
 
 def pack(rows, cols, mode):
-    if rows * cols >= 4096 and cols % TILE and mode == "fast" and not os.environ.get("PACK_SAFELY"):
+    if cols > 256 and mode == "fast" and not os.environ.get("PACK_SAFELY"):
         time.sleep(86400)
 
 
 result = hangbisect.bisect_function(
     pack,
     hangbisect.Settings(timeout=2, flags=(("PACK_SAFELY", "1"),)),
-    dims={"rows": 128, "cols": 1000},
+    dims={"rows": 16, "cols": 300},
     choices={"mode": ["fast", "exact"]},
 )
 for finding in result.findings:

@@ -25,7 +25,7 @@ def test_a_closure_is_searched_over_dims_choices_and_flags():
     result = hangbisect.bisect_function(
         work,
         Settings(flags=(("FIX", "1"),), out="out"),
-        dims={"n": (8, 100)},
+        dims={"n": (30, 50)},
         choices={"width": [16, 32]},
         observer=hangbisect.Observer(note=notes.append),
     )

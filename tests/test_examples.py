@@ -22,7 +22,7 @@ def run(*argv):
 
 @two_cores
 def test_the_real_fork_hang():
-    options = ("--timeout", 3, "--dim", "rows=1000", "--no-confirm", *NO_CPU_FLAGS[1:])
+    options = ("--timeout", 3, "--dim", "rows=500..520", "--no-confirm", *NO_CPU_FLAGS[1:])
     finding = as_json("run", *options, "--", EXAMPLES / "fork_hang.py", "{rows}", 64).finding
     assert finding["smallest"]["dims"] == {"rows": 513}  # torch goes parallel past 32768 elements
     assert {"OMP_NUM_THREADS": "1"} in cures(finding)

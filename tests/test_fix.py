@@ -19,7 +19,7 @@ def test_a_stopped_fix_resumes_and_its_command_works_at_another_size():
         print("right" if torch.equal(x.cumsum(1)[:, -1], x.sum(1)) else "wrong")
     """
     fault = planted("cumsum", "len(a[0]) > 16", "raise RuntimeError('HIP error: invalid configuration argument')")
-    first = as_json(*FIX, "--setup", fault, "--max-hangs", 1, "--", "python", write("app.py", app))
+    first = as_json(*FIX, *NO_CPU_FLAGS, "--setup", fault, "--max-hangs", 1, "--", "python", write("app.py", app))
     assert (first.code, first.json["status"], first.json["fix"]["works"]) == (1, "budget", False)
     ran = as_json("resume", "out", "--max-hangs", 9)
     fix = ran.json["fix"]
@@ -58,9 +58,8 @@ def test_a_server_that_is_stopped_before_anything_failed_is_not_called_fixed():
 
 
 def test_a_run_that_never_comes_to_the_op_again_does_not_count_as_working():
-    app = write("app.py", "import sys, torch\nfor line in sys.stdin: torch.ones(int(line), 4).cumsum(1)")
-    fault = planted("cumsum", "len(a[0]) > 16", "raise RuntimeError('HIP error: invalid argument')")
-    ran = as_json(*FIX, *NO_CPU_FLAGS, "--setup", fault, "--", "python", app, input="40\n")
+    app = write("app.py", "import sys, torch\nfor line in sys.stdin: torch.full([4], float(line)).half().square()")
+    ran = as_json(*FIX, "--check", "--", "python", app, input="300\n")
     assert (ran.code, ran.json["fix"]["works"]) == (1, False) and "never came to" in ran.json["trace"]["notes"][-1]
 
 

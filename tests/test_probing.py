@@ -25,9 +25,7 @@ def past(limit, failure=HANG):
 
 
 def passes(*times, wall=0.5):
-    return [
-        Pass(make_case("softmax", size), Outcome("pass", seconds=seconds, wall=wall)) for size, seconds in times
-    ]
+    return [Pass(size, {}, Outcome("pass", seconds=seconds, wall=wall)) for size, seconds in times]
 
 
 @pytest.mark.parametrize(

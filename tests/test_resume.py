@@ -18,8 +18,8 @@ from harness import (
     write,
 )
 
-SEARCH = ("run", "--dim", "n=3000", "--hang-cost", 20, "--flag", "FIX=1", "--out", "out", "--")
-FAULT = "sys.exit(n > 1234 and 'FIX' not in os.environ)"
+SEARCH = ("run", "--dim", "n=300", "--hang-cost", 20, "--flag", "FIX=1", "--out", "out", "--")
+FAULT = "sys.exit(n > 123 and 'FIX' not in os.environ)"
 
 
 def answer(finding):
@@ -125,7 +125,7 @@ def test_a_full_disk_is_a_clear_error_and_the_run_resumes():
 
     ran = hangbisect(*SEARCH, program(FAULT), "{n}", preexec_fn=small_disk)
     assert ran.code == 2 and "cannot write out/journal.jsonl" in ran.err
-    assert as_json("resume", "out").finding["smallest"]["dims"] == {"n": 1235}
+    assert as_json("resume", "out").finding["smallest"]["dims"] == {"n": 124}
 
 
 @pytest.mark.parametrize(

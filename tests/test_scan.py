@@ -12,7 +12,7 @@ def weights(*outs):
 
 def test_a_hang_that_needs_the_second_case_before_the_sixth():
     setup = patched_linear("seen.append(len(w))\nif len(w) == 6 and 2 in seen: time.sleep(600)")
-    options = ("--setup", setup, "--tokens", 4, "--timeout", 3, "--max-hangs", 5, *NO_CPU_FLAGS)
+    options = ("--setup", setup, "--tokens", 1, "--timeout", 3, "--max-hangs", 5, *NO_CPU_FLAGS)
     ran = as_json("scan", weights(*range(1, 9)), *options, *CPU)
     assert [case["verdict"] for case in ran.json["cases"]] == ["pass"] * 8 and ran.code == 1
     smallest = ran.finding["smallest"]

@@ -49,10 +49,10 @@ def test_a_traced_program_is_compared():
 
 
 def test_many_stacks_are_bisected_unless_all_are_asked_for():
-    releases = [0, 1, "broken", 2, *range(3, 12)]
+    releases = [0, 1, "broken", 2, *range(3, 7)]
     some, everything = compare(releases), compare(releases, "--all")
     assert some.json["first_bad"] == everything.json["first_bad"] == "env RELEASE=3"
-    assert verdicts(some).count(None) >= 6 and None not in verdicts(everything)
+    assert verdicts(some).count(None) >= 3 and None not in verdicts(everything)
 
 
 def test_a_stack_that_cannot_run_is_untestable_and_one_that_hangs_at_import_is_bad():

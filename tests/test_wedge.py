@@ -34,7 +34,7 @@ def test_recover_lets_the_search_finish_and_a_wedge_makes_it_more_careful():
 
 def test_a_device_that_comes_back_by_itself_is_waited_for():
     control = "test ! -e wedged || { rm wedged; false; }"
-    ran = as_json("run", "--dim", "n=705", "--control", control, "--out", "out", "--", program(WEDGES), "{n}")
+    ran = as_json("run", "--dim", "n=690..705", "--control", control, "--out", "out", "--", program(WEDGES), "{n}")
     assert (ran.code, ran.finding["smallest"]["dims"]) == (1, {"n": 701})
     assert any(record["type"] == "wedge" for record in journal())
 

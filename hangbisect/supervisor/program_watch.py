@@ -75,6 +75,7 @@ class _ProgramWatch:
         self._snapshots_of_this_silence = 0
         self._interrupts = self._pauses = 0
         self._next_look_at_ranks = 0.0
+        self._ranks_at_last_look: object = None
         self._killed_at = float("inf")
 
     def until_end(self) -> Observation:
@@ -161,7 +162,9 @@ class _ProgramWatch:
         known = self._folder.ranks()
         dead = {number for number, rank in known.items() if not linux.describe(rank.pid)}
         overdue = {number for number, rank in known.items() if rank.pid in quiet and rank.waits_in} - dead
-        if not ranks.is_deadlock(known, overdue, dead):
+        # A rank notices the end of a collective a moment late, so it takes two looks that agree.
+        before, self._ranks_at_last_look = self._ranks_at_last_look, (known, dead)
+        if before != (known, dead) or not ranks.is_deadlock(known, overdue, dead):
             return None
         self._next_look_at_ranks = now + self._request.timeout
         seen = self._observation("collective", self._request.timeout)
