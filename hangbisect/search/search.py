@@ -125,7 +125,7 @@ class Search:
             self._shrink_and_explain(smallest.case if shortened else self._prober.start)
             subject = smallest.case
             drop_extras(smallest)
-            if smallest.case != subject and not boundary_holds(smallest):
+            if smallest.case != subject and not boundary_holds(smallest, is_first_look=False):
                 shrink_sizes(smallest)
         except Climbing:
             self._withdraw_claims()

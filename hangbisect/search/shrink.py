@@ -18,14 +18,14 @@ def shrink_sizes(smallest: Smallest) -> None:
         shrink_dims(smallest)
 
 
-def boundary_holds(smallest: Smallest) -> bool:
+def boundary_holds(smallest: Smallest, *, is_first_look: bool = True) -> bool:
     """Repeat the nearest passes: this is where a flaky fault gives itself away, at no cost in hangs."""
     prober, case = smallest.prober, smallest.case
     below = [case.resized({dim: case.axes[dim] - 1}) for dim in smallest.raised_dims]
     neighbours = [*one_step_fewer(case), *below]
     repeats = _QUICK_BOUNDARY_RUNS if prober.passes_are_quick else _BOUNDARY_RUNS
     needed = clean_runs_needed(prober.evidence, RISK_AT_THE_END)
-    clean_runs = max(repeats if prober.thorough else 2, prober.effort.tries, needed)
+    clean_runs = max(repeats if prober.thorough and is_first_look else 2, prober.effort.tries, needed)
     if not smallest.offer_in_turn(neighbours, clean_runs):
         smallest.offer_in_turn(boundary_of(prober.evidence, case), rigor=prober.rigor_of_a_claim)
     return smallest.case == case
