@@ -47,6 +47,12 @@ def test_the_price_of_a_failure_follows_what_a_pass_costs():
     assert prices == [150, 40, 8]
 
 
+def test_an_error_gets_cheaper_as_the_passes_grow_slow_and_a_hang_does_not():
+    known = passes(*[(1, 0.0)] * 15, wall=0.01) + passes(*[(900, 2.0)] * 3, wall=2)
+    prices = [cost.measured_cost(known, Outcome(verdict), on_gpu=True) for verdict in ("error", "hang")]
+    assert prices == [8, 150]
+
+
 def test_the_first_hang_and_the_last_get_the_whole_timeout_and_a_new_python():
     fake = FakeSupervisor(past(1000))
     (finding,) = fake.cases("softmax", "3000", timeout=20).findings

@@ -20,11 +20,12 @@ def measured_cost(passes: Sequence[Pass], failure: Outcome | None, *, on_gpu: bo
     if not passes:
         return _BEFORE_ANY_PASS
     gpu_hang = on_gpu and (failure is None or failure.verdict == "hang")
-    if failure and failure.timed_out and not failure.cut_short and not gpu_hang:
-        lately = statistics.median(known.outcome.seconds for known in passes[-3:])
-        if lately > failure.seconds / 4:
-            return 1.0  # passes now take nearly as long as a timeout, so halving is the quickest way
+    lately = statistics.median(known.outcome.seconds for known in passes[-3:])
+    if failure and failure.timed_out and not failure.cut_short and not gpu_hang and lately > failure.seconds / 4:
+        return 1.0  # passes now take nearly as long as a timeout, so halving is the quickest way
     typical = statistics.median(known.outcome.wall for known in passes[:_PASSES_TO_KNOW_COST])
+    if failure and failure.verdict != "hang":
+        typical = max(typical, lately)  # the first passes are tiny, and an error is not worth minutes of large ones
     risk = _RISK_OF_A_GPU_HANG if gpu_hang else _RISK_OF_A_FAILURE
     ratio = (typical + risk + (failure.seconds if failure else 0)) / max(typical, 1e-3)
     return min(_PRICES, key=lambda price: max(price / ratio, ratio / price))
