@@ -22,6 +22,7 @@ from hangbisect.trace import cases, frames
 from hangbisect.trace.generic import tensors_in
 from hangbisect.trace.record import Call, Recording
 from hangbisect.tracer import ring
+from hangbisect.workarounds.families import ATTENTION
 from hangbisect.workarounds.overflow import overflow_workaround
 from hangbisect.workarounds.text import workaround_text
 from hangbisect.workarounds.workaround import Workaround, flags_workaround
@@ -90,7 +91,7 @@ def _has_worked(program: TracedProgram, traced: Traced, mends: Sequence[_Mend]) 
             )
         return not missed
     is_stuck = any(call.state == ring.IN_FLIGHT for calls in recording.rings.values() for call in calls)
-    if mends and not is_stuck and all(mend.call and _is_repeated(mend.call, recording) for mend in mends):
+    if mends and not is_stuck and all(_is_repeated(mend, recording) for mend in mends):
         run.stop.leave_ctrl_c_to_the_program()
         return True
     run.journal.append(Void(traced.run.probe, "stopped before it showed anything"))
@@ -106,10 +107,15 @@ def _is_reached(call: Call, recording: Recording) -> bool:
     return any(seen.op == call.op or seen.own_line == call.own_line for seen in _seen_calls(recording))
 
 
-def _is_repeated(call: Call, recording: Recording) -> bool:
-    """On arguments of the same sizes, or else as other ops at its line."""
-    sizes = [seen.args for seen in _seen_calls(recording) if seen.op == call.op]
-    return call.args in sizes if sizes else _is_reached(call, recording)
+def _is_repeated(mend: _Mend, recording: Recording) -> bool:
+    """Whether the call that failed was made again: on arguments of the same sizes, or as other ops at its line."""
+    if mend.call is None:
+        return False
+    sizes = [seen.args for seen in _seen_calls(recording) if seen.op == mend.call.op]
+    # Attention is cut before its backend is chosen, so the tracer sees only the pieces.
+    if not sizes or mend.workaround.ops == ATTENTION:
+        return _is_reached(mend.call, recording)
+    return mend.call.args in sizes
 
 
 def _mend(program: TracedProgram, traced: Traced, failure: Failure, mends: Sequence[_Mend]) -> _Mend | None:
@@ -196,7 +202,7 @@ def _change_in_words(mend: _Mend, working: Recording | None) -> str:
     call, words = mend.call, f"{mend.workaround.subject}, now {mend.workaround.words}"
     if call is None:
         return words
-    if working and not _is_repeated(call, working):
+    if working and not _is_repeated(mend, working):
         words += " (the last run made no call of just those sizes)"
     place = f"layer {call.module}" if call.module else frames.short(call.own_line or "")
     return f"{place}: {words}" if place else words
