@@ -17,20 +17,21 @@ from hangbisect.workarounds.text import workaround_text
 from hangbisect.workarounds.workaround import Harm, Step, Workaround
 
 MODELS = Path(__file__).with_name("models.py")
-ROUNDS = 3
+ROUNDS = 5
 
 
 def ways(folder, model):
     trace = (*TOOL, "trace", "--timeout", "600")
     found = {
-        "plain": (),
-        "trace": (*trace, "--out", f"{folder}/{model}", "--"),
-        "trace --check": (*trace, "--check", "--out", f"{folder}/{model}-check", "--"),
+        "plain": (sys.executable,),
+        "a bare wait": (sys.executable, MODELS.with_name("bare_wait.py")),
+        "trace": (*trace, "--out", f"{folder}/{model}", "--", sys.executable),
+        "trace --check": (*trace, "--check", "--out", f"{folder}/{model}-check", "--", sys.executable),
     }
     if model == "gpt2":  # which has no convolution
         idle = Workaround("a convolution", "on the CPU", Harm.CPU, steps=(Step(("convolution",), "on_cpu"),))
         Path(folder, "workaround.py").write_text(workaround_text([idle], Machine()))
-        found["a workaround"] = (sys.executable, f"{folder}/workaround.py", "--")
+        found["a workaround"] = (sys.executable, f"{folder}/workaround.py", "--", sys.executable)
     return found
 
 
@@ -43,7 +44,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         programs = {
-            (model, way): subprocess.Popen([*prefix, sys.executable, MODELS, model], **pipes)
+            (model, way): subprocess.Popen([*prefix, MODELS, model], **pipes)
             for model in ("gpt2", "resnet")
             for way, prefix in ways(folder, model).items()
         }
