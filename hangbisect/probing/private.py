@@ -37,6 +37,8 @@ class Crossing:
         return dataclasses.replace(request, argv=list(map(self.secrets.reveal, request.argv)), tracer=tracer)
 
     def coming(self, message: Any) -> Any:
+        if not message or isinstance(message, int | float):
+            return message
         if isinstance(message, str):
             return self.secrets.hide(message)
         if isinstance(message, tuple):

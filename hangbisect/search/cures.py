@@ -109,8 +109,7 @@ class CureSearch:
         """
         if self._is_ruled_out(group):
             return subject, Answer.FAILS, []
-        likely_cure = any(_name(member) == _name(cure) for member in group for cure in self.cures)
-        for _ in range(0 if likely_cure else _MOST_CHALLENGES):
+        for _ in range(0 if self._like_known_cures(group) else _MOST_CHALLENGES):
             challenge = validator.next_challenge() if validator else None
             if not validator or not challenge or self._ask(challenge, group) is Answer.REJECTED:
                 break
@@ -122,6 +121,10 @@ class CureSearch:
                 continue  # it passes by itself
             return challenge, answer, cure
         return subject, *self._try_on(subject, group)
+
+    def _like_known_cures(self, group: Group) -> Group:
+        """Other values of a flag or a choice that has cured."""
+        return [member for member in group if any(_name(member) == _name(cure) for cure in self.cures)]
 
     def _try_on(self, case: Case, group: Group) -> tuple[Answer, Group]:
         answer = self._ask(case, group)
@@ -157,6 +160,8 @@ class CureSearch:
 
     def _narrowed(self, subject: Case, group: Group) -> Group:
         """Take members out of a passing group while it passes."""
+        if (likely := self._like_known_cures(group)) and self._passes(subject, likely):
+            group = likely
         # A probe with other flags has to start cold, so whole kinds go first, unless no failure may be risked.
         flags = [member for member in group if member.env]
         others = [member for member in group if not member.env]

@@ -1,4 +1,4 @@
-"""The durable record of a run, which is also its cache: one JSON object a line, synced as it is written."""
+"""The durable record of a run, which is also its cache: one JSON object a line, synced before the next probe."""
 
 import contextlib
 import os
@@ -115,7 +115,9 @@ class Journal:
             written = 0
             while written < len(line):
                 written += os.write(self._fd, line[written:])
-            os.fsync(self._fd)
+            # Thousands of these follow each other, and the next start syncs the one before it.
+            if not (isinstance(record, End) and record.outcome.shared and record.outcome.passed):
+                os.fdatasync(self._fd)
         except OSError as error:
             with contextlib.suppress(OSError):
                 os.ftruncate(self._fd, self._length)
@@ -124,4 +126,6 @@ class Journal:
         self.history.add(record)
 
     def close(self) -> None:
+        with contextlib.suppress(OSError):
+            os.fdatasync(self._fd)
         os.close(self._fd)

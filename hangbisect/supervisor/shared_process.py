@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import Callable
 
@@ -41,6 +42,8 @@ class SharedProcess:
         return os.path.join(os.path.dirname(self._script), "shared.py")
 
     def run(self, opening: str, work: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.case_script)  # ext4 would write a file to disk that is cut and written again
         with open(self.case_script, "w", encoding="utf-8") as file:
             # Blank lines stand for the opening, so that a traceback has the repro's line numbers.
             file.write(("\n" * opening.count("\n") if self._has_opened else opening) + "\n" + work)

@@ -43,7 +43,11 @@ def find_workaround(
     """
     hunt = _Hunt(start, Trials(machine, probe, attach), passed, failed)
     suggested = sorted(hunt.suggestions(cures), key=lambda workaround: workaround.harm)[:_MOST_SUGGESTIONS]
-    found = list(filter(None, map(hunt.verified, suggested)))
+    found: list[Workaround] = []
+    for suggestion in suggested:
+        can_be_chosen = not found or suggestion.harm < Harm.SLOWING_FLAG
+        if can_be_chosen and (verified := hunt.verified(suggestion)):
+            found.append(verified)
     for guess in hunt.guesses(remedies) if may_hang and not found else ():
         if guess and (verified := hunt.verified(guess)):
             found.append(verified)
