@@ -21,14 +21,18 @@ class Measured:
 
 def measured(*argv, folder, code=0):
     out, began, peak = Path(folder, "stdout"), time.monotonic(), 0
-    with out.open("w") as file, subprocess.Popen(list(map(str, argv)), stdout=file) as process:
+    with (
+        out.open("w") as file,
+        Path(folder, "stderr").open("w") as narration,
+        subprocess.Popen(list(map(str, argv)), stdout=file, stderr=narration) as process,
+    ):
         while process.poll() is None:
             with contextlib.suppress(OSError, TypeError):
                 peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(0.05)
     if process.returncode != code:
-        sys.exit(f"{argv} exited with {process.returncode}")
+        sys.exit(f"{argv} exited with {process.returncode}:\n{Path(folder, 'stderr').read_text()[-2000:]}")
     return Measured(time.monotonic() - began, peak * 1024 / 1e6, out.read_text())
 
 
