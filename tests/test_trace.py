@@ -189,3 +189,10 @@ def test_a_childs_crash_in_an_op_is_searched_though_the_program_ends_well():
     ran = traced(app, "--setup", planted("cumsum", "len(a[0]) > 8", "os.abort()"), "--no-shrink", "--cold")
     assert (ran.code, ran.json["trace"]["verdict"], ran.finding["verdict"]) == (1, "pass", "crash")
     assert "crashed: Aborted" in ran.json["trace"]["caught"][0]["error"]
+
+
+def test_the_facts_are_those_of_the_programs_own_torch():
+    write("other/torch/version.py", "__version__ = '2.4.1+rocm6.1'\nhip = '6.1.4'")
+    write("other/torch/__init__.py", "import os\nos.abort()")
+    machine = traced("import sys\nsys.path.insert(0, 'other')\nimport torch").json["machine"]
+    assert (machine["torch"], machine["rocm"], machine["torch_git"]) == ("2.4.1+rocm6.1", "6.1.4", None)

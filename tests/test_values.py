@@ -369,6 +369,9 @@ def test_a_nan_that_is_made_from_a_mask_is_followed():
 
     assert findings(lambda: attend().sum()) == [("undefined", "_softmax.default")]
     assert findings(lambda: attend().nan_to_num().sum()) == []
+    layer, x = torch.nn.MultiheadAttention(4, 1, batch_first=True), torch.ones(1, 3, 4)
+    padding, future = torch.tensor([[True, False, False]]), torch.ones(3, 3).triu(1).bool()
+    assert findings(lambda: layer(x, x, x, key_padding_mask=padding, attn_mask=future)[0][~padding].sum()) == []
     logits = torch.tensor([[-math.inf, 1.0, 2.0]])
     assert judged(aten.argmax.default, logits, 1, spoil=lambda y: y.zero_()).kind == "wrong"
 

@@ -169,7 +169,7 @@ class _ProgramWatch:
         self._next_look_at_ranks = now + self._request.timeout
         seen = self._observation("collective", self._request.timeout)
         elsewhere = {p.pid for p in (seen.snapshot or Snapshot()).processes if ranks.is_outside_torch(p)}
-        waiting = {number for number in overdue if known[number].pid not in elsewhere}
+        waiting = {number for number in overdue if dead or known[number].pid not in elsewhere}
         # A snapshot takes time, in which the ranks may go on.
         return seen if self._folder.ranks() == known and ranks.is_deadlock(known, waiting, dead) else None
 

@@ -39,7 +39,7 @@ def describe(root: str = "/") -> dict[str, Any]:
 
     spec = importlib.util.find_spec("torch")
     torch_folder = os.path.dirname(spec.origin) if spec and spec.origin else None
-    versions, cards = _torch_versions(torch_folder), amd.cards(root)
+    versions, cards = torch_versions(torch_folder), amd.cards(root)
     has_nvidia = exists("dev/nvidia[0-9]*") or exists("usr/lib/wsl/lib/libcuda.so*")
     # WSL2 shows one device for any vendor's card, so only the software says whose it is.
     wsl = exists("dev/dxg")
@@ -69,7 +69,7 @@ def describe(root: str = "/") -> dict[str, Any]:
     }
 
 
-def _torch_versions(folder: str | None) -> dict[str, str]:
+def torch_versions(folder: str | None) -> dict[str, str]:
     """Read, not imported, so that they are known even where importing torch hangs."""
     source = read(os.path.join(folder, "version.py")) if folder else None
     found = re.findall(r"^(\w+)(?:: [^=]+)? = ['\"](.*)['\"]$", source or "", re.MULTILINE)

@@ -129,7 +129,11 @@ class TraceFolder:
     def contents(self) -> dict[str, bytes]:
         """The files that tell where the program stands."""
         found = {}
-        for name in (layout.EVENTS, *(name for name, _ in self._names(layout.OPS, layout.COLLECTIVES))):
+        for name in (
+            layout.EVENTS,
+            layout.PROGRAM,
+            *(name for name, _ in self._names(layout.OPS, layout.COLLECTIVES)),
+        ):
             with contextlib.suppress(OSError), open(os.path.join(self.path, name), "rb") as file:
                 found[name] = file.read()
         return found

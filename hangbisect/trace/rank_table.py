@@ -6,7 +6,7 @@ from hangbisect.results import LastCollective, RankRow
 from hangbisect.supervisor.protocol import ProcessStacks
 from hangbisect.supervisor.ranks import Collective, Rank, absent_from, first_difference, is_outside_torch
 from hangbisect.trace import frames, suspect
-from hangbisect.trace.record import Recording
+from hangbisect.trace.record import Ended, Recording
 
 Stands = Callable[[ProcessStacks], tuple[str, str | None]]
 
@@ -20,7 +20,8 @@ def _row(number: int, rank: Rank, recording: Recording) -> RankRow:
     if not rank.collectives:
         return RankRow(number, 0, None, words)
     last = rank.collectives[-1]
-    pending = last.pending and not words  # a rank may die before it has noticed the end of its last
+    # A rank may die before it has noticed the end of its last.
+    pending = last.pending and not words and all(event.pid != rank.pid for event in recording.events(Ended))
     return RankRow(number, last.number, LastCollective(last.op, last.shape, _line(last), pending), words)
 
 
@@ -51,8 +52,9 @@ def standoff(
 ) -> tuple[str, str | None] | None:
     """None unless a live rank waits in a collective."""
     ranks = recording.ranks
-    in_torch = {pid for pid, process in alive.items() if not is_outside_torch(process)}
-    waiting = [rank.waits_in for rank in ranks.values() if rank.waits_in and rank.pid in in_torch]
+    has_lost_one = any(rank.pid not in alive for rank in ranks.values())
+    may_wait = {pid for pid, process in alive.items() if has_lost_one or not is_outside_torch(process)}
+    waiting = [rank.waits_in for rank in ranks.values() if rank.waits_in and rank.pid in may_wait]
     if not waiting:
         return None
     if differing := disagreement(recording):

@@ -97,6 +97,7 @@ _Kind = TypeVar("_Kind", bound=Event)
 class Program(msgspec.Struct, frozen=True):
     python: str | None = None
     flags: dict[str, str] = {}
+    facts: dict[str, str] = {}  # the versions of its Python and its torch, by their names in `Machine`
 
 
 @dataclass(frozen=True)

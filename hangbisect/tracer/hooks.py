@@ -11,6 +11,7 @@ import functools
 import importlib.util
 import json
 import os
+import platform
 import signal
 import sys
 import threading
@@ -18,7 +19,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Callable
 
-from ..supervisor import linux, secrets
+from ..supervisor import linux, secrets, system
 from . import layout
 from .last_words import LastWords
 from .ring import Ring
@@ -111,9 +112,11 @@ class _Tracing:
         seal = secrets.of_this_process().seal_variable
         flags = {name: seal(name, value) for name, value in os.environ.items() if name in self._config.flags}
         path = os.path.join(self._config.folder, layout.PROGRAM)
+        torch_folder = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", ""))
+        facts = {"python": platform.python_version(), **system.torch_versions(torch_folder)}
         with contextlib.suppress(OSError):
             with open(f"{path}.{os.getpid()}", "w", encoding="utf-8") as file:
-                json.dump({"python": sys.executable, "flags": flags}, file)
+                json.dump({"python": sys.executable, "flags": flags, "facts": facts}, file)
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(file.name, path)

@@ -37,9 +37,9 @@ def hide_from_compiler(function: Any) -> bool:
 
 
 def enter(recorder: Recorder) -> None:
-    _Mode(recorder).__enter__()
-    if threading.current_thread() is not threading.main_thread():
-        _threads.exit = _ThreadExit()
+    """The thread holds on to its mode: torch 2.4 frees one that it pops, if nothing else does, and then uses it."""
+    mode = _Mode(recorder).__enter__()
+    _threads.held = mode if threading.current_thread() is threading.main_thread() else _ThreadExit(mode)
 
 
 def stay_out_of_jit_traces() -> None:
@@ -62,8 +62,8 @@ def _without_the_mode(function: Callable[..., Any]) -> Callable[..., Any]:
 class _ThreadExit:
     """Leaves the mode as its thread ends. torch would free it later, and abort if Python had begun to exit."""
 
-    def __init__(self) -> None:
-        self.thread = threading.get_ident()
+    def __init__(self, mode: _Mode) -> None:
+        self.mode, self.thread = mode, threading.get_ident()
 
     def __del__(self, current: Callable[[], int] = threading.get_ident) -> None:
         if current() == self.thread:  # a daemon thread's, or after a fork any, is freed by another thread

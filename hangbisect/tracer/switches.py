@@ -55,7 +55,7 @@ def _reader(expression: str, scope: dict[str, Any]) -> Callable[[], Any]:
     def read() -> Any:
         try:
             return function()
-        except (AttributeError, RuntimeError):  # this torch lacks it, or the program set it in another way
+        except (AssertionError, AttributeError, RuntimeError):  # this torch lacks it, or it was set another way
             return None
 
     return read

@@ -28,6 +28,7 @@ _MOST_TENSORS_COPIED = 8  # on a later call: an optimiser overwrites hundreds in
 # A program may make a NaN and mask it in every step. After this many in one place, the next is taken to be alike.
 _MOST_JUDGED_IN_A_PLACE = 8
 _MOST_PLACES = 4096
+_backward_pass = getattr(torch._C, "_current_graph_task_id", lambda: -1)  # torch 1.13 cannot tell
 _NO_REFERENCE = Judgement("undefined", "it made a NaN or an infinity from finite inputs; no reference tells why")
 _FROM_A_MASK = Judgement("undefined", "it made a NaN from a mask of -inf, as of a row that is masked whole")
 
@@ -182,8 +183,8 @@ class Checker:
             if cause:
                 # An `exp` that overflows is as good as exact: 1 / (1 + exp(x)) is 0 either way.
                 exact = cause.kind == "undefined" or call.op.name == "exp"
-                in_backward = torch._C._current_graph_task_id() != -1
-                origins = {Origin(_event(cause, call.where), exact, in_backward)}
+                in_backward = _backward_pass() != -1
+                origins = {Origin(_event(cause, call.where), exact, in_backward, cause is _FROM_A_MASK)}
             self.origins.spread(origins, call.op.name, carriers, spoilt)
 
     def _wrong(self, judgement: Judgement, where: Callable[[], Event]) -> None:

@@ -63,6 +63,7 @@ class Origin:
     event: Event
     exact: bool  # it stands for no finite value, as log(0) does, so whatever finite comes of it is right
     in_backward: bool
+    from_a_mask: bool = False  # the rows of padding spoil by-products too, such as attention's weights
     unused: set[StorageWeakRef] = field(default_factory=set)  # hold its values, and no op has read them yet
     step_was_skipped: bool = False
 
@@ -81,7 +82,7 @@ class Origins:
     def beyond_masking(self) -> bool:
         """Whether the oldest origin has left values in a tensor that is gone, and so can never be masked."""
         oldest = next(iter(self.open), None)
-        return oldest is not None and any(place.expired() for place in oldest.unused)
+        return oldest is not None and not oldest.from_a_mask and any(place.expired() for place in oldest.unused)
 
     def announce(self, event: Event) -> int:
         number = next(self.ids)
@@ -111,7 +112,7 @@ class Origins:
             else:
                 harmless = origin.exact and bool(_TAKES_INFINITY.fullmatch(name)) and not any(map(has_nan, inputs))
             if harmless:
-                origin.unused -= set(map(_place, inputs))
+                origin.unused -= set(origin.unused if origin.from_a_mask else map(_place, inputs))
             if not origin.unused:
                 self._forgive(origin)
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from hangbisect.case import Case
 from hangbisect.inputs import toml_list
+from hangbisect.machine.facts import Machine
 from hangbisect.outcome import Outcome, Verdict
 from hangbisect.probing.program import ProgramRun, ProgramRunner, inherited_streams
 from hangbisect.probing.runner import StackRunner, connected, ready_stack
@@ -83,6 +84,7 @@ class TracedProgram:
         entries, shapes = cases.distinct_entries(traced.recording), self.draft.path / "shapes.toml"
         folder.write(shapes, toml_list.render(entries, "The distinct cases of a traced program."))
         self.draft.trace = replace(traced.summary.trace, shapes=str(shapes), distinct_cases=len(entries))
+        self.draft.machine = _as_the_program_has_it(self.draft.machine, traced.recording)
         self.draft.save_progress()
 
     def amend(self, *notes: str, **fields: object) -> None:
@@ -97,6 +99,7 @@ class TracedProgram:
         self.draft.trace = Trace(
             program=run.job.program, verdict=None, stall=stall, ranks=rank_table.rows(recording)
         )
+        self.draft.machine = _as_the_program_has_it(self.draft.machine, recording)
         self.draft.save("running")
         if run.stop.is_set():
             run.observer.note(f"At that moment, {stall.summary}.")
@@ -106,6 +109,15 @@ class TracedProgram:
                 f"No op has ended for {stall.silent_for:.0f} s: {stall.summary}.\n{ways}",
                 topic=f"silence at {stall.line}",
             )
+
+
+def _as_the_program_has_it(machine: Machine, recording: Recording) -> Machine:
+    """Until an op is replayed, the facts are those of the supervisor's Python, which may have another torch."""
+    facts = recording.program.facts
+    if facts.get("torch") in (None, machine.torch):
+        return machine
+    theirs = {name: facts.get(name) for name in ("python", "torch", "torch_git", "rocm", "rocm_release", "cuda")}
+    return replace(machine, **theirs, packages={}, rocblas_targets=(), installation=None)
 
 
 def _program_case(command: Sequence[str]) -> Case:
