@@ -78,3 +78,17 @@ def test_a_crash_that_came_once_is_cured_by_no_flag():
 def test_a_call_that_torch_refuses_is_left_to_the_programs_author():
     ran = as_json(*FIX, "--", "python", write("app.py", "import torch\ntorch.ones(5, 6) @ torch.ones(7, 8)"))
     assert (ran.code, ran.json["probes"]["total"]) == (1, 1) and "[Issue]" not in Path("out/report.md").read_text()
+
+
+def test_a_server_works_once_a_like_request_has_passed_and_the_user_has_stopped_it():
+    app = """\
+        import os, time, torch
+        again = os.path.exists("ran") or not open("ran", "w")
+        torch.full([9 if again else 10], 300.0).half().square()
+        if again: open("served", "w"); time.sleep(600)
+    """
+    with started(*FIX, "--check", "--json", "--", "python", write("app.py", app)) as tool:
+        wait_until(Path("served").exists)
+        tool.send_signal(signal.SIGINT)
+        out, _ = tool.communicate(timeout=60)
+    assert tool.returncode == 0 and "no call of just those sizes" in json.loads(out)["fix"]["changes"][0]

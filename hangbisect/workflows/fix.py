@@ -1,5 +1,6 @@
 """`fix`: trace the program, work around what fails, and run it again, until it ends well."""
 
+import math
 import os
 import re
 import shlex
@@ -35,6 +36,7 @@ from hangbisect.workflows.search_space import space_of
 from hangbisect.workflows.traced_program import Failure, Traced, TracedProgram, traced_program
 
 _MOST_WORKAROUNDS = 12
+_NEARLY = 0.75
 
 
 class _Mend(NamedTuple):
@@ -91,7 +93,8 @@ def _has_worked(program: TracedProgram, traced: Traced, mends: Sequence[_Mend]) 
             )
         return not missed
     is_stuck = any(call.state == ring.IN_FLIGHT for calls in recording.rings.values() for call in calls)
-    if mends and not is_stuck and all(_is_repeated(mend, recording) for mend in mends):
+    was_tried = (_is_repeated(mend, recording) or _is_nearly_repeated(mend.call, recording) for mend in mends)
+    if mends and not is_stuck and all(was_tried):
         run.stop.leave_ctrl_c_to_the_program()
         return True
     run.journal.append(Void(traced.run.probe, "stopped before it showed anything"))
@@ -116,6 +119,18 @@ def _is_repeated(mend: _Mend, recording: Recording) -> bool:
     if not sizes or mend.workaround.ops == ATTENTION:
         return _is_reached(mend.call, recording)
     return mend.call.args in sizes
+
+
+def _is_nearly_repeated(call: Call | None, recording: Recording) -> bool:
+    """A request seldom has the same length twice, while a server's warm-up is far smaller."""
+
+    def values(one: Call) -> int:
+        return sum(math.prod(tensor["shape"]) for tensor in tensors_in(one.args))
+
+    if call is None:
+        return False
+    alike = (seen for seen in _seen_calls(recording) if (seen.op, seen.lines) == (call.op, call.lines))
+    return any(values(seen) >= _NEARLY * values(call) for seen in alike)
 
 
 def _mend(program: TracedProgram, traced: Traced, failure: Failure, mends: Sequence[_Mend]) -> _Mend | None:
