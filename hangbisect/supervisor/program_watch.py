@@ -14,7 +14,7 @@ from dataclasses import replace
 from ..tracer import layout
 from . import children, linux, protocol, ranks, stacks, transfer
 from .channel import Channel
-from .deadline import Deadline
+from .expiry import Deadline
 from .protocol import Observation, RunProgram, Snapshot, StopCause
 from .secrets import Secrets
 from .stopwatch import Stopwatch

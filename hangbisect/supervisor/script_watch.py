@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from .channel import Channel
 from .children import Child
-from .deadline import Deadline
+from .expiry import Deadline
 from .protocol import CLOCKS, Observation, RunScript, Tick
 from .stopwatch import Stopwatch
 from .tree import Tree
