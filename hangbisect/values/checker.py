@@ -30,7 +30,7 @@ _MOST_JUDGED_IN_A_PLACE = 8
 _MOST_PLACES = 4096
 _backward_pass = getattr(torch._C, "_current_graph_task_id", lambda: -1)  # torch 1.13 cannot tell
 _NO_REFERENCE = Judgement("undefined", "it made a NaN or an infinity from finite inputs; no reference tells why")
-_FROM_A_MASK = Judgement("undefined", "it made a NaN from a mask of -inf, as of a row that is masked whole")
+_FROM_A_MASK = Judgement("undefined", "it made a NaN from the -inf of a mask")
 
 
 class _Call(NamedTuple):
