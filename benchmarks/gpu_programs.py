@@ -13,8 +13,8 @@ from pathlib import Path
 
 from benchmarks.measure import TOOL, measured
 from hangbisect import Machine
-from hangbisect.workarounds.text import workaround_text
-from hangbisect.workarounds.workaround import Harm, Step, Workaround
+from hangbisect.codegen.workaround_file import workaround_text
+from hangbisect.model.workaround import Harm, Step, Workaround
 
 MODELS = Path(__file__).with_name("models.py")
 ROUNDS = 5

@@ -21,10 +21,10 @@ from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
-from hangbisect.ops.spec import Scene
-from hangbisect.scripts.kinds import script_of
-from hangbisect.trace.generic import as_aten, spelled_call
-from hangbisect.trace.record import Call
+from hangbisect.codegen.kinds import script_of
+from hangbisect.model.call import Call, spelled_call
+from hangbisect.ops.recorded_aten import as_aten
+from hangbisect.ops.spec import ScriptContext
 
 DTYPES = ("float32", "float16", "bfloat16")
 MOST_SAMPLES_DRAWN = 60
@@ -61,10 +61,10 @@ def checked_calls(index, device, count):
     from torch.testing._internal.common_methods_invocations import op_db
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    from hangbisect.tracer.arguments import encoded
-    from hangbisect.values.checker import ALLOCATES, Checker
-    from hangbisect.values.reference.schema import op_of
-    from hangbisect.values.reference.tensors import tensors_in
+    from hangbisect.under_test.checks.checker import ALLOCATES, Checker
+    from hangbisect.under_test.checks.reference.schema import op_of
+    from hangbisect.under_test.checks.reference.tensors import tensors_in
+    from hangbisect.under_test.tracer.arguments import encoded
 
     calls = []
 
@@ -148,8 +148,8 @@ def replay_op(workers, records, device):
     for record in random.Random(0).sample(records, min(REPLAYS_OF_AN_OP, len(records))):
         call = Call(**record)
         case = as_aten(call)
-        scene = Scene("cuda:0" if device == "cuda" else device, check=True, process_settings=False)
-        reasons.append(workers.run(replay, script_of(case, scene).text, device) if case else "it has no case")
+        context = ScriptContext("cuda:0" if device == "cuda" else device, check=True, process_settings=False)
+        reasons.append(workers.run(replay, script_of(case, context).text, device) if case else "it has no case")
         if reasons[-1] and "wrong values" in reasons[-1]:
             alarms.append(f"replay of {spelled_call(call)}: {reasons[-1]}")
     return (reasons[0] if all(reasons) else None), alarms, reasons

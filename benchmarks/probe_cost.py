@@ -16,8 +16,8 @@ from pathlib import Path
 
 from benchmarks.measure import TOOL, journal, measured
 from hangbisect import make_case
-from hangbisect.ops.spec import Scene
-from hangbisect.scripts.op_script import render
+from hangbisect.codegen.op_script import render
+from hangbisect.ops.spec import ScriptContext
 
 
 def main():
@@ -40,7 +40,7 @@ def main():
         probe = statistics.median(later - earlier for earlier, later in itertools.pairwise(starts[1:]))
         machine = json.loads(tool.out)["machine"]
         script = Path(folder, "repro.py")
-        script.write_text(render(make_case("linear", "64x64", tokens=8), Scene(machine["device"])).text)
+        script.write_text(render(make_case("linear", "64x64", tokens=8), ScriptContext(machine["device"])).text)
         times = []
         for _ in range(5):
             began = time.monotonic()

@@ -14,12 +14,12 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.measure import TOOL, measured
-from hangbisect.case import sequence
-from hangbisect.inputs.shape_list import MOST_CASES
-from hangbisect.ops.spec import Scene
-from hangbisect.outcome import Outcome
-from hangbisect.probing.launch import script_digest
-from hangbisect.scripts.kinds import script_of
+from hangbisect.codegen.kinds import script_of
+from hangbisect.execution.script_runner import script_digest
+from hangbisect.model.case import sequence
+from hangbisect.model.outcome import Outcome
+from hangbisect.ops.spec import ScriptContext
+from hangbisect.readers.shape_list import MOST_CASES
 from hangbisect.store.journal import Journal
 from hangbisect.store.records import End, Start
 
@@ -44,9 +44,9 @@ def long_scan(folder):
     measured(*TOOL, "scan", shapes, "--device", "cpu", "--max-time", 0.01, "--out", run, folder=folder, code=125)
     with contextlib.closing(Journal(run)) as journal, open(journal.path, "ab") as file:
         machine, cases = journal.history.facts(0).machine, [entry.case for entry in journal.history.job.entries]
-        scene = Scene("cpu", machine.torch)
+        context = ScriptContext("cpu", machine.torch)
         for number, case in enumerate([*cases[1:], sequence(cases)], journal.history.next_id):
-            start = Start(number, 0, "case", None, case, script_digest(script_of(case, scene)), 30, "", 0)
+            start = Start(number, 0, "case", None, case, script_digest(script_of(case, context)), 30, "", 0)
             file.write(msgspec.json.Encoder().encode_lines([start, End(number, Outcome("pass", seconds=0.01))]))
     return run
 

@@ -4,9 +4,9 @@ import math
 import random
 from dataclasses import dataclass
 
-from hangbisect.case import Case, Change
-from hangbisect.outcome import Outcome
-from hangbisect.results import Finding
+from hangbisect.model.case import Case, Change
+from hangbisect.model.outcome import Outcome
+from hangbisect.model.results import Finding
 from hangbisect.search.search import Search
 from hangbisect.search.space import Effort, Space
 
@@ -50,16 +50,16 @@ def search(fault, *, cure="none", cost=75, remedies=REMEDIES, prices=Prices(), l
     curing_flag = random.Random(start.key).choice(flags) if cure == "flag" else None
     outcomes = []
 
-    def probe(case, rigor):
+    def probe(case, strictness):
         cured = curing_flag in case.env or (cure == "dtype" and case.choices["dtype"] != "fp16")
         fails = fault.fails(tuple(case.dims.values())) and not cured
         fails = luck(fails) if luck else fails
-        forked = bool(outcomes) and not rigor.cold and not case.env
-        shared = forked and reuse and not rigor.fresh
+        forked = bool(outcomes) and not strictness.cold and not case.env
+        shared = forked and reuse and not strictness.fresh
         wall = prices.shared if shared else prices.fork if forked else prices.cold
         if fails:
-            seconds = prices.timeout if rigor.patient else prices.short_deadline
-            cut_short = not rigor.patient and not fatal
+            seconds = prices.timeout if strictness.full_timeout else prices.short_deadline
+            cut_short = not strictness.full_timeout and not fatal
             wall = seconds + (prices.fork if forked else prices.cold)
             how = {"timed_out": True, "cut_short": cut_short, "fatal": fatal, "seconds": seconds}
         outcomes.append(

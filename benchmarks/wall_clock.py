@@ -17,8 +17,8 @@ from pathlib import Path
 from benchmarks.measure import TOOL, measured
 from benchmarks.search import midpoint
 from hangbisect import make_case
-from hangbisect.ops.spec import Scene
-from hangbisect.scripts.kinds import script_of
+from hangbisect.codegen.kinds import script_of
+from hangbisect.ops.spec import ScriptContext
 
 TIMEOUT = 5
 START, LEAST = (1024, 3840, 2560), (1, 2500, 1300)  # tokens, out and in
@@ -53,7 +53,7 @@ def seconds_of_a_probe(folder, device, dims):
     """As a careful person would time it: the timeout begins once the op does."""
     script = Path(folder, "probe.py")
     case = make_case("linear", dims[1:], tokens=dims[0], dtype="fp16")
-    script.write_text(script_of(case, Scene(device, setup=SETUP)).text)
+    script.write_text(script_of(case, ScriptContext(device, setup=SETUP)).text)
     began = time.monotonic()
     with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as probe:
         next(line for line in probe.stdout if line == "[phase] op\n")

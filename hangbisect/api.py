@@ -9,24 +9,25 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hangbisect.case import Case, Change
-from hangbisect.errors import UsageError
-from hangbisect.machine.facts import Machine
-from hangbisect.observer import Observer, Progress
+from hangbisect.commands import jobs, requests
+from hangbisect.commands.requests import Dims
+from hangbisect.model.case import Case, Change
+from hangbisect.model.errors import UsageError
+from hangbisect.model.machine import Machine
+from hangbisect.model.observer import Observer, Progress
+from hangbisect.model.results import CaseResult, Comparison, Finding, Fix, Result, Stall, Target, Trace, to_json
+from hangbisect.model.settings import Environment, Job, Settings
 from hangbisect.ops.catalogue import build
 from hangbisect.report.junit import junit_xml
 from hangbisect.report.markdown import Form
-from hangbisect.results import CaseResult, Comparison, Finding, Fix, Result, Stall, Target, Trace, to_json
-from hangbisect.settings import Job, Settings, Stack
 from hangbisect.store import result_files
-from hangbisect.workflows import jobs, requests
-from hangbisect.workflows.requests import Dims
 
 __all__ = [
     "Case",
     "CaseResult",
     "Change",
     "Comparison",
+    "Environment",
     "Finding",
     "Fix",
     "Machine",
@@ -54,6 +55,8 @@ __all__ = [
     "versions",
     "write_report",
 ]
+
+Stack = Environment  # the name that it was released under
 
 _Found = TypeVar("_Found", bound=Result | Comparison)
 _DEFAULTS = Settings()
@@ -134,13 +137,13 @@ def fix_program(program: Sequence[str], settings: Settings = _DEFAULTS, *, obser
 
 def versions(
     subject: Case | str | os.PathLike[str] | list[str],
-    stacks: Sequence[Stack],
+    stacks: Sequence[Environment],
     settings: Settings = _DEFAULTS,
     *,
     test_all: bool = False,
     observer: Observer = _SILENT,
 ) -> Comparison:
-    """Run a case, a shape list or a program's words on stacks, oldest first, and shrink on the first that fails."""
+    """Run a case, a shape list or a command in each environment, oldest first. Shrink in the first that fails."""
     if isinstance(subject, Case):
         job = requests.case_job(subject, settings)
     elif isinstance(subject, list):

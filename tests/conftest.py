@@ -7,7 +7,7 @@ import pytest
 from harness import ROOT
 from hypothesis import settings
 
-from hangbisect.machine.flags import NAMES, is_selector
+from hangbisect.model.flags import NAMES, is_selector
 
 gc.set_threshold(200_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -7,12 +7,12 @@ from pathlib import Path
 import msgspec
 
 from hangbisect import Case, Observer, Settings, make_case
-from hangbisect.probing.link import LinkLost
-from hangbisect.settings import Entry, Job
+from hangbisect.commands import jobs
+from hangbisect.execution.link import LinkLost
+from hangbisect.model.settings import Entry, Job
 from hangbisect.store.attachments import digest_of
-from hangbisect.supervisor import protocol
-from hangbisect.supervisor.protocol import Observation
-from hangbisect.workflows import jobs
+from hangbisect.under_test.common import protocol
+from hangbisect.under_test.common.protocol import Observation
 
 PASS = Observation(status=0, phase="exit", seconds=0.01, wall=0.02, imported=True, facts='{"device": "cpu"}')
 HANG = replace(PASS, status=None, phase="op", stopped_for="deadline")

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import hangbisect.cli as cli
 from hangbisect import make_case
-from hangbisect.case import sequence
+from hangbisect.codegen.kinds import script_of
+from hangbisect.model.case import sequence
 from hangbisect.ops import catalogue
-from hangbisect.scripts.kinds import script_of
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -199,8 +199,8 @@ def every_case():
     yield sequence([make_case("linear", "8x4"), make_case("linear", "2x8"), make_case("softmax", 9)], feed=True)
 
 
-def render(case, scene):
-    return script_of(case, scene).text
+def render(case, context):
+    return script_of(case, context).text
 
 
 def run_scripts(scripts, prelude=""):

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from hangbisect.case import Case, Change
-from hangbisect.outcome import Outcome
+from hangbisect.model.case import Case, Change
+from hangbisect.model.outcome import Outcome
 from hangbisect.search.conclusion import Conclusion
 from hangbisect.search.search import Search
 from hangbisect.search.space import Effort, Space
@@ -49,11 +49,11 @@ class Searched:
 
 
 def prepared(start, fault, *, cost=75, tries=1, limit=math.inf, confirm=True, reuse=False, **space):
-    """`fault` gives a bool or an outcome for a case, and may take the rigor too."""
+    """`fault` gives a bool or an outcome for a case, and may take the strictness too."""
     log, published = [], []
 
-    def probe(case, rigor):
-        answer = fault(case, rigor) if fault.__code__.co_argcount == 2 else fault(case)
+    def probe(case, strictness):
+        answer = fault(case, strictness) if fault.__code__.co_argcount == 2 else fault(case)
         log.append((case, answer if isinstance(answer, Outcome) else HANG if answer else PASS))
         return log[-1][1]
 

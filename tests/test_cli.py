@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from harness import hangbisect, write
 
-from hangbisect.cli import commands
+from hangbisect.cli import declarations
 from hangbisect.cli.parser import parser
 
 
@@ -30,7 +30,7 @@ from hangbisect.cli.parser import parser
         ("run --dim n=9..3 -- true {n}", "floor"),
         ("run --dim n=9 -- true", "{n}"),
         ("scan z-image", "z-image-turbo"),
-        ("versions --python a -- linear 8x4", "two stacks"),
+        ("versions --python a -- linear 8x4", "two environments"),
         ("versions --python a --python b -- lineal 8x4", "lineal"),
         ("resume .", "not a run's folder"),
         ("report .", "holds no result"),
@@ -43,9 +43,9 @@ def test_bad_usage_is_exit_2_with_the_cause(words, cause):
     assert not Path("hangbisect-runs").exists()
 
 
-@pytest.mark.parametrize("command", commands.ALL, ids=lambda command: command.name)
+@pytest.mark.parametrize("command", declarations.ALL, ids=lambda command: command.name)
 def test_each_command_has_an_example_that_parses(command, capsys):
-    app = parser(commands.ALL, lambda name, values: name)
+    app = parser(declarations.ALL, lambda name, values: name)
     assert app([command.name, *shlex.split(command.example)], standalone_mode=False) == command.name
     app([command.name, "--help"], standalone_mode=False)
     assert f"Example: hangbisect {command.name} {command.example}" in capsys.readouterr().out

@@ -12,15 +12,15 @@ import pytest
 from harness import DATA, render, write
 
 from hangbisect import UsageError, make_case
-from hangbisect.case import sequence
-from hangbisect.inputs import toml_list
-from hangbisect.inputs.load import load
+from hangbisect.codegen.kinds import describe
+from hangbisect.model.call import Call
+from hangbisect.model.case import sequence
+from hangbisect.model.settings import Entry
 from hangbisect.ops import catalogue
-from hangbisect.ops.spec import Scene
-from hangbisect.scripts.kinds import describe
-from hangbisect.settings import Entry
-from hangbisect.trace.known_ops import as_known
-from hangbisect.trace.record import Call
+from hangbisect.ops.recognition import as_known
+from hangbisect.ops.spec import ScriptContext
+from hangbisect.readers import toml_list
+from hangbisect.readers.load import load
 
 WINDOWS = (
     {"dtype": "fp16", "backward": True},
@@ -117,10 +117,10 @@ print(json.dumps({
 @pytest.fixture(scope="module")
 def from_torch():
     follow_up = '    print("[phase] follow-up"'
-    checked = [render(case, Scene(check=True)) for case in CASES]
+    checked = [render(case, ScriptContext(check=True)) for case in CASES]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hangbisect.scripts.check._BLOCK_VALUES", 40)
-        in_blocks = [render(case, Scene(check=True)) for case in CASES]
+        patch.setattr("hangbisect.codegen.value_check._BLOCK_VALUES", 40)
+        in_blocks = [render(case, ScriptContext(check=True)) for case in CASES]
     spoiled = [script.replace(follow_up, f"    y.data[(-1,) * y.dim()] += 9\n{follow_up}") for script in checked]
     scripts = {"sound": checked + in_blocks, "spoiled": spoiled}
     asked = {"scripts": scripts, "calls": list(CALLS), "backward": BACKWARD, "model": MODEL}
@@ -182,7 +182,7 @@ def test_a_module_as_torch_prints_it(from_torch):
 def test_a_plain_2d_convolution_keeps_its_case_and_its_script():
     case = make_case("conv", "1x4x20x9", kernel="5x1", stride=2, padding=1, dilation=2, groups=2, transposed=False)
     assert case.params == {"kernel": "5x1", "stride": "2x2", "dilation": "2x2", "groups": 2}
-    body = catalogue.OPS["conv"].body(case, Scene(check=True))
+    body = catalogue.OPS["conv"].body(case, ScriptContext(check=True))
     lines = "\n".join([*body.alloc, *body.stages["op"], *body.reference.want])
     assert hashlib.sha256(lines.encode()).hexdigest()[:16] == "a447ad58128bbaf9"
 

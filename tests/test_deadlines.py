@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from harness import as_json, calls, program, started, wait_until, write
 
-from hangbisect.supervisor.linux import descendants
+from hangbisect.under_test.os.linux import descendants
 
 FOR_3_SECONDS = "for n in range(15):\n    time.sleep(0.2)\n    "
 

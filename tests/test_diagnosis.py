@@ -37,7 +37,7 @@ def test_it_leads_with_what_the_program_does_and_the_users_line(body, words, lin
 def test_without_a_sampler_it_says_so_and_gives_the_python_stacks(tmp_path):
     broken = write("bin/py-spy", "#!/bin/sh\necho 'Permission Denied' >&2; exit 1")
     broken.chmod(0o755)
-    script = "import sys, hangbisect.cli, hangbisect.probing.connection as c\n"
+    script = "import sys, hangbisect.cli, hangbisect.execution.connection as c\n"
     script += f"c._our_sampler = lambda: {str(broken)!r}\nhangbisect.cli.main()"
     app = write("app.py", "import time\ntime.sleep(600)")
     stall = as_json("trace", *NO_TORCH, "--", "python", app, tool=("python", "-c", script)).json["trace"]["stall"]

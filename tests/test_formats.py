@@ -11,8 +11,8 @@ from fake_supervisor import FakeSupervisor, error
 from harness import DATA, as_json, cures, hangbisect, probes
 
 from hangbisect import load_result, to_json, write_report
-from hangbisect.inputs.load import load
-from hangbisect.scripts.kinds import describe
+from hangbisect.codegen.kinds import describe
+from hangbisect.readers.load import load
 
 
 def holds(new, old):

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from harness import EXAMPLES, cures, every_case, hangbisect, patched_linear, probes, render, run_scripts, write
 
-from hangbisect.inputs.shipped import shipped
-from hangbisect.ops.spec import Scene
-from hangbisect.scripts.kinds import describe
+from hangbisect.codegen.kinds import describe
+from hangbisect.ops.spec import ScriptContext
+from hangbisect.readers.shipped import shipped
 
 pytestmark = pytest.mark.skipif(not glob.glob("/dev/nvidia[0-9]*"), reason="needs an NVIDIA GPU")
 
@@ -68,7 +68,7 @@ def test_doctor_knows_the_card():
 
 def test_no_op_raises_a_false_alarm():
     cases = list(every_case())
-    raised = run_scripts([render(case, Scene("cuda:0", check=True)) for case in cases])
+    raised = run_scripts([render(case, ScriptContext("cuda:0", check=True)) for case in cases])
     errors = {describe(case): error for case, error in zip(cases, raised, strict=True) if error}
     assert not {case: error for case, error in errors.items() if "No available kernel" not in error}
 

@@ -9,11 +9,11 @@ import pytest
 from harness import as_json, hangbisect, render, write
 
 from hangbisect import UsageError
-from hangbisect.inputs import text
-from hangbisect.inputs.load import load
-from hangbisect.inputs.shipped import shipped
-from hangbisect.ops.spec import Scene
-from hangbisect.scripts.kinds import describe
+from hangbisect.codegen.kinds import describe
+from hangbisect.ops.spec import ScriptContext
+from hangbisect.readers import text_file
+from hangbisect.readers.load import load
+from hangbisect.readers.shipped import shipped
 
 ROCBLAS = (
     "./rocblas-bench -f gemm_ex --transposeA T --transposeB N -m 2048 -n 8 -k 512 --alpha 1 --a_type f16_r "
@@ -144,9 +144,11 @@ def test_weights_of_convolutions_in_one_and_three_dims():
     "pasted",
     [
         str,
-        lambda text: " ".join(text.split()),
+        lambda text: " ".join(text_file.split()),
         lambda text: textwrap.indent(text, "[rank0]: "),
-        lambda text: "\n".join(line[at : at + 33] for line in text.splitlines() for at in range(0, len(line), 33)),
+        lambda text: "\n".join(
+            line[at : at + 33] for line in text_file.splitlines() for at in range(0, len(line), 33)
+        ),
         lambda text: text + "features torch.Size([8, 512])",
     ],
 )
@@ -250,14 +252,14 @@ def test_a_broken_file_is_refused_with_the_place_and_the_cause(name, content, ca
 
 def test_a_file_past_the_limit_is_refused_unread():
     with open("huge.log", "wb") as file:
-        file.truncate(text.LARGEST_FILE + 1)
+        file.truncate(text_file.LARGEST_FILE + 1)
     assert "over the limit" in hangbisect("scan", "huge.log").err
 
 
 def test_a_name_never_becomes_code_or_drives_the_terminal():
     write("a.toml", LIST + r'''name = "\"\"\"\nopen('owned', 'w')\u001b[2J"''')
     (entry,) = load("a.toml", {}).entries
-    assert "owned" in entry.name and entry.name.isprintable() and "owned" not in render(entry.case, Scene())
+    assert "owned" in entry.name and entry.name.isprintable() and "owned" not in render(entry.case, ScriptContext())
 
 
 @pytest.mark.parametrize("name", shipped())

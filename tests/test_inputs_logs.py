@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from hangbisect import UsageError
-from hangbisect.inputs.load import load
-from hangbisect.scripts.kinds import describe
+from hangbisect.codegen.kinds import describe
+from hangbisect.readers.load import load
 
 GEMM_EX = (
     "./rocblas-bench -f gemm_ex --transposeA T --transposeB N -m 1536 -n 77 -k 640 --alpha 1 --a_type bf16_r "

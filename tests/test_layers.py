@@ -9,27 +9,19 @@ from harness import ROOT
 
 LAYERS = [
     "version",
-    "errors",
-    "observer",
-    "values",
-    "tracer",
-    "supervisor",
-    "case",
-    "machine",
-    "outcome",
+    "under_test",
+    "model",
     "ops",
-    "scripts",
-    "settings",
-    "results",
-    "search",
-    "inputs",
+    "codegen",
+    "readers",
     "saved_inputs",
-    "workarounds",
-    "trace",
+    "search",
+    "remedies",
+    "diagnosis",
     "report",
     "store",
-    "probing",
-    "workflows",
+    "execution",
+    "commands",
     "api",
     "cli",
     "__init__",
@@ -58,10 +50,10 @@ def test_imports_point_down():
 
 
 @pytest.mark.parametrize(
-    ("folder", "allowed"), [("supervisor", set()), ("tracer", {"torch"}), ("values", {"torch"})]
+    ("folder", "allowed"), [("common", set()), ("os", set()), ("supervisor", set()), ("", {"torch"})]
 )
 def test_what_runs_in_the_python_under_test_needs_nothing_of_ours(folder, allowed):
-    used = {name[0] for path in SOURCES if path.is_relative_to(folder) for name in imports(path)}
+    used = {name[0] for path in SOURCES if path.is_relative_to(f"under_test/{folder}") for name in imports(path)}
     assert used - sys.stdlib_module_names == allowed
 
 

@@ -10,15 +10,15 @@ from harness import render, run_scripts, write
 from msgspec.structs import replace
 
 from hangbisect import Change, Machine, Result, Settings, make_case
-from hangbisect.machine import flags, gfx, messages
-from hangbisect.ops.spec import Scene
-from hangbisect.outcome import same_failure
-from hangbisect.probing.verdict import Expectation, judge, on_this_machine
+from hangbisect.execution.case_verdict import Expectation, judge, on_this_machine
+from hangbisect.model import flags, gfx, messages
+from hangbisect.model.outcome import same_failure
+from hangbisect.ops.spec import ScriptContext
+from hangbisect.remedies.search_space import space_of
 from hangbisect.report.markdown import bug_report
-from hangbisect.supervisor import system
-from hangbisect.supervisor.kernel_log import KernelLog
-from hangbisect.supervisor.protocol import KernelLines, Observation
-from hangbisect.workflows.search_space import space_of
+from hangbisect.under_test.common.protocol import KernelLines, Observation
+from hangbisect.under_test.os import system
+from hangbisect.under_test.os.kernel_log import KernelLog
 
 ROCM = Machine(device="cuda:0", rocm="7.1.25424", vendor="amd", targets=("gfx1100",), arch_list=("gfx1100",))
 CUDA = Machine(device="cuda:0", cuda="13.0", vendor="nvidia", arch="sm_90", arch_list=("sm_90",))
@@ -97,10 +97,12 @@ def test_expandable_segments_come_last_on_rocm_and_never_where_they_hang(hip, of
 
 def test_channels_last_reaches_miopen():
     flag, case = flags.MIOPEN_CHANNELS_LAST, make_case("conv", "1x4x8x8", layout="channels-last")
-    rocm = Scene("cuda:0", backend="rocm")
+    rocm = ScriptContext("cuda:0", backend="rocm")
     assert f"os.environ['{flag}'] = '1'" in render(case, rocm).partition("import torch")[0]
-    assert flag not in render(case, Scene("cuda:0", backend="cuda")) + render(make_case("conv", "1x4x8x8"), rocm)
-    assert "'1'" not in render(case, Scene("cuda:0", backend="rocm", unset=(flag,)))
+    assert flag not in render(case, ScriptContext("cuda:0", backend="cuda")) + render(
+        make_case("conv", "1x4x8x8"), rocm
+    )
+    assert "'1'" not in render(case, ScriptContext("cuda:0", backend="rocm", unset=(flag,)))
     remedies = space_of(make_case("conv", "1x4x8x8"), ROCM, Settings()).remedies
     assert Change({flag: "1"}, {"layout": "channels-last"}) in remedies
 
@@ -337,4 +339,4 @@ def test_the_2d_copy_calls_the_hip_runtime_that_torch_has_loaded():
     cases = [
         make_case("memcpy", "4x64", pitch=256, offset=128, method="2d", **{"async": on}) for on in (False, True)
     ]
-    assert run_scripts([render(case, Scene(setup=setup)) for case in cases]) == [None, None]
+    assert run_scripts([render(case, ScriptContext(setup=setup)) for case in cases]) == [None, None]

@@ -21,16 +21,16 @@ from harness import (
 )
 
 from hangbisect import UsageError, make_case
+from hangbisect.codegen.kinds import describe
 from hangbisect.ops import catalogue
-from hangbisect.ops.spec import Scene
-from hangbisect.scripts.kinds import describe
+from hangbisect.ops.spec import ScriptContext
 
 CPU = ("--device", "cpu")
 
 
 def test_every_op_runs_and_its_check_raises_no_false_alarm():
     cases = [case for case in every_case() if not catalogue.needs_gpu(case)]
-    raised = run_scripts([render(case, Scene(check=check)) for case in cases for check in (False, True)])
+    raised = run_scripts([render(case, ScriptContext(check=check)) for case in cases for check in (False, True)])
     assert [(describe(cases[n // 2]), error) for n, error in enumerate(raised) if error] == []
 
 
@@ -40,13 +40,13 @@ def test_the_check_sees_one_wrong_value_in_the_last_row_and_column(spoil):
     cases = [make_case(op, SHAPES[op][-1], dtype=dtype) for op in ops for dtype in ("fp32", "fp16", "bf16")]
     follow_up = '    print("[phase] follow-up"'
     spoiled = f"    y[(-1,) * y.dim()] {spoil}\n{follow_up}"
-    raised = run_scripts([render(case, Scene(check=True)).replace(follow_up, spoiled) for case in cases])
+    raised = run_scripts([render(case, ScriptContext(check=True)).replace(follow_up, spoiled) for case in cases])
     assert all("wrong values" in (error or "") for error in raised)
 
 
 def test_scripts_for_a_gpu_are_python_3_8_too():
     for case in every_case():
-        assert ast.parse(render(case, Scene("cuda:0", check=True)), feature_version=(3, 8))
+        assert ast.parse(render(case, ScriptContext("cuda:0", check=True)), feature_version=(3, 8))
 
 
 def test_a_case_is_rebuilt_from_its_spelling():

@@ -10,11 +10,11 @@ from fake_supervisor import HANG, PASS, FakeSupervisor, MachineDown, error
 from harness import every_case
 
 from hangbisect import junit_xml, make_case
-from hangbisect.outcome import Outcome
-from hangbisect.probing import cost
-from hangbisect.probing.deadlines import Pass, short_deadline
+from hangbisect.codegen import kinds
+from hangbisect.execution import cost
+from hangbisect.execution.deadlines import Pass, short_deadline
+from hangbisect.model.outcome import Outcome
 from hangbisect.report import terminal
-from hangbisect.scripts import kinds
 from hangbisect.store import folder
 
 FIX = {"flags": (("FIX", "1"),)}
@@ -100,7 +100,7 @@ def test_outcomes_of_a_script_that_has_changed_are_dropped_but_not_one_that_took
     fake = FakeSupervisor(rule)
     fake.cases("softmax", "300", **FIX)
     before, fake.runs = [case for case, _ in fake.runs], []
-    monkeypatch.setattr("hangbisect.scripts.opening._PROCESS_SETTINGS", "# another script\n")
+    monkeypatch.setattr("hangbisect.codegen.opening._PROCESS_SETTINGS", "# another script\n")
     fake.resume()
     assert [case for case, _ in fake.runs] == before[1:]
 

@@ -3,7 +3,7 @@
 import pytest
 from harness import as_json, write
 
-from hangbisect.supervisor.ranks import Collective, Rank, is_deadlock
+from hangbisect.under_test.common.ranks import Collective, Rank, is_deadlock
 
 RANKS = """\
 import os, time, torch, torch.distributed as dist

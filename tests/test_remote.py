@@ -135,7 +135,7 @@ def test_a_lost_connection_leaves_nothing_running_and_the_search_goes_on(ssh):
 
 def test_a_search_outlives_the_simulated_crash_of_the_test_machine():
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
-        pytest.skip("needs a mount namespace, to give the far side a boot id of its own")
+        pytest.skip("needs a mount namespace, to give the remote side a boot id of its own")
     write("boot_id", "first")
     bind = 'mount --bind boot_id /proc/sys/kernel/random/boot_id; echo $$ > far.pid; exec "$@"'
     launcher = write("launcher.sh", f"exec unshare --mount sh -c '{bind}' sh \"$@\"")

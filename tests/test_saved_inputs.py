@@ -8,18 +8,18 @@ from pathlib import Path
 import pytest
 from torch_forks import PLANT, run_forked
 
-from hangbisect.errors import UsageError
+from hangbisect.codegen.kinds import script_of
+from hangbisect.model.call import Call
+from hangbisect.model.errors import UsageError
+from hangbisect.model.outcome import Outcome, same_failure
 from hangbisect.ops.aten import has_invented_inputs
-from hangbisect.ops.spec import Scene
-from hangbisect.outcome import Outcome, same_failure
+from hangbisect.ops.recorded_aten import as_aten
+from hangbisect.ops.spec import ScriptContext
 from hangbisect.saved_inputs import shrink_inputs
-from hangbisect.scripts.kinds import script_of
-from hangbisect.trace.generic import as_aten
-from hangbisect.trace.record import Call
 
 SAVE = """
 import json, math, torch
-from hangbisect.values import saving
+from hangbisect.under_test.checks import saving
 def recorded(value):
     if isinstance(value, torch.Tensor):
         return dict(shape=value.shape, stride=value.stride(), dtype=str(value.dtype)[6:], device="cpu")
@@ -42,7 +42,7 @@ def saved(lines):
 
 class Runs:
     def __init__(self, setup=None, check=False):
-        self.scene = Scene(setup=setup and PLANT + setup, check=check)
+        self.context = ScriptContext(setup=setup and PLANT + setup, check=check)
         self.stored, self.outcomes, self.published = {}, [], []
 
     def attach(self, data):
@@ -53,7 +53,7 @@ class Runs:
     def probe(self, case):
         for name, digest in case.files.items():
             Path(name).write_bytes(self.stored[digest])
-        ran = run_forked(script_of(case, self.scene).text)
+        ran = run_forked(script_of(case, self.context).text)
         message = next((line for line in ran.err.splitlines() if "Error: " in line and line[0] != " "), "")
         verdict = {0: "pass", 1: "error", -signal.SIGALRM: "hang"}.get(ran.code, "crash")
         outcome = Outcome("wrong" if "wrong values" in message else verdict, message=message)
@@ -105,7 +105,7 @@ def test_an_index_out_of_range_ends_at_that_index_and_is_the_programs_mistake(li
 def test_a_nan_that_an_eigenvalue_routine_refuses_ends_in_a_tiny_matrix():
     result = Runs().shrunk("x = r(30, 30); x[11] = math.nan; save(aten.linalg_eig.default, x)")
     assert max(result.smallest.dims.values()) <= 2 and "one NaN" in result.words and not result.programs_mistake
-    assert result.start.files and 'float("nan")' in script_of(result.smallest, Scene()).text
+    assert result.start.files and 'float("nan")' in script_of(result.smallest, ScriptContext()).text
 
 
 def test_a_nan_among_probabilities_is_all_that_is_left():

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from searching import FLAGS, HANG, PASS, UNSUPPORTED, case, of_dims, prepared, search
 
 from benchmarks import faults, simulation
-from hangbisect.case import Case, Change, sequence
-from hangbisect.outcome import Outcome, same_failure
+from hangbisect.model.case import Case, Change, sequence
+from hangbisect.model.outcome import Outcome, same_failure
 from hangbisect.search.split import least_subset
 
 

@@ -6,7 +6,7 @@ import pytest
 from searching import FLAGS, case, search
 
 from benchmarks import faults, simulation
-from hangbisect.outcome import Outcome
+from hangbisect.model.outcome import Outcome
 
 
 def test_the_confirmation_is_a_second_failure_and_comes_last():
@@ -47,10 +47,15 @@ def test_one_stray_does_not_displace_the_fault():
 
 
 def test_what_rested_on_short_deadlines_is_taken_back():
-    def fault(c, rigor):
+    def fault(c, strictness):
         if c.dims["n"] >= 900:
-            return Outcome("hang", timed_out=True, cut_short=not rigor.patient, seconds=30 if rigor.patient else 2)
-        if c.dims["n"] >= 100 and not rigor.patient:
+            return Outcome(
+                "hang",
+                timed_out=True,
+                cut_short=not strictness.full_timeout,
+                seconds=30 if strictness.full_timeout else 2,
+            )
+        if c.dims["n"] >= 100 and not strictness.full_timeout:
             return Outcome("hang", timed_out=True, cut_short=True, seconds=2)
         return Outcome("pass", seconds=5 if c.dims["n"] >= 100 else 0.1)
 
@@ -62,8 +67,8 @@ def test_what_rested_on_short_deadlines_is_taken_back():
 def test_forks_that_disagree_with_a_cold_start_are_taken_back(least_in_a_fork):
     ran = []
 
-    def fault(c, rigor):
-        forked = bool(ran) and not rigor.cold
+    def fault(c, strictness):
+        forked = bool(ran) and not strictness.cold
         ran.append(c)
         return Outcome("hang" if c.dims["n"] >= (least_in_a_fork if forked else 700) else "pass", forked=forked)
 
@@ -73,8 +78,8 @@ def test_forks_that_disagree_with_a_cold_start_are_taken_back(least_in_a_fork):
 
 @pytest.mark.parametrize(("least_when_shared", "listed"), [(50, 1), (900, 0), (10**9, 0)])
 def test_a_shared_process_that_disagrees_with_a_fresh_one_is_taken_back(least_when_shared, listed):
-    def fault(c, rigor):
-        shared = not (rigor.fresh or rigor.cold)
+    def fault(c, strictness):
+        shared = not (strictness.fresh or strictness.cold)
         return Outcome("hang" if c.dims["n"] >= (least_when_shared if shared else 700) else "pass", shared=shared)
 
     found = search(case(n=1000), fault, reuse=True)

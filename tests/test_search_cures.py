@@ -5,8 +5,8 @@ import math
 import pytest
 from searching import FLAGS, HANG, PASS, UNSUPPORTED, case, prepared, search
 
-from hangbisect.case import Change
-from hangbisect.outcome import Outcome
+from hangbisect.model.case import Change
+from hangbisect.model.outcome import Outcome
 
 DTYPES = tuple(Change({}, {"dtype": value}) for value in ("fp16", "bf16", "fp32"))
 
@@ -56,10 +56,10 @@ def test_a_flag_that_breaks_things_hides_no_cure_and_is_not_judged(breakage, spo
 
 
 def timed(seconds):
-    def fault(c, rigor):
-        deadline = 30 if rigor.patient else 1.5
+    def fault(c, strictness):
+        deadline = 30 if strictness.full_timeout else 1.5
         if seconds(c) > deadline:
-            return Outcome("hang", timed_out=True, cut_short=not rigor.patient, seconds=deadline)
+            return Outcome("hang", timed_out=True, cut_short=not strictness.full_timeout, seconds=deadline)
         return Outcome("pass", seconds=seconds(c))
 
     return fault
@@ -125,8 +125,8 @@ def test_an_unsupported_start_is_a_finding_only_if_it_is_cured():
 def test_a_fork_that_cannot_show_the_failure_makes_no_cure():
     ran = []
 
-    def fault(c, rigor):
-        forked = bool(ran) and not rigor.cold
+    def fault(c, strictness):
+        forked = bool(ran) and not strictness.cold
         ran.append(c)
         return Outcome("pass" if forked else "hang", forked=forked)
 

@@ -5,8 +5,8 @@ import re
 import pytest
 from searching import HANG, UNSUPPORTED, case, of_dims, search
 
-from hangbisect.case import Case
-from hangbisect.outcome import Outcome
+from hangbisect.model.case import Case
+from hangbisect.model.outcome import Outcome
 
 
 @pytest.mark.parametrize(
@@ -95,8 +95,8 @@ def test_sizes_that_a_program_refuses_with_an_error_of_its_own_cost_no_rule():
 
 
 def test_a_rule_is_not_stated_over_failures_that_a_shared_process_hides():
-    def fault(c, rigor):
-        fails = c.dims["m"] >= 3000 or (rigor.fresh and 300 <= c.dims["m"] <= 1500)
-        return Outcome("hang" if fails else "pass", shared=not rigor.fresh)
+    def fault(c, strictness):
+        fails = c.dims["m"] >= 3000 or (strictness.fresh and 300 <= c.dims["m"] <= 1500)
+        return Outcome("hang" if fails else "pass", shared=not strictness.fresh)
 
     assert search(case(m=4000), fault, reuse=True).finding.rule != "m from 3000 up"

@@ -23,7 +23,7 @@ from harness import (
     write,
 )
 
-from hangbisect.supervisor.linux import descendants
+from hangbisect.under_test.os.linux import descendants
 
 ESCAPES = """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 
 from harness import NO_CPU_FLAGS, as_json, hangbisect, planted, simulate_reboot, started, wait_until, write
 
-from hangbisect.inputs.load import load
-from hangbisect.scripts.kinds import describe
-from hangbisect.tracer import ring
+from hangbisect.codegen.kinds import describe
+from hangbisect.readers.load import load
+from hangbisect.under_test.common import ring
 
 TRACE = (*NO_CPU_FLAGS, "--device", "cpu", "--out", "out", "--timeout", 2)
 GPU_ERROR = "raise RuntimeError('CUDA error: invalid argument')"

@@ -6,20 +6,20 @@ import math
 import pytest
 from torch_forks import PLANT, in_torch, run_forked
 
-from hangbisect.case import Change, changed
-from hangbisect.ops.spec import Scene
-from hangbisect.scripts.kinds import script_of
-from hangbisect.trace.generic import as_aten, spelled_call
-from hangbisect.trace.record import Call
+from hangbisect.codegen.kinds import script_of
+from hangbisect.model.call import Call, spelled_call
+from hangbisect.model.case import Change, changed
+from hangbisect.ops.recorded_aten import as_aten
+from hangbisect.ops.spec import ScriptContext
 
 # The bodies of the tests that are marked with it run after these lines, in a process that has torch.
 # ruff: noqa: F821
 with_torch = in_torch("""
 import itertools, math, torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
-from hangbisect.values.reference import expectation, pieces as cutting
-from hangbisect.values.reference.tensors import tensors_in
-from hangbisect.values.checker import Checker
+from hangbisect.under_test.checks.reference import expectation, pieces as cutting
+from hangbisect.under_test.checks.reference.tensors import tensors_in
+from hangbisect.under_test.checks.checker import Checker
 aten = torch.ops.aten
 torch.manual_seed(0)
 
@@ -319,7 +319,7 @@ def tensor(*shape, stride=None, dtype="float32"):
 
 
 def replayed(case, setup=None, check=True):
-    return run_forked(script_of(case, Scene(setup=setup, check=check)).text)
+    return run_forked(script_of(case, ScriptContext(setup=setup, check=check)).text)
 
 
 def test_a_checked_replay_fails_only_on_wrong_values():
@@ -327,7 +327,7 @@ def test_a_checked_replay_fails_only_on_wrong_values():
     ran = replayed(case, PLANT + "plant('cumsum', lambda result, args: result[-1].fill_(float('nan')))")
     assert ran.out.endswith("[phase] check\n") and "AssertionError: wrong values: element 150 is nan" in ran.err
     assert replayed(case).code == replayed(as_aten(Call("aten.log_.default", args=[tensor(50)]))).code == 0
-    assert ast.parse(script_of(case, Scene("cuda:0", check=True)).text, feature_version=(3, 8))
+    assert ast.parse(script_of(case, ScriptContext("cuda:0", check=True)).text, feature_version=(3, 8))
 
 
 def test_a_strided_replay_can_be_made_contiguous():

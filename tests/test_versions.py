@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from harness import as_json, hangbisect, program, write
 
-from hangbisect.probing.gpu_locks import Placement
+from hangbisect.execution.gpu_locks import Placement
 
 BY_RELEASE = """
     release = os.environ["RELEASE"]

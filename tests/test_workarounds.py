@@ -13,13 +13,16 @@ from harness import EXAMPLES, render, write
 from msgspec.structs import replace
 
 from hangbisect import make_case
-from hangbisect.case import Case, Change
-from hangbisect.machine.facts import Machine
-from hangbisect.ops.spec import Scene
-from hangbisect.outcome import Outcome
-from hangbisect.workarounds import find_workaround, flags_workaround, overflow_workaround, workaround_text
-from hangbisect.workarounds.families import family_of
-from hangbisect.workarounds.methods import Methods
+from hangbisect.codegen.workaround_file import workaround_text
+from hangbisect.model.case import Case, Change
+from hangbisect.model.machine import Machine
+from hangbisect.model.outcome import Outcome
+from hangbisect.model.workaround import Workaround
+from hangbisect.ops.families import family_of
+from hangbisect.ops.spec import ScriptContext
+from hangbisect.remedies.find import find_workaround
+from hangbisect.remedies.methods import Methods
+from hangbisect.remedies.overflow import overflow_workaround
 
 CPU = Machine(device="cpu")
 GPU = Machine(device="cuda:0", torch="2.9.1+rocm6.4", rocm="6.4", gpu="Radeon RX 7900 XTX")
@@ -111,7 +114,7 @@ class Bench:
         return digest
 
     def probe(self, case):
-        script = render(case, Scene(setup=self.setup, process_settings=False))
+        script = render(case, ScriptContext(setup=self.setup, process_settings=False))
         _, error = self.forked(script, self.files.get(case.files.get("workaround.py"), ""))
         last_line = error.strip().rpartition("\n")[2]
         verdict = "hang" if "SIMULATED" in last_line else "wrong" if "wrong values" in last_line else "unsupported"
@@ -127,6 +130,10 @@ class Bench:
     @property
     def hangs(self):
         return self.verdicts.count("hang")
+
+
+def file_for(changes, machine):
+    return workaround_text([Workaround("a simulated fault", change) for change in changes], machine)
 
 
 def methods_for(case, on_gpu=False):
@@ -196,7 +203,7 @@ RECORDED_FLASH = aten(f"{FLASH}.default", *[GAPPED_HEADS] * 3, d0=6, d1=2, d2=5,
 )
 def test_a_way_is_found_from_the_passing_side(forked, start, setup, words, hangs):
     bench = Bench(forked, setup)
-    assert (bench.find(start).words, bench.hangs) == (words, hangs)
+    assert (bench.find(start).description, bench.hangs) == (words, hangs)
 
 
 def test_a_librarys_batch_norm_is_verified_through_the_op_that_chooses_it(forked):
@@ -205,7 +212,7 @@ def test_a_librarys_batch_norm_is_verified_through_the_op_that_chooses_it(forked
     options = {"passed": (), "cures": (), "remedies": (), "may_hang": True, "probe": bench.probe}
     on_cpu = lambda content: bench.attach(content.replace(b"'cuda'", b"'cpu'"))  # noqa: E731
     found = find_workaround(start, machine=GPU, attach=on_cpu, **options)
-    assert (found.words, found.ops[0], bench.verdicts) == (
+    assert (found.description, found.hooks[0].ops[0], bench.verdicts) == (
         "with torch's own kernel",
         "batch_norm.default",
         ["pass"],
@@ -215,7 +222,7 @@ def test_a_librarys_batch_norm_is_verified_through_the_op_that_chooses_it(forked
 def test_a_flag_is_found_in_a_group_at_one_hang(forked):
     bench = Bench(forked, products("os.environ.get('HSA_ENABLE_SDMA') != '0'"))
     found = bench.find(LINEAR, remedies=[USELESS_FLAGS[0], FLAG, USELESS_FLAGS[1]])
-    assert (found.change, found.steps, bench.hangs) == (FLAG, (), 1)
+    assert (found.change, found.hooks, bench.hangs) == (FLAG, (), 1)
 
 
 def test_an_op_that_pieces_would_change_is_not_cut(forked):
@@ -229,7 +236,7 @@ def test_what_a_search_suggests_costs_no_hang_and_the_least_harmful_is_kept(fork
     bench = Bench(forked, products("n > 64 and w.dtype == torch.float16"))
     passed = [LINEAR.resized(dims) for dims in ({"out": 64}, {"out": 8}, {"out": 64, "in": 1, "tokens": 1})]
     found = bench.find(LINEAR, passed, [Change({}, {"dtype": "fp32"})], may_hang=False)
-    assert (found.words, bench.verdicts) == ("in pieces of at most 64 output features", ["pass", "pass"])
+    assert (found.description, bench.verdicts) == ("in pieces of at most 64 output features", ["pass", "pass"])
     assert workaround_text([found], CPU) in bench.files.values()
 
 
@@ -237,7 +244,7 @@ def test_a_pass_is_not_trusted_above_a_failure(forked):
     bench, start = Bench(forked, products("n % 2")), make_case("linear", "67x8", tokens=8)
     passed, failed = [start.resized({"out": out}) for out in (64, 72)], [start.resized({"out": 3})]
     found = bench.find(start, passed, may_hang=False, failed=failed)
-    assert (found.words, bench.hangs) == ("padded to a multiple of 8 output features", 0)
+    assert (found.description, bench.hangs) == ("padded to a multiple of 8 output features", 0)
 
 
 @pytest.mark.parametrize(("slow", "words"), [(1.2, "in pieces of at most 64 output features"), (3, "in fp32")])
@@ -251,7 +258,7 @@ def test_more_harm_is_accepted_only_for_clearly_more_speed(slow, words):
         "remedies": (),
     }
     found = find_workaround(LINEAR, **suggestions, machine=CPU, probe=probe, attach=bytes.decode, may_hang=False)
-    assert found.words == words
+    assert found.description == words
 
 
 def test_the_cpu_is_the_last_resort_and_only_sizeless_methods_serve_saved_inputs():
@@ -263,7 +270,9 @@ def test_the_cpu_is_the_last_resort_and_only_sizeless_methods_serve_saved_inputs
 
     start = replace(aten("erf.default", tensor("d0"), dtype="fp16", d0=99), files={"inputs.pt": "0"})
     options = {"passed": [start.resized({"d0": 8})], "cures": (), "remedies": (), "may_hang": True}
-    assert find_workaround(start, **options, machine=GPU, probe=probe, attach=bytes.decode).words == "on the CPU"
+    assert (
+        find_workaround(start, **options, machine=GPU, probe=probe, attach=bytes.decode).description == "on the CPU"
+    )
     assert len(texts) == 2 and not any("in_pieces" in text for text in texts)
 
 
@@ -301,7 +310,7 @@ def test_a_function_that_python_code_has_replaced_is_wrapped_too(forked, start, 
     bench = Bench(forked, f"{setup}{function} = faulty")
     passed = [start.resized({dim: size}) for dim, size in (("out", 64), ("height", 32), ("rows", 32), ("batch", 8))]
     passed = [case for case in passed if bench.probe(case).passed]
-    assert bench.find(start, passed, may_hang=False).words.startswith("in pieces") and bench.hangs == 0
+    assert bench.find(start, passed, may_hang=False).description.startswith("in pieces") and bench.hangs == 0
 
 
 AS_IF_HEALTHY = """
@@ -444,14 +453,14 @@ def at_most(*sizes, at=0):
     ],
 )
 def test_other_calls_give_what_a_healthy_stack_gives(forked, workarounds, setup, calls):
-    text = workaround_text(workarounds, CPU)
+    text = file_for(workarounds, CPU)
     out, error = forked(AS_IF_HEALTHY.format(calls=calls, setup=setup), text)
     assert error == "", out
     assert ast.parse(text, feature_version=(3, 8)) and "import hangbisect" not in text
 
 
 def test_known_passes_are_left_alone_and_a_size_that_cannot_be_cut_is_made_up_for(forked):
-    text = workaround_text([pieces_of(make_case("softmax", "99x10"), **{"axis 0 of 2": 8})], CPU)
+    text = file_for([pieces_of(make_case("softmax", "99x10"), **{"axis 0 of 2": 8})], CPU)
     app = "import workaround\ntorch.ones(8, 10).softmax(1), torch.ones(6, 20).softmax(1)"
     out, error = forked(planted(_softmax="print(*a[0].shape)") + app, text)
     assert (out.splitlines()[1:], error) == (["8 10", "3 20", "3 20"], "")
@@ -471,7 +480,7 @@ with torch.no_grad():
     assert torch.allclose(torch.addmm(layer.bias, x, layer.weight.t(), out=torch.empty(24, 96)), want, atol=1e-5)
 """
     setup = products("n > 64") + "plant('addmm.out', lambda a: a[2].shape[1] > 64)"
-    assert forked(setup + app, workaround_text([pieces_of(LINEAR, columns=64)], CPU))[1] == ""
+    assert forked(setup + app, file_for([pieces_of(LINEAR, columns=64)], CPU))[1] == ""
 
 
 def test_an_overflow_is_mended_by_staying_wide(forked):
@@ -497,17 +506,17 @@ def test_a_switch_that_the_program_sets_is_set_again_and_a_new_torch_is_noticed(
     start = replace(CONV, switches={"mkldnn.enabled": True})
     cure = methods_for(start).for_cure(Change({}, {}, {"mkldnn.enabled": False}))
     app = "import workaround\ntorch.backends.mkldnn.enabled = True\ntorch.nn.Conv1d(1, 1, 1)(torch.ones(1, 1))"
-    text = workaround_text([cure], replace(CPU, torch="2.4.0"))
+    text = file_for([cure], replace(CPU, torch="2.4.0"))
     out, error = forked(planted(convolution="torch.backends.mkldnn.enabled") + app, text)
     assert error == "" and "may no longer be needed: it was written for torch 2.4.0" in out
 
 
 def test_the_file_says_what_it_is_for_and_holds_only_what_it_uses():
-    text = workaround_text([flags_workaround(FLAG, "a hang in 'app.py'\nraise SystemExit")], GPU)
+    text = workaround_text([Workaround("a hang in 'app.py'\nraise SystemExit", FLAG)], GPU)
     heading = text.partition("\n\n")[0]
     assert all(line.startswith("#") for line in heading.splitlines())
     assert all(fact in heading for fact in ("app.py", "HSA_ENABLE_SDMA=0", "2.9.1+rocm6.4", "RX 7900 XTX"))
-    assert "def mend" not in text and "def in_tiles" not in workaround_text([pieces_of(LINEAR, columns=64)], GPU)
+    assert "def add_hook" not in text and "def in_tiles" not in file_for([pieces_of(LINEAR, columns=64)], GPU)
 
 
 def under_workaround(*command, **env):
@@ -516,7 +525,7 @@ def under_workaround(*command, **env):
 
 
 def test_from_outside_it_keeps_the_users_startup_and_status_and_leaves_torch_unimported():
-    write("workaround.py", workaround_text([flags_workaround(Change({"A": "1", "B": None}, {}), "a hang")], CPU))
+    write("workaround.py", workaround_text([Workaround("a hang", Change({"A": "1", "B": None}, {}))], CPU))
     site = write("own site/sitecustomize.py", "import sys; sys.own = True").parent
     app = "import os, sys; print(os.getenv('A'), os.getenv('B'), sys.own, 'torch' in sys.modules); sys.exit(7)"
     ran = under_workaround("sh", "-c", '"$0" -c "$1"', sys.executable, app, PYTHONPATH=str(site), B="set")
@@ -526,7 +535,7 @@ def test_from_outside_it_keeps_the_users_startup_and_status_and_leaves_torch_uni
 
 def test_from_outside_it_reaches_a_spawned_child_under_the_simulated_driver():
     start = make_case("linear", "2050x8", tokens=2, dtype="fp16")
-    write("workaround.py", workaround_text([pieces_of(start, columns=2048)], CPU))
+    write("workaround.py", file_for([pieces_of(start, columns=2048)], CPU))
     app = f"""
         import multiprocessing, runpy
         def work():
@@ -541,7 +550,7 @@ def test_from_outside_it_reaches_a_spawned_child_under_the_simulated_driver():
 
 
 def test_pieces_of_an_integer_product_add_up_exactly(forked):
-    text = workaround_text([pieces_of(SMALL_LINEAR, inner=4)], CPU)
+    text = file_for([pieces_of(SMALL_LINEAR, inner=4)], CPU)
     script = "import torch, workaround\nx = torch.full([1, 9], 10**6 + 1)\nprint((x @ x.T).item())"
     out, error = forked(script, text)
     assert (out.split()[-1], error) == (str(9 * (10**6 + 1) ** 2), "")

@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
-from hangbisect.cli import commands
+from hangbisect.cli import declarations
 from hangbisect.cli.display import Display, print_out
+from hangbisect.cli.option_values import environments_of, given_settings, job_of
 from hangbisect.cli.options import Values
 from hangbisect.cli.parser import parser
-from hangbisect.cli.values import given_settings, job_of, stacks_of
-from hangbisect.errors import UsageError
-from hangbisect.report import terminal, words
-from hangbisect.results import SCHEMA, to_json
-from hangbisect.scripts.kinds import describe
-from hangbisect.settings import Job
+from hangbisect.codegen.kinds import describe
+from hangbisect.commands import jobs, requests
+from hangbisect.model.errors import UsageError
+from hangbisect.model.results import SCHEMA, to_json
+from hangbisect.model.settings import Job
+from hangbisect.report import formatting, terminal
 from hangbisect.store import result_files
-from hangbisect.workflows import jobs, requests
 
 
 def perform(command: str, values: Values) -> int:
@@ -34,11 +34,11 @@ def _start(command: str, values: Values) -> int:
 
 
 def _listing(job: Job) -> str:
-    return words.printable(terminal.table(("name", "case"), [(e.name, describe(e.case)) for e in job.entries]))
+    return formatting.printable(terminal.table(("name", "case"), [(e.name, describe(e.case)) for e in job.entries]))
 
 
 def _versions(_: str, values: Values) -> int:
-    read = parser(commands.COMPARABLE, lambda *parsed: parsed, add_completion=False)
+    read = parser(declarations.COMPARABLE, lambda *parsed: parsed, add_completion=False)
     parsed = read(values["command"], prog_name="hangbisect versions --", standalone_mode=False)
     if not isinstance(parsed, tuple):  # it was --help
         return 0
@@ -48,7 +48,7 @@ def _versions(_: str, values: Values) -> int:
     inner |= {name: values[name] for name in ("out", "json", "junit", "form", "plot") if values[name]}
     with Display(inner) as display:
         job = job_of(command, inner, display.observer)
-        job = requests.versions_job(job, stacks_of(values), test_all=bool(values["all"]))
+        job = requests.versions_job(job, environments_of(values), test_all=bool(values["all"]))
         return display.finish(jobs.start(job, display.observer))
 
 

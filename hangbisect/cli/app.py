@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from hangbisect.cli import commands
+from hangbisect.cli import declarations
 from hangbisect.cli.options import Values
 from hangbisect.cli.parser import parser
 from hangbisect.version import VERSION
@@ -47,7 +47,7 @@ def main() -> None:
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     layout = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
     # Declaring the options of all the commands would take a third of the time that --help may take.
-    chosen = [command for command in commands.ALL if [command.name] == sys.argv[1:2]]
-    parser(chosen or commands.ALL, _act, callback=_root, no_args_is_help=True, context_settings=layout)(
+    chosen = [command for command in declarations.ALL if [command.name] == sys.argv[1:2]]
+    parser(chosen or declarations.ALL, _act, callback=_root, no_args_is_help=True, context_settings=layout)(
         prog_name="hangbisect"
     )

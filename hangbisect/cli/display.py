@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TextIO
 
 from hangbisect.cli.options import FORMS, Values
-from hangbisect.errors import UsageError
-from hangbisect.observer import Observer, Progress
-from hangbisect.report import terminal, words
+from hangbisect.model.errors import UsageError
+from hangbisect.model.observer import Observer, Progress
+from hangbisect.model.results import Comparison, Result, to_json
+from hangbisect.report import formatting, terminal
 from hangbisect.report.junit import junit_xml
 from hangbisect.report.next_step import why_stopped
 from hangbisect.report.plot import require_matplotlib
-from hangbisect.results import Comparison, Result, to_json
 from hangbisect.store import folder, result_files
 
 _ERASE_LINE = "\r\x1b[K"
@@ -54,7 +54,7 @@ class Display:
         return Observer(self.note, self._progress, program_stdout=2 if self._values.get("json") else 1)
 
     def note(self, text: str) -> None:
-        self._write(words.printable(text) + "\n", live=False)
+        self._write(formatting.printable(text) + "\n", live=False)
 
     def _progress(self, now: Progress) -> None:
         if not sys.stderr.isatty():
@@ -67,7 +67,7 @@ class Display:
             now.running,
         )
         line = " | ".join(filter(None, parts)).replace("\n", " ")
-        self._write(words.printable(line)[: shutil.get_terminal_size().columns - 1], live=True)
+        self._write(formatting.printable(line)[: shutil.get_terminal_size().columns - 1], live=True)
 
     def _write(self, text: str, *, live: bool) -> None:
         # A terminal that has gone away must not end the search.

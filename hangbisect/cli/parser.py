@@ -7,7 +7,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
-from hangbisect.cli.commands import Command
+from hangbisect.cli.declarations import Command
 from hangbisect.cli.options import Parameter, Values
 
 _WORDS = "hangbisect.words"

@@ -1,15 +1,15 @@
-from hangbisect.case import Case
+from hangbisect.model.case import Case
 from hangbisect.ops.source import on_device, raw_bytes, wrong_values
-from hangbisect.ops.spec import Body, Op, Scene
+from hangbisect.ops.spec import Body, Op, ScriptContext
 
 
-def _body(case: Case, scene: Scene) -> Body:
+def _body(case: Case, context: ScriptContext) -> Body:
     dtype, item = raw_bytes(case, case.dims["size"])
-    tensor = on_device("torch.ones", f"{case.dims['size'] // item}, dtype={dtype}", case, scene)
-    live = [f"live = [{tensor} for _ in range({case.dims['count']})]", *scene.sync]
-    if scene.check:
+    tensor = on_device("torch.ones", f"{case.dims['size'] // item}, dtype={dtype}", case, context)
+    live = [f"live = [{tensor} for _ in range({case.dims['count']})]", *context.sync]
+    if context.check:
         live += wrong_values("not all(t.eq(1).all() for t in live)", '"a tensor lost its contents"')
-    release = ["torch.cuda.empty_cache()"] if scene.sync else []
+    release = ["torch.cuda.empty_cache()"] if context.sync else []
     return Body([], {"op": live, "free": ["del live", *release]})
 
 

@@ -22,11 +22,11 @@ from typing import Any, Literal
 
 import msgspec
 
-from hangbisect.case import Case
-from hangbisect.errors import UsageError
+from hangbisect.model.case import Case
+from hangbisect.model.errors import UsageError
 from hangbisect.ops import source, spec
 from hangbisect.ops.embedded import reference_definition
-from hangbisect.ops.spec import Body, Choice, Op, Scene
+from hangbisect.ops.spec import Body, Choice, Op, ScriptContext
 
 INPUTS_FILE = "inputs.bin"
 LAYOUT = Choice("layout", ("recorded", "contiguous"), "The strides of its tensors", extra=True)
@@ -109,8 +109,8 @@ def has_invented_inputs(case: Case) -> bool:
 class _Call:
     """Renders the arguments of one case, and refuses whatever is not plain data."""
 
-    def __init__(self, case: Case, scene: Scene) -> None:
-        self.case, self.scene = case, scene
+    def __init__(self, case: Case, context: ScriptContext) -> None:
+        self.case, self.context = case, context
         self.alloc: list[str] = []
         self.memory = 0
         self.reads_file = False
@@ -186,7 +186,7 @@ class _Call:
         # Zero is the one value that is a valid index, whatever the op does with it.
         maker = "torch.randn" if dtype in _FLOATS else "torch.ones" if dtype == "bool" else "torch.zeros"
         maker = {"unit": "torch.rand", "zeros": "torch.zeros", "ones": "torch.ones"}.get(given.fill or "", maker)
-        return f"{maker}({arguments})" if given.cpu else source.on_device(maker, arguments, self.case, self.scene)
+        return f"{maker}({arguments})" if given.cpu else source.on_device(maker, arguments, self.case, self.context)
 
     def given_values(self, given: _Tensor, shape: tuple[int, ...], dtype: str) -> str:
         """A dense tensor on the CPU."""
@@ -206,12 +206,12 @@ class _Call:
         raise UsageError(f"{given!r:.120} does not have the values that it says")
 
 
-def _body(case: Case, scene: Scene) -> Body:
-    call = _Call(case, scene)
+def _body(case: Case, context: ScriptContext) -> Body:
+    call = _Call(case, context)
     alloc = [*(("import os", *_READ_FILE) if call.reads_file else ()), *call.alloc]
     stages = {"op": [f"y = {call.function}({', '.join([*call.args, *call.kwargs])})"]}
     # An op that is repeated in place works on its own results.
-    if not scene.check or (call.in_place and (case.dims.get("repeat", 1) > 1 or case.params.get("warmup"))):
+    if not context.check or (call.in_place and (case.dims.get("repeat", 1) > 1 or case.params.get("warmup"))):
         return Body(alloc, stages)
     arguments = f"{call.function}, [{', '.join(call.args)}], dict({', '.join(call.kwargs)})"
     verify = [
@@ -227,7 +227,7 @@ def _objection(case: Case) -> str | None:
     try:
         if not all(map(_NAME.fullmatch, case.dims)):
             return "a dim's name is letters, digits and underscores"
-        _Call(case, Scene())
+        _Call(case, ScriptContext())
     except (UsageError, msgspec.ValidationError) as error:
         return str(error)
     return None
@@ -242,6 +242,6 @@ ATEN = Op(
     choices=(LAYOUT,),  # only a case with a strided tensor has it
     recorded=("target", "args", "kwargs", "error", "floors", "as_saved"),
     body=_body,
-    memory=lambda case: _Call(case, Scene()).memory,
+    memory=lambda case: _Call(case, ScriptContext()).memory,
     objection=_objection,
 )

@@ -1,10 +1,10 @@
 import math
 import re
 
-from hangbisect.case import Case
+from hangbisect.model.case import Case
 from hangbisect.ops import spec
 from hangbisect.ops.source import indented, random
-from hangbisect.ops.spec import Body, Choice, Dim, Op, Reference, Scene
+from hangbisect.ops.spec import Body, Choice, Dim, Op, Reference, ScriptContext
 
 _FUSED = {
     "math": "MATH",
@@ -18,12 +18,12 @@ def _sizes(case: Case) -> tuple[int, ...]:
     return tuple(case.dims[dim] for dim in ("batch", "heads", "seq", "kv", "head_dim"))
 
 
-def _body(case: Case, scene: Scene) -> Body:
+def _body(case: Case, context: ScriptContext) -> Body:
     batch, heads, seq, kv, width = _sizes(case)
     backend, causal = case.choices["backend"], case.choices["causal"] == "on"
     order = (0, 2, 1, 3) if case.choices["layout"] == "transposed" else ()
     alloc = [
-        f"{name} = {random(case, scene, (batch, heads, length, width), order=order)}"
+        f"{name} = {random(case, context, (batch, heads, length, width), order=order)}"
         for name, length in (("q", seq), ("k", kv), ("v", kv))
     ]
     call = f"y = torch.nn.functional.scaled_dot_product_attention(q, k, v{', is_causal=True' if causal else ''})"
@@ -31,14 +31,14 @@ def _body(case: Case, scene: Scene) -> Body:
         future = f"torch.ones({seq}, {kv}, dtype=torch.bool, device=device).triu(1)"
         mask = [f'scores = scores.masked_fill({future}, float("-inf"))'] if causal else []
         stages = {
-            "scores": [f"scores = torch.matmul(q, k.transpose(-2, -1)) * {width}**-0.5", *mask, *scene.sync],
-            "softmax": ["weights = torch.softmax(scores, dim=-1)", *scene.sync],
-            "values": ["y = torch.matmul(weights, v)", *scene.sync],
+            "scores": [f"scores = torch.matmul(q, k.transpose(-2, -1)) * {width}**-0.5", *mask, *context.sync],
+            "softmax": ["weights = torch.softmax(scores, dim=-1)", *context.sync],
+            "values": ["y = torch.matmul(weights, v)", *context.sync],
         }
     elif backend == "auto":
         stages = {"op": [call]}
     else:
-        stages = {"op": [*_only(backend, scene), *indented([call])]}
+        stages = {"op": [*_only(backend, context), *indented([call])]}
     hidden = f"torch.arange({kv}) > torch.arange({seq})[rows, None]"
     want = [
         "queries, keys, values = (t.flatten(0, 1)[some].double() for t in (q, k, v))",
@@ -52,8 +52,8 @@ def _body(case: Case, scene: Scene) -> Body:
     return Body(alloc, stages, Reference("qkv", "y.flatten(0, 1)", batch * heads, seq, row_values, want, scale))
 
 
-def _only(backend: str, scene: Scene) -> list[str]:
-    if re.match(r"1\.|2\.[0-2]\.", scene.torch or ""):
+def _only(backend: str, context: ScriptContext) -> list[str]:
+    if re.match(r"1\.|2\.[0-2]\.", context.torch or ""):
         switches = (("math", "math"), ("flash", "flash"), ("mem_efficient", "efficient"))
         enabled = ", ".join(f"enable_{theirs}={ours == backend}" for theirs, ours in switches)
         return [f"with torch.backends.cuda.sdp_kernel({enabled}):"]

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hangbisect.case import Case
-from hangbisect.errors import UsageError
+from hangbisect.model.case import Case
+from hangbisect.model.errors import UsageError
 from hangbisect.ops import alloc, aten, attention, conv, ffn, linear, matmul, memcpy, softmax, spec
 from hangbisect.ops.shapes import SWITCHES, find_dtype, parse_shape, parse_size
 from hangbisect.ops.spec import Choice, Dim, Op, Param

@@ -2,13 +2,13 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 
-from hangbisect.case import Case
-from hangbisect.errors import UsageError
+from hangbisect.model.case import Case
+from hangbisect.model.errors import UsageError
 from hangbisect.ops import spec
 from hangbisect.ops.conv_reference import Shape, reference
 from hangbisect.ops.shapes import parse_shape, parse_size, parse_switch
 from hangbisect.ops.source import random
-from hangbisect.ops.spec import Body, Dim, Op, Param, Scene
+from hangbisect.ops.spec import Body, Dim, Op, Param, ScriptContext
 from hangbisect.ops.window import Window
 
 _SIDES = (("length",), ("height", "width"), ("depth", "height", "width"))
@@ -61,7 +61,7 @@ def _shapes(case: Case) -> list[Shape]:
     return [(batch, channels, *image), (*filters, *(window.kernel for window in windows)), (batch, out, *result)]
 
 
-def _body(case: Case, scene: Scene) -> Body:
+def _body(case: Case, context: ScriptContext) -> Body:
     image, weight, result = shapes = _shapes(case)
     windows, groups = _windows(case), CONV.param(case, "groups")
     taps = (math.ceil(w.kernel / w.stride) if w.transposed else w.kernel for w in windows)
@@ -69,9 +69,9 @@ def _body(case: Case, scene: Scene) -> Body:
     order = (0, *range(2, len(image)), 1) if case.choices["layout"] == "channels-last" else ()
     bias = case.choices["bias"] == "on"
     alloc = [
-        f"x = {random(case, scene, image, order=order)}",
-        f"w = {random(case, scene, weight, order=order, fan_in=fan_in if scene.check else 1)}",
-        *([f"b = {random(case, scene, (result[1],))}"] if bias else []),
+        f"x = {random(case, context, image, order=order)}",
+        f"w = {random(case, context, weight, order=order, fan_in=fan_in if context.check else 1)}",
+        *([f"b = {random(case, context, (result[1],))}"] if bias else []),
     ]
     inputs = ["x", "w", "b"] if bias else ["x", "w"]
     settings = {name: tuple(getattr(window, name) for window in windows) for name in _UNSAID}

@@ -5,7 +5,7 @@ import functools
 import textwrap
 from pathlib import Path
 
-_FOLDER = Path(__file__).parent.parent / "values" / "reference"
+_FOLDER = Path(__file__).parent.parent / "under_test" / "checks" / "reference"
 _MODULES = ("tensors", "schema", "formulas", "pieces", "comparison", "expectation")  # each needs those before it
 
 

@@ -1,23 +1,23 @@
 import math
 
-from hangbisect.case import Case
+from hangbisect.model.case import Case
 from hangbisect.ops import spec
 from hangbisect.ops.source import random
-from hangbisect.ops.spec import Body, Dim, Op, Reference, Scene
+from hangbisect.ops.spec import Body, Dim, Op, Reference, ScriptContext
 
 
 def _sizes(case: Case) -> tuple[int, int, int]:
     return case.dims["tokens"], case.dims["dim"], case.dims["hidden"]
 
 
-def _body(case: Case, scene: Scene) -> Body:
+def _body(case: Case, context: ScriptContext) -> Body:
     tokens, dim, hidden = _sizes(case)
     order = (1, 0) if case.choices["layout"] == "transposed" else ()
     # Unscaled, two layers of this size overflow fp16.
     alloc = [
-        f"x = {random(case, scene, (1, tokens, dim))}",
-        f"up = {random(case, scene, (hidden, dim), order=order, fan_in=dim)}",
-        f"down = {random(case, scene, (dim, hidden), order=order, fan_in=hidden)}",
+        f"x = {random(case, context, (1, tokens, dim))}",
+        f"up = {random(case, context, (hidden, dim), order=order, fan_in=dim)}",
+        f"down = {random(case, context, (dim, hidden), order=order, fan_in=hidden)}",
     ]
     op = [
         "h = torch.nn.functional.gelu(torch.nn.functional.linear(x, up))",

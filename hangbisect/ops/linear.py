@@ -1,23 +1,23 @@
 import math
 
-from hangbisect.case import Case
+from hangbisect.model.case import Case
 from hangbisect.ops import spec
 from hangbisect.ops.source import random
-from hangbisect.ops.spec import Body, Dim, Op, Reference, Scene
+from hangbisect.ops.spec import Body, Dim, Op, Reference, ScriptContext
 
 
 def _sizes(case: Case) -> tuple[int, int, int, int]:
     return case.dims["batch"], case.dims["tokens"], case.dims["out"], case.dims["in"]
 
 
-def _body(case: Case, scene: Scene) -> Body:
+def _body(case: Case, context: ScriptContext) -> Body:
     batch, tokens, out, width = _sizes(case)
     bias = case.choices["bias"] == "on"
     order = (1, 0) if case.choices["layout"] == "transposed" else ()
     alloc = [
-        f"x = {random(case, scene, (batch, tokens, width))}",
-        f"w = {random(case, scene, (out, width), order=order, fan_in=width if scene.check else 1)}",
-        *([f"b = {random(case, scene, (out,))}"] if bias else []),
+        f"x = {random(case, context, (batch, tokens, width))}",
+        f"w = {random(case, context, (out, width), order=order, fan_in=width if context.check else 1)}",
+        *([f"b = {random(case, context, (out,))}"] if bias else []),
     ]
     inputs = ["x", "w", "b"] if bias else ["x", "w"]
     want = f'want = torch.einsum("gri,oi->gro", x[some, rows].double(), w.double()){" + b" if bias else ""}'

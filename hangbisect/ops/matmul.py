@@ -1,9 +1,9 @@
 import math
 
-from hangbisect.case import Case
+from hangbisect.model.case import Case
 from hangbisect.ops import spec
 from hangbisect.ops.source import random
-from hangbisect.ops.spec import Body, Dim, Op, Reference, Scene
+from hangbisect.ops.spec import Body, Dim, Op, Reference, ScriptContext
 
 # By whether the first and the second matrix are transposed views.
 LAYOUTS = {
@@ -18,14 +18,14 @@ def _sizes(case: Case) -> tuple[int, int, int, int]:
     return case.dims["batch"], case.dims["m"], case.dims["n"], case.dims["k"]
 
 
-def _body(case: Case, scene: Scene) -> Body:
+def _body(case: Case, context: ScriptContext) -> Body:
     batch, m, n, k = _sizes(case)
     lead, flipped = ((batch,), (0, 2, 1)) if batch > 1 else ((), (1, 0))
     first, second = next(flips for flips, name in LAYOUTS.items() if name == case.choices["layout"])
-    fan_in = k if scene.check else 1
+    fan_in = k if context.check else 1
     alloc = [
-        f"a = {random(case, scene, (*lead, m, k), order=flipped if first else ())}",
-        f"b = {random(case, scene, (*lead, k, n), order=flipped if second else (), fan_in=fan_in)}",
+        f"a = {random(case, context, (*lead, m, k), order=flipped if first else ())}",
+        f"b = {random(case, context, (*lead, k, n), order=flipped if second else (), fan_in=fan_in)}",
     ]
     want = [
         f"left, right = a.reshape({batch}, {m}, {k})[some, rows], b.reshape({batch}, {k}, {n})[some]",

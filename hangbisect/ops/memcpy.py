@@ -1,10 +1,10 @@
 import functools
 
-from hangbisect.case import Case
+from hangbisect.model.case import Case
 from hangbisect.ops import spec
 from hangbisect.ops.shapes import parse_size
 from hangbisect.ops.source import on_device, raw_bytes, wrong_values
-from hangbisect.ops.spec import Body, Choice, Dim, Op, Param, Scene
+from hangbisect.ops.spec import Body, Choice, Dim, Op, Param, ScriptContext
 
 # The values of cudaMemcpyKind and hipMemcpyKind, which agree.
 _KINDS = {"h2d": 1, "d2h": 2, "d2d": 3}
@@ -21,7 +21,7 @@ def _source_bytes(case: Case) -> int:
     return max(rows * pitch, offset + (rows - 1) * pitch + width)
 
 
-def _body(case: Case, scene: Scene) -> Body:
+def _body(case: Case, context: ScriptContext) -> Body:
     rows, width, pitch, offset = _geometry(case)
     dtype, item = raw_bytes(case, width, pitch, offset)
     direction, on_stream = case.choices["direction"], case.choices["async"] == "on"
@@ -30,7 +30,7 @@ def _body(case: Case, scene: Scene) -> Body:
     def zeros(sizes: tuple[int, ...], side: str) -> str:
         arguments = f"{', '.join(map(str, sizes))}, dtype={dtype}"
         if side == "d":
-            return on_device("torch.zeros", arguments, case, scene)
+            return on_device("torch.zeros", arguments, case, context)
         return f"torch.zeros({arguments}{', pin_memory=True' if case.choices['pinned'] == 'on' else ''})"
 
     if pitch == width and not offset:

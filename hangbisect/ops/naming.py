@@ -1,6 +1,6 @@
 """What a person calls an op's case, or a sequence of them."""
 
-from hangbisect.case import Case
+from hangbisect.model.case import Case
 from hangbisect.ops.catalogue import OPS, spelled
 
 _MOST_STEPS_IN_A_LABEL = 3

@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-from hangbisect.errors import UsageError
+from hangbisect.model.errors import UsageError
 
 LARGEST_SIZE = 2**62
 SWITCHES = {"on": "on", "true": "on", "yes": "on", "off": "off", "false": "off", "no": "off"}

@@ -1,9 +1,9 @@
 import math
 
-from hangbisect.case import Case
+from hangbisect.model.case import Case
 from hangbisect.ops import spec
 from hangbisect.ops.source import random
-from hangbisect.ops.spec import Body, Choice, Op, Reference, Scene
+from hangbisect.ops.spec import Body, Choice, Op, Reference, ScriptContext
 
 _AXES = ("outer", "groups", "batch", "heads", "rows", "cols")
 
@@ -12,7 +12,7 @@ def _shape(case: Case) -> list[int]:
     return [case.dims[axis] for axis in _AXES if axis in case.dims]
 
 
-def _body(case: Case, scene: Scene) -> Body:
+def _body(case: Case, context: ScriptContext) -> Body:
     shape = _shape(case)
     rank, cols = len(shape), shape[-1]
     flipped = case.choices["layout"] == "transposed" and rank > 1
@@ -24,7 +24,7 @@ def _body(case: Case, scene: Scene) -> Body:
         "want = (logits - logits.logsumexp(-1, True)).exp()",
     ]
     reference = Reference("x", f"y.reshape(1, -1, {cols})", 1, math.prod(shape[:-1]), cols, want, 1 / cols)
-    return Body([f"x = {random(case, scene, shape, order=order)}"], {"op": op}, reference)
+    return Body([f"x = {random(case, context, shape, order=order)}"], {"op": op}, reference)
 
 
 def _bytes(case: Case) -> int:

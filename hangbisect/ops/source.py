@@ -3,8 +3,8 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from hangbisect.case import Case
-from hangbisect.ops.spec import DTYPES, Scene, item_size
+from hangbisect.model.case import Case
+from hangbisect.ops.spec import DTYPES, ScriptContext, item_size
 
 
 def phase(name: str) -> str:
@@ -19,17 +19,19 @@ def dtype(case: Case) -> str:
     return f"torch.{DTYPES[case.choices['dtype']]}"
 
 
-def on_device(maker: str, arguments: str, case: Case, scene: Scene) -> str:
+def on_device(maker: str, arguments: str, case: Case, context: ScriptContext) -> str:
     """A call of `maker` whose result is on the device, in the way that the case's `inputs` says."""
     if case.choices["inputs"] == "device":
         return f"{maker}({arguments}, device=device)"
-    return f"{maker}({arguments}).to(device{', copy=True' if scene.device == 'cpu' else ''})"
+    return f"{maker}({arguments}).to(device{', copy=True' if context.device == 'cpu' else ''})"
 
 
-def random(case: Case, scene: Scene, shape: Sequence[int], *, order: Sequence[int] = (), fan_in: int = 1) -> str:
+def random(
+    case: Case, context: ScriptContext, shape: Sequence[int], *, order: Sequence[int] = (), fan_in: int = 1
+) -> str:
     """A random tensor. `order` lists its axes as they lie in memory; `fan_in` scales it as a weight is."""
     stored = [shape[axis] for axis in order] or shape
-    text = on_device("torch.randn", f"{', '.join(map(str, stored))}, dtype={dtype(case)}", case, scene)
+    text = on_device("torch.randn", f"{', '.join(map(str, stored))}, dtype={dtype(case)}", case, context)
     if fan_in > 1:
         text += f".mul_({fan_in}**-0.5)"
     if order:

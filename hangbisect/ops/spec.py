@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hangbisect.case import Case
+from hangbisect.model.case import Case
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 SWITCH = ("off", "on")
 
 
 @dataclass(frozen=True)
-class Scene:
+class ScriptContext:
     """What a script needs to know besides its case."""
 
     device: str = "cpu"
@@ -90,7 +90,7 @@ class Op:
     example: str
     usage: str  # the shape, as --help shows it
     shapes: tuple[tuple[str, ...], ...]  # the dims that a shape gives, for each rank that it may have
-    body: Callable[[Case, Scene], Body]
+    body: Callable[[Case, ScriptContext], Body]
     memory: Callable[[Case], int]  # bytes that its tensors take
     dims: tuple[Dim, ...] = ()
     choices: tuple[Choice, ...] = ()

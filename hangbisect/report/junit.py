@@ -3,9 +3,9 @@
 import shlex
 from xml.etree import ElementTree
 
-from hangbisect.outcome import FAILURES
-from hangbisect.report import traced, words
-from hangbisect.results import Comparison, Result, Trace
+from hangbisect.model.outcome import FAILURES
+from hangbisect.model.results import Comparison, Result, Trace
+from hangbisect.report import formatting, traced
 
 
 def junit_xml(found: Result | Comparison) -> str:
@@ -15,7 +15,7 @@ def junit_xml(found: Result | Comparison) -> str:
     else:
         root.append(_suite(f"hangbisect {found.command}", found))
     ElementTree.indent(root)
-    return words.printable(ElementTree.tostring(root, "unicode", xml_declaration=True)) + "\n"
+    return formatting.printable(ElementTree.tostring(root, "unicode", xml_declaration=True)) + "\n"
 
 
 def _add_program(suite: ElementTree.Element, name: str, result: Result, trace: Trace) -> None:
@@ -44,7 +44,7 @@ def _suite(name: str, result: Result) -> ElementTree.Element:
             )
             if row.finding is not None:
                 finding = result.findings[row.finding]
-                lines = (f"{label}: {text}" for label, text in words.statements(finding))
+                lines = (f"{label}: {text}" for label, text in formatting.statements(finding))
                 failure.text = "\n".join([*lines, f"Repro: {finding.repro}", finding.stack])
         elif row.verdict != "pass":
             reason = f"{row.verdict}: {row.message}" if row.verdict else result.reason or "not run"

@@ -7,14 +7,14 @@ from typing import Literal
 
 from tabulate import tabulate
 
-from hangbisect.machine.facts import Machine
-from hangbisect.outcome import FAILURES
-from hangbisect.report import stacks, traced, words
-from hangbisect.report.facts import facts, operating_system, rocm_version, stack_name
+from hangbisect.codegen.kinds import describe
+from hangbisect.model.machine import Machine
+from hangbisect.model.outcome import FAILURES
+from hangbisect.model.results import Comparison, Finding, Result, Trace
+from hangbisect.report import formatting, stacks, traced
+from hangbisect.report.machine_facts import facts, operating_system, rocm_version, stack_name
 from hangbisect.report.shown_script import without_home
-from hangbisect.results import Comparison, Finding, Result, Trace
-from hangbisect.scripts.kinds import describe
-from hangbisect.supervisor.system import without_identity
+from hangbisect.under_test.os.system import without_identity
 from hangbisect.version import VERSION
 
 Form = Literal["rocm", "pytorch"]
@@ -35,7 +35,7 @@ _COMPONENTS = {
 def bug_report(found: Result | Comparison, form: Form = "rocm", *, has_saved_inputs: bool = False) -> str:
     preface = []
     if isinstance(found, Comparison):
-        preface = [_table(*words.stacks(found)), _text(words.first_bad(found))]
+        preface = [_table(*formatting.stacks(found)), _text(formatting.first_bad(found))]
         tested = (target.result for target in reversed(found.targets) if not target.skipped)
         result = found.first_bad_result or next(tested, found.targets[-1].result)
     else:
@@ -76,7 +76,7 @@ def bug_report(found: Result | Comparison, form: Form = "rocm", *, has_saved_inp
             "Additional Information": [*evidence, known, credit],
         }
     blocks = [f"# {title}", *(block for name, body in sections.items() for block in (f"### {name}", *body))]
-    return words.printable("\n\n".join(filter(None, blocks))) + "\n"
+    return formatting.printable("\n\n".join(filter(None, blocks))) + "\n"
 
 
 def _why_no_bug_report(result: Result) -> str | None:
@@ -118,17 +118,17 @@ def _problem(result: Result) -> list[str | None]:
             continue
         lines = [("Started from", describe(finding.start)), ("Fails", describe(finding.smallest))]
         lines += [("Passes", describe(case)) for case in finding.boundary]
-        lines += [line for line in words.statements(finding) if line[0] != "Smallest"]
+        lines += [line for line in formatting.statements(finding) if line[0] != "Smallest"]
         if finding.failure_rate is None:
             lines.append(("Failure rate", f"{finding.failures} of {finding.runs} runs of failing cases"))
         blocks += [
-            f"**Finding {number}: {finding.verdict}** ({words.standing(finding)})",
-            _text(words.what_happened(finding)),
-            _table(*words.sizes(finding)),
+            f"**Finding {number}: {finding.verdict}** ({formatting.standing(finding)})",
+            _text(formatting.what_happened(finding)),
+            _table(*formatting.sizes(finding)),
             _bullets(lines),
         ]
     if result.cases and (len(result.cases) > 1 or not result.findings):
-        blocks.append(_table(*words.cases(result)))
+        blocks.append(_table(*formatting.cases(result)))
     return blocks + [f"Warning: {_text(warning)}." for warning in result.warnings]
 
 
@@ -158,7 +158,7 @@ def _evidence_of_the_program(trace: Trace, *, with_log: bool) -> list[str]:
     if trace.stall:
         blocks += ["The program's stacks, innermost first:", _fenced(stacks.as_text(trace.stall.processes))]
     if with_log and trace.kernel_log:
-        blocks += ["Kernel log:", _fenced(words.kernel_text(trace.kernel_log))]
+        blocks += ["Kernel log:", _fenced(formatting.kernel_text(trace.kernel_log))]
     return blocks
 
 
@@ -189,7 +189,7 @@ def _evidence(finding: Finding, result: Result) -> list[str]:
         blocks.append(
             _text(f"Process state {process.state}, wait channel {process.wchan or 'none or not readable'}.")
         )
-    return [*blocks, f"Kernel log{of}:", _fenced(words.kernel_text(finding.kernel_log))]
+    return [*blocks, f"Kernel log{of}:", _fenced(formatting.kernel_text(finding.kernel_log))]
 
 
 def _text(text: str) -> str:

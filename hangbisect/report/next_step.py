@@ -3,11 +3,11 @@
 import shlex
 from pathlib import Path
 
-from hangbisect.machine.messages import is_gpu_error
-from hangbisect.outcome import FAILURES
+from hangbisect.codegen.kinds import kind_of
+from hangbisect.model.messages import is_gpu_error
+from hangbisect.model.outcome import FAILURES
+from hangbisect.model.results import Comparison, Fix, Result, Trace
 from hangbisect.report.traced import is_for_a_vendor
-from hangbisect.results import Comparison, Fix, Result, Trace
-from hangbisect.scripts.kinds import kind_of
 
 
 def resume_command(run: str) -> str:

@@ -5,11 +5,11 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-from hangbisect.case import Case
-from hangbisect.errors import UsageError
-from hangbisect.outcome import Outcome
-from hangbisect.results import Finding
-from hangbisect.scripts.kinds import describe
+from hangbisect.codegen.kinds import describe
+from hangbisect.model.case import Case
+from hangbisect.model.errors import UsageError
+from hangbisect.model.outcome import Outcome
+from hangbisect.model.results import Finding
 
 # Shape as well as colour tells them apart.
 _STYLES: dict[str, dict[str, Any]] = {

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from hangbisect.supervisor.system import home_pattern
+from hangbisect.under_test.os.system import home_pattern
 
 
 def without_home(script: str) -> str:

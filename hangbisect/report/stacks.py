@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from hangbisect.supervisor.protocol import ProcessStacks, ThreadStack
-from hangbisect.trace import frames
+from hangbisect.diagnosis import frames
+from hangbisect.under_test.common.protocol import ProcessStacks, ThreadStack
 
 _MOST_NAMES = 4
 # Libraries by the name that ROCm's issue form has for them. The runtime comes last, since all of them call it.

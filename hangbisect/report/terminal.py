@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
-from hangbisect.outcome import FAILURES
-from hangbisect.report import traced, words
-from hangbisect.report.facts import facts, stack_name
+from hangbisect.codegen.kinds import describe
+from hangbisect.model.outcome import FAILURES
+from hangbisect.model.results import Comparison, Finding, Fix, Result, Trace
+from hangbisect.report import formatting, traced
+from hangbisect.report.machine_facts import facts, stack_name
 from hangbisect.report.next_step import next_steps, why_stopped
-from hangbisect.results import Comparison, Finding, Fix, Result, Trace
-from hangbisect.scripts.kinds import describe
 
 _MOST_CASES = 14
 _MOST_FINDINGS = 2
@@ -20,7 +20,9 @@ _LONGEST_TEXT = 240
 
 def render(result: Result | Comparison) -> str:
     blocks = _comparison(result) if isinstance(result, Comparison) else _result(result)
-    return words.printable("\n\n".join(filter(None, [*blocks, why_stopped(result), _labelled(next_steps(result))])))
+    return formatting.printable(
+        "\n\n".join(filter(None, [*blocks, why_stopped(result), _labelled(next_steps(result))]))
+    )
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]], align: Sequence[str] | None = None) -> str:
@@ -85,7 +87,7 @@ def _fixed(fix: Fix, trace: Trace | None) -> list[str]:
 
 
 def _cases(result: Result) -> list[str]:
-    headers, rows = words.cases(result)
+    headers, rows = formatting.cases(result)
     if len(rows) > _MOST_CASES:
         rows = [row for row in rows if row[1] != "pass"]
     blocks = [f"On {stack_name(result.machine)}"] * (result.command != "doctor")
@@ -114,13 +116,13 @@ def _trace(trace: Trace) -> list[str]:
 
 def _finding(finding: Finding, result: Result) -> list[str]:
     subject = f"{describe(finding.start)} on {stack_name(result.machine)}"
-    lines = _shortened(words.statements(finding))
+    lines = _shortened(formatting.statements(finding))
     if finding.kernel_log and finding.kernel_log.lines:
         lines += [("Kernel", line) for line in finding.kernel_log.lines[:3]]
-    lines.append(("Repro", f"{finding.repro}   ({words.standing(finding)})"))
+    lines.append(("Repro", f"{finding.repro}   ({formatting.standing(finding)})"))
     return [
-        f"{finding.verdict.upper()}  {subject}: {words.what_happened(finding)}",
-        _cut_table(*words.sizes(finding), 2 * _MOST_ROWS, ("left", "right", "right", "left")),
+        f"{finding.verdict.upper()}  {subject}: {formatting.what_happened(finding)}",
+        _cut_table(*formatting.sizes(finding), 2 * _MOST_ROWS, ("left", "right", "right", "left")),
         _labelled(lines),
     ]
 
@@ -134,7 +136,7 @@ def _totals(result: Result) -> str:
 
 
 def _comparison(comparison: Comparison) -> list[str]:
-    blocks = [table(*words.stacks(comparison)), words.first_bad(comparison)]
+    blocks = [table(*formatting.stacks(comparison)), formatting.first_bad(comparison)]
     if bad := comparison.first_bad_result:
         blocks += _trace(bad.trace) if bad.trace else []
         blocks += [

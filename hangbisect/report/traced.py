@@ -2,11 +2,11 @@
 
 import textwrap
 
-from hangbisect.machine import messages
+from hangbisect.diagnosis import frames
+from hangbisect.model import messages
+from hangbisect.model.results import Checked, Result, Stall, Trace, TracedOp
 from hangbisect.report import stacks
-from hangbisect.report.words import Table
-from hangbisect.results import Checked, Result, Stall, Trace, TracedOp
-from hangbisect.trace import frames
+from hangbisect.report.formatting import Table
 
 _MOST_CAUGHT = 3
 _LONGEST_WHO = 50

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import msgspec
 
-from hangbisect.errors import UsageError
+from hangbisect.model.errors import UsageError
 from hangbisect.ops.aten import ITEM_BYTES
 
 # For `struct`. A bfloat16 is the upper half of a float32.

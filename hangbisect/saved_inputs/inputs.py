@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from hangbisect.case import Case
+from hangbisect.model.case import Case
 from hangbisect.ops.aten import INPUTS_FILE, dim_in, size_of, tensor_tables
 from hangbisect.ops.spec import DTYPES
 from hangbisect.saved_inputs.arrays import Array, file_of

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from hangbisect.case import Case, Change
-from hangbisect.outcome import Outcome, same_failure
-from hangbisect.results import Finding, OtherFailure
+from hangbisect.model.case import Case, Change
+from hangbisect.model.outcome import Outcome, same_failure
+from hangbisect.model.results import Finding, OtherFailure
 from hangbisect.search.contradictions import RUNS_UNTIL_GONE
 from hangbisect.search.cures import CureSearch
 from hangbisect.search.evidence import Answer, Evidence, Reliability

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from hangbisect.case import Case
-from hangbisect.outcome import Outcome
+from hangbisect.model.case import Case
+from hangbisect.model.outcome import Outcome
 from hangbisect.search.evidence import Reliability, Runs
 from hangbisect.search.flakiness import recurrence
 from hangbisect.search.prober import Prober
-from hangbisect.search.space import FAIR, FRESH, LAX, STRICT, Rigor
+from hangbisect.search.space import ANY_SHORTCUT, FRESH_PROCESS, FULL_TIMEOUT, NO_SHORTCUT, Strictness
 
 # A case that fails 3 times in 6 more runs is flaky: at 5% strays, chance does that once in 450 times.
 _RERUNS = 6
@@ -24,23 +24,25 @@ class Gone(Exception):
     """Neither the smallest case nor the start fails any more."""
 
 
-def misleading_shortcut(prober: Prober, case: Case) -> Rigor | None:
-    """The rigor that rules out the shortcut by which the runs of `case` differ, if one does."""
+def misleading_shortcut(prober: Prober, case: Case) -> Strictness | None:
+    """The strictness that rules out the shortcut by which the runs of `case` differ, if one does."""
     runs = prober.evidence.runs_of(case)
     longest_pass = max(outcome.seconds for outcome in runs.passes)
     if all(failure.cut_short and longest_pass >= failure.seconds / 2 for failure in runs.failures):
-        return Rigor(patient=True)
+        return Strictness(full_timeout=True)
     # The shared process is gone with its failure, so only the fresh side can be run again.
     for _ in range(_RERUNS):
         if all(failure.shared for failure in runs.failures):
-            prober.run_once(case, FRESH)
+            prober.run_once(case, FRESH_PROCESS)
     if _differ_by(runs, lambda outcome: outcome.shared):
-        return FRESH
-    failing_way, passing_way = (LAX, STRICT) if runs.failures[0].forked else (STRICT, LAX)
-    for rigor in (failing_way, *[passing_way] * _PASSES_A_ROUND) * _ROUNDS_OF_FORK_AND_COLD:
+        return FRESH_PROCESS
+    failing_way, passing_way = (
+        (ANY_SHORTCUT, NO_SHORTCUT) if runs.failures[0].forked else (NO_SHORTCUT, ANY_SHORTCUT)
+    )
+    for strictness in (failing_way, *[passing_way] * _PASSES_A_ROUND) * _ROUNDS_OF_FORK_AND_COLD:
         if _differ_by(runs, lambda outcome: outcome.forked):
-            prober.run_once(case, rigor)
-    return Rigor(cold=True) if _differ_by(runs, lambda outcome: outcome.forked) else None
+            prober.run_once(case, strictness)
+    return Strictness(cold=True) if _differ_by(runs, lambda outcome: outcome.forked) else None
 
 
 def reliability_shown_by(prober: Prober, case: Case) -> Reliability:
@@ -54,7 +56,7 @@ def reliability_shown_by(prober: Prober, case: Case) -> Reliability:
         if failures == _FAILURES_OF_A_FLAKY_CASE:
             return Reliability.FLAKY
     for _ in range(_FAILURES_OF_A_STEADY_START):
-        if prober.run_once(prober.start, FAIR).passed:
+        if prober.run_once(prober.start, FULL_TIMEOUT).passed:
             return Reliability.FLAKY
     return Reliability.STRAYS
 
@@ -70,16 +72,16 @@ def measure_rate(prober: Prober, case: Case) -> bool:
 def fails_again(prober: Prober, case: Case) -> bool:
     """False if it no longer does while the start does: then its failures are forgotten."""
     evidence = prober.evidence
-    if _fails_soon(prober, case, FRESH):
+    if _fails_soon(prober, case, FRESH_PROCESS):
         return True
-    if case == prober.start or not _fails_soon(prober, prober.start, FAIR):
+    if case == prober.start or not _fails_soon(prober, prober.start, FULL_TIMEOUT):
         raise Gone
     evidence.keep_only(lambda known, outcome: known != case or outcome.passed)
     return False
 
 
-def _fails_soon(prober: Prober, case: Case, rigor: Rigor) -> bool:
-    return any(prober.evidence.is_target(prober.run_once(case, rigor)) for _ in range(RUNS_UNTIL_GONE))
+def _fails_soon(prober: Prober, case: Case, strictness: Strictness) -> bool:
+    return any(prober.evidence.is_target(prober.run_once(case, strictness)) for _ in range(RUNS_UNTIL_GONE))
 
 
 def _differ_by(runs: Runs, shortcut: Callable[[Outcome], bool]) -> bool:

@@ -7,13 +7,13 @@ was cut short could be a cure that is only slow.
 
 from collections.abc import Iterator
 
-from hangbisect.case import Case, Change, changed, merged, order
+from hangbisect.model.case import Case, Change, changed, merged, order
 from hangbisect.search.evidence import Answer
 from hangbisect.search.flakiness import RISK_AT_THE_END, clean_runs_needed
 from hangbisect.search.prober import Prober
 from hangbisect.search.rules.doubt import distance
 from hangbisect.search.rules.validator import Validator
-from hangbisect.search.space import FAIR
+from hangbisect.search.space import FULL_TIMEOUT
 from hangbisect.search.split import first_failing
 
 Group = list[Change]
@@ -49,7 +49,7 @@ class CureSearch:
     def run(self, subject: Case, validator: Validator | None) -> None:
         """Narrow on `subject`, a small case that fails as the start does, and verify on the start."""
         self._cure_with(self._applicable(self.prober.space.remedies), subject, validator)
-        if not self.cures and subject != self.prober.start and not self.prober.wary:
+        if not self.cures and subject != self.prober.start and not self.prober.after_a_wedge:
             self._retry_on_the_start([remedy for remedy in self.useless if remedy in self.prober.space.asked_for])
         for remedy in self._applicable(self.prober.space.last_resorts):
             if not self.cures:
@@ -67,13 +67,15 @@ class CureSearch:
         prober, evidence = self.prober, self.prober.evidence
         for cure in self._least_cures(subject, pool, validator):
             clean_runs = max(_CLEAN_RUNS, prober.effort.tries, clean_runs_needed(evidence, RISK_AT_THE_END))
-            answer = prober.ask(changed(prober.start, cure), clean_runs, FAIR | prober.rigor_of_a_claim)
+            answer = prober.ask(
+                changed(prober.start, cure), clean_runs, FULL_TIMEOUT | prober.strictness_of_a_claim
+            )
             if answer is Answer.PASSES:
                 self.cures.append(cure)
-                if len(self.cures) == _CREDIBLE_CURES + 1 and not prober.wary:
-                    prober.run_again(subject, FAIR)
+                if len(self.cures) == _CREDIBLE_CURES + 1 and not prober.after_a_wedge:
+                    prober.run_again(subject, FULL_TIMEOUT)
             elif answer is Answer.FAILS and subject != prober.start:
-                prober.ask(subject, rigor=FAIR)  # if its failure took a shortcut, it may be none
+                prober.ask(subject, strictness=FULL_TIMEOUT)  # if its failure took a shortcut, it may be none
                 if evidence.family(changed(subject, cure), Answer.PASSES):
                     self.partial.append(cure)
                 # It only moves the boundary. With others it may still reach as far as the start.
@@ -137,12 +139,12 @@ class CureSearch:
         return answer, self._narrowed(case, group) if answer is Answer.PASSES else []
 
     def _ask(self, case: Case, group: Group) -> Answer:
-        return self.prober.ask(changed(case, merged(group)), rigor=FAIR)
+        return self.prober.ask(changed(case, merged(group)), strictness=FULL_TIMEOUT)
 
     def _witness(self, failing: Case) -> Case | None:
         """The pass that is most like this case. After a wedge it is the smallest, which is the safest."""
         passes = self.prober.evidence.family(failing, Answer.PASSES)
-        if self.prober.wary:
+        if self.prober.after_a_wedge:
             return min(passes, key=order, default=None)
         return min(passes, key=lambda case: distance(case.axes, failing.axes), default=None)
 
@@ -166,7 +168,7 @@ class CureSearch:
         flags = [member for member in group if member.env]
         others = [member for member in group if not member.env]
         long_shots = [member for member in flags if member in self.prober.space.long_shots]
-        kinds = [] if self.prober.wary else [flags, others + long_shots, others]
+        kinds = [] if self.prober.after_a_wedge else [flags, others + long_shots, others]
         needed: Group = []
         for piece in (*kinds, *([member] for member in reversed(group))):
             rest = [member for member in group if member not in piece]

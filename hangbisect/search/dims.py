@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from hangbisect.case import Case
+from hangbisect.model.case import Case
 from hangbisect.search.evidence import Answer
 from hangbisect.search.line import Line
 from hangbisect.search.prober import Prober

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from hangbisect.case import Case
-from hangbisect.outcome import Outcome, same_failure
+from hangbisect.model.case import Case
+from hangbisect.model.outcome import Outcome, same_failure
 
 # Among strays, so many failures with no pass are the fault. At 5% strays, chance does that once in 8,000 cases.
 RECURRENCES = 3

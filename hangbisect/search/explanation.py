@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hangbisect.case import Case
+from hangbisect.model.case import Case
 from hangbisect.search.evidence import Answer, Evidence
 from hangbisect.search.rules.region import Region
 from hangbisect.search.rules.rule import Rule
@@ -30,14 +30,16 @@ def explain(smallest: Smallest, origin: Case, validator: Validator | None) -> Ex
         _climb_toward_the_start(smallest, origin, validator.region)
     nearest = _nearest_pass(evidence, origin)
     if nearest:
-        prober.ask(nearest, rigor=prober.rigor_of_a_claim)
+        prober.ask(nearest, strictness=prober.strictness_of_a_claim)
     matters = _dims_that_matter(evidence, origin)
     tied = _tied_dims(validator.region, smallest) if validator else []
     notes = []
     if tied:
         notes.append(f"Nothing is known of {', '.join(tied)}: the op rejects a change to any of them alone.")
     if not rule and matters:
-        notes.append(_sizes_seen(evidence, origin, matters, tested=validator is not None and not prober.wary))
+        notes.append(
+            _sizes_seen(evidence, origin, matters, tested=validator is not None and not prober.after_a_wedge)
+        )
     idle = validator.idle_dims(rule) if validator and rule else []
     return Explanation(rule, tuple(matters), tuple(dim for dim in idle if dim not in tied), nearest, tuple(notes))
 
@@ -82,7 +84,7 @@ def _climb_toward_the_start(smallest: Smallest, origin: Case, region: Region) ->
         case = origin.resized(region.moved(origin.axes, {dim: size}))
         if size < 2 * failed_at or case == origin:
             continue
-        smallest.offer(case, rigor=smallest.prober.patience_for(case))
+        smallest.offer(case, strictness=smallest.prober.patience_for(case))
         answer = evidence.answer_of(case)
         if answer in (Answer.FAILS, Answer.BREAKS):
             # A failure far below the start may be a window, with passes above it again.

@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from hangbisect.case import Case
+from hangbisect.model.case import Case
 from hangbisect.search.evidence import Answer
 from hangbisect.search.flakiness import RISK_ON_THE_WAY, clean_runs_needed
 from hangbisect.search.rungs import landmarks, looks_finely

@@ -2,16 +2,16 @@
 
 import statistics
 
-from hangbisect.case import Case
-from hangbisect.outcome import Outcome
+from hangbisect.model.case import Case
+from hangbisect.model.outcome import Outcome
 from hangbisect.search.evidence import RECURRENCES, Answer, Evidence, Reliability, Runs
 from hangbisect.search.flakiness import RISK_ON_THE_WAY, clean_runs_needed
-from hangbisect.search.space import FRESH, LAX, Effort, Probe, Rigor, Space
+from hangbisect.search.space import ANY_SHORTCUT, FRESH_PROCESS, Effort, Probe, Space, Strictness
 
 # Below this hang cost a pass is too dear to spend on long shots, and the search is plain bisection.
 _THOROUGH_FROM = 4
 # From this one, which a wedge brings, no failure is spent on a rule.
-_WARY_FROM = 500
+_WEDGE_COST = 500
 # A failure's price in passes that share a process.
 _PRICE_IN_SHARED_PASSES = 1500
 _RECENT_PASSES = 15
@@ -30,22 +30,22 @@ class Prober:
     def __init__(self, start: Case, space: Space, probe: Probe, effort: Effort) -> None:
         self.start, self.space, self.effort = start, space, effort
         self.evidence = Evidence()
-        self.rigor = LAX  # the shortcuts that have misled this search
+        self.strictness = ANY_SHORTCUT  # the shortcuts that have misled this search
         self._probe = probe
 
-    def run_once(self, case: Case, rigor: Rigor = LAX) -> Outcome:
+    def run_once(self, case: Case, strictness: Strictness = ANY_SHORTCUT) -> Outcome:
         runs = self.evidence.runs_of(case)
         if runs.fatal:
             return runs.outcomes[-1]
-        outcome = self._probe(case, rigor | self.rigor)
+        outcome = self._probe(case, strictness | self.strictness)
         self.evidence.add(case, outcome)
         if outcome.phase in ("import", "exit") and self.evidence.is_target(outcome):
-            self.rigor |= Rigor(cold=True)  # a fork neither imports nor exits as a new Python does
+            self.strictness |= Strictness(cold=True)  # a fork neither imports nor exits as a new Python does
         return outcome
 
-    def run_again(self, case: Case, rigor: Rigor = LAX) -> Outcome:
+    def run_again(self, case: Case, strictness: Strictness = ANY_SHORTCUT) -> Outcome:
         """As `run_once`, but an outcome that contradicts the earlier ones is raised."""
-        outcome = self.run_once(case, rigor)
+        outcome = self.run_once(case, strictness)
         runs, reliability = self.evidence.runs_of(case), self.evidence.reliability
         if runs.mixed and reliability is not Reliability.FLAKY:
             too_many_for_strays = len(runs.failures) >= RECURRENCES and 3 * len(runs.failures) > len(runs.outcomes)
@@ -53,7 +53,7 @@ class Prober:
                 raise Contradiction(case)
         return outcome
 
-    def ask(self, case: Case, clean_runs: int = 1, rigor: Rigor = LAX) -> Answer:
+    def ask(self, case: Case, clean_runs: int = 1, strictness: Strictness = ANY_SHORTCUT) -> Answer:
         """Run `case` as often as it takes to tell what it does. A pass takes at least `clean_runs` runs."""
         runs = self.evidence.runs_of(case)
         if not runs.outcomes and not self.space.valid(case):
@@ -61,52 +61,59 @@ class Prober:
             return Answer.REJECTED
         clean_runs = max(clean_runs, clean_runs_needed(self.evidence, RISK_ON_THE_WAY))
         for _ in range(clean_runs + RECURRENCES):
-            if self._has_answered(runs, clean_runs, rigor):
+            if self._has_answered(runs, clean_runs, strictness):
                 break
-            self.run_again(case, rigor)
+            self.run_again(case, strictness)
             runs = self.evidence.runs_of(case)
         return self.evidence.answer_in(runs)
 
-    def take_back(self, rigor: Rigor) -> None:
+    def take_back(self, strictness: Strictness) -> None:
         """Do without these shortcuts from now on, and forget every run that took one."""
-        self.rigor |= rigor
-        self.evidence.keep_only(lambda _, outcome: outcome.fatal or self.rigor.allows(outcome))
+        self.strictness |= strictness
+        self.evidence.keep_only(lambda _, outcome: outcome.fatal or self.strictness.allows(outcome))
 
-    def _has_answered(self, runs: Runs, clean_runs: int, rigor: Rigor) -> bool:
+    def _has_answered(self, runs: Runs, clean_runs: int, strictness: Strictness) -> bool:
         if runs.fatal:
             return True
         match self.evidence.answer_in(runs):
             case Answer.FAILS:
-                return any(map(rigor.allows, runs.failures))
+                return any(map(strictness.allows, runs.failures))
             case Answer.PASSES:
-                return sum(map(rigor.allows, runs.passes)) >= clean_runs
+                return sum(map(strictness.allows, runs.passes)) >= clean_runs
             case Answer.BREAKS:
                 # Where the answer is to be repeated, one more run tells another fault from a mishap.
-                return sum(map(rigor.allows, runs.outcomes)) >= (1 if self.wary else min(clean_runs, 2))
+                return sum(map(strictness.allows, runs.outcomes)) >= (
+                    1 if self.after_a_wedge else min(clean_runs, 2)
+                )
             case answer:
                 return answer is Answer.REJECTED
 
-    def patience_for(self, case: Case) -> Rigor:
+    def patience_for(self, case: Case) -> Strictness:
         """A short deadline is fair only to a case that is not much larger than some pass."""
-        return Rigor(patient=case.size > 2 * self.evidence.largest_pass)
+        return Strictness(full_timeout=case.size > 2 * self.evidence.largest_pass)
 
     @property
-    def rigor_of_a_claim(self) -> Rigor:
+    def strictness_of_a_claim(self) -> Strictness:
         """For a pass that the result states. Until a fork has shown the failure, perhaps none can."""
-        return FRESH | Rigor(cold=not any(outcome.forked for outcome in self.evidence.failures()))
+        return FRESH_PROCESS | Strictness(cold=not any(outcome.forked for outcome in self.evidence.failures()))
 
     @property
     def thorough(self) -> bool:
         return self.effort.hang_cost() >= _THOROUGH_FROM
 
     @property
-    def wary(self) -> bool:
-        return self.effort.hang_cost() >= _WARY_FROM
+    def after_a_wedge(self) -> bool:
+        return self.effort.hang_cost() >= _WEDGE_COST
 
     @property
     def passes_are_shared(self) -> bool:
         """And so cost next to nothing, as they do unless the op itself or its check is slow."""
-        if not self.effort.passes_share_a_process or not self.thorough or self.rigor.fresh or self.rigor.cold:
+        if (
+            not self.effort.passes_share_a_process
+            or not self.thorough
+            or self.strictness.fresh
+            or self.strictness.cold
+        ):
             return False
         walls = [outcome.wall for _, outcome in self.evidence.passes[-_RECENT_PASSES:] if outcome.shared]
         return len(walls) < _RECENT_PASSES / 2 or statistics.median(walls) < _SLOW_SHARED_PASS

@@ -28,7 +28,7 @@ def ladder(prober: Prober, top: int, *, for_one_dim: bool) -> list[int]:
     else:
         sizes.update(power + 1 for power in powers[::-2])
     first_stride = stride(top, prober.failure_price)
-    if (prober.wary and first_stride > 1) or prober.passes_are_shared:
+    if (prober.after_a_wedge and first_stride > 1) or prober.passes_are_shared:
         # The ladder serves as the first scan too, which spares a failure.
         step = max(first_stride, _DENSE_FROM)
         sizes.update(range(step + 1, top, step))

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from hangbisect.case import Case, order
-from hangbisect.outcome import Outcome
+from hangbisect.model.case import Case, order
+from hangbisect.model.outcome import Outcome
 from hangbisect.search.conclusion import Conclusion, Progress, conclude
 from hangbisect.search.contradictions import (
     Gone,
@@ -21,7 +21,7 @@ from hangbisect.search.rules.points import Points
 from hangbisect.search.rules.validator import Validator
 from hangbisect.search.shrink import boundary_holds, drop_extras, shrink_sizes
 from hangbisect.search.smallest import Climbing, Smallest
-from hangbisect.search.space import FAIR, STRICT, Effort, Probe, Space
+from hangbisect.search.space import FULL_TIMEOUT, NO_SHORTCUT, Effort, Probe, Space
 from hangbisect.search.steps import shrink_steps
 
 _MOST_ATTEMPTS = 12
@@ -44,7 +44,7 @@ class Search:
             outcomes = self._evidence.runs_of(prober.start).outcomes
             if outcomes and (not outcomes[-1].passed or len(outcomes) >= prober.effort.tries):
                 return outcomes[-1]
-            prober.run_once(prober.start, FAIR)
+            prober.run_once(prober.start, FULL_TIMEOUT)
 
     def run(self) -> None:
         """Shrink, find the rule and the cures, and confirm. Without `reproduce`, the start is assumed to fail."""
@@ -99,11 +99,11 @@ class Search:
 
     def _account_for(self, case: Case) -> None:
         self._withdraw_claims()
-        if rigor := misleading_shortcut(self._prober, case):
+        if strictness := misleading_shortcut(self._prober, case):
             failure = self._evidence.runs_of(case).failures[0]
-            if rigor.fresh and failure.shared:
+            if strictness.fresh and failure.shared:
                 self._progress.needs_shared_process = (case, failure)
-            self._prober.take_back(rigor)
+            self._prober.take_back(strictness)
         else:
             self._evidence.reliability = reliability_shown_by(self._prober, case)
 
@@ -141,7 +141,9 @@ class Search:
             subject = smallest.case
             if not self._evidence.runs_of(subject).failures and not self.reproduce().failed:
                 return  # the failure was assumed, and nothing has shown it
-            validator = Validator(Points(smallest, origin)) if prober.thorough and not prober.wary else None
+            validator = (
+                Validator(Points(smallest, origin)) if prober.thorough and not prober.after_a_wedge else None
+            )
             self._cure(validator)
             self._progress.explanation = explain(smallest, origin, validator)
             self._announce()
@@ -162,12 +164,12 @@ class Search:
         # At the boundary of what is only slow, a pass is noise and contradicts nothing.
         run = prober.run_once if self._progress.slow else prober.run_again
         for _ in range(max(2, clean_runs_needed(evidence, RISK_AT_THE_END))):
-            outcome = run(case, STRICT)
+            outcome = run(case, NO_SHORTCUT)
             if evidence.is_target(outcome):
                 self._progress.confirmation = outcome
                 return True
         if self._progress.slow or not outcome.passed:
             return True
         if evidence.answer_of(case) is Answer.FAILS and fails_again(prober, case):
-            prober.take_back(STRICT)  # it comes and goes, but only with a shortcut
+            prober.take_back(NO_SHORTCUT)  # it comes and goes, but only with a shortcut
         return False

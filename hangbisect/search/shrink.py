@@ -1,6 +1,6 @@
 """Shrinking until the boundary holds, and dropping what the failure does not need."""
 
-from hangbisect.case import Case, Change, changed, merged, order
+from hangbisect.model.case import Case, Change, changed, merged, order
 from hangbisect.search.dims import shrink_dims
 from hangbisect.search.evidence import Answer, Evidence
 from hangbisect.search.flakiness import RISK_AT_THE_END, clean_runs_needed
@@ -27,7 +27,7 @@ def boundary_holds(smallest: Smallest, *, is_first_look: bool = True) -> bool:
     needed = clean_runs_needed(prober.evidence, RISK_AT_THE_END)
     clean_runs = max(repeats if prober.thorough and is_first_look else 2, prober.effort.tries, needed)
     if not smallest.offer_in_turn(neighbours, clean_runs):
-        smallest.offer_in_turn(boundary_of(prober.evidence, case), rigor=prober.rigor_of_a_claim)
+        smallest.offer_in_turn(boundary_of(prober.evidence, case), strictness=prober.strictness_of_a_claim)
     return smallest.case == case
 
 

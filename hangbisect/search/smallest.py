@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from hangbisect.case import Case, order
+from hangbisect.model.case import Case, order
 from hangbisect.search.evidence import Answer
 from hangbisect.search.prober import Prober
-from hangbisect.search.space import LAX, Rigor
+from hangbisect.search.space import ANY_SHORTCUT, Strictness
 
 # A pass this near in size to a timeout, that took this share of the limit, shows a smooth climb.
 _NEAR = 1.25
@@ -21,18 +21,18 @@ class Smallest:
         self.prober, self.case = prober, case
         self._on_change = on_change
 
-    def offer(self, case: Case, clean_runs: int = 1, rigor: Rigor = LAX) -> bool:
+    def offer(self, case: Case, clean_runs: int = 1, strictness: Strictness = ANY_SHORTCUT) -> bool:
         """Run `case`, and say whether it fails. If it does and is smaller, it takes the place."""
-        failing = self.prober.ask(case, clean_runs, rigor) is Answer.FAILS
+        failing = self.prober.ask(case, clean_runs, strictness) is Answer.FAILS
         if failing and order(case) < order(self.case):
             self.adopt(case)
         if (failing or self._last_pass_was_long()) and self._times_climb():
             raise Climbing
         return failing
 
-    def offer_in_turn(self, cases: list[Case], clean_runs: int = 1, rigor: Rigor = LAX) -> bool:
+    def offer_in_turn(self, cases: list[Case], clean_runs: int = 1, strictness: Strictness = ANY_SHORTCUT) -> bool:
         """Stop at the first that fails, and say whether one did."""
-        return any(self.offer(case, clean_runs, rigor) for case in cases)
+        return any(self.offer(case, clean_runs, strictness) for case in cases)
 
     def adopt(self, case: Case) -> None:
         self.case = case

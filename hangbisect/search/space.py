@@ -3,35 +3,37 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from hangbisect.case import Case, Change
-from hangbisect.outcome import Outcome
+from hangbisect.model.case import Case, Change
+from hangbisect.model.outcome import Outcome
 
 
 @dataclass(frozen=True)
-class Rigor:
+class Strictness:
     """The shortcuts that a probe may not take."""
 
     cold: bool = False  # no fork of the warm host
-    patient: bool = False  # no short deadline
+    full_timeout: bool = False  # no short deadline
     fresh: bool = False  # no process that cases share
 
     def allows(self, outcome: Outcome) -> bool:
         return not (
             (self.cold and outcome.forked)
-            or (self.patient and outcome.cut_short)
+            or (self.full_timeout and outcome.cut_short)
             or ((self.fresh or self.cold) and outcome.shared)
         )
 
-    def __or__(self, other: "Rigor") -> "Rigor":
-        return Rigor(self.cold or other.cold, self.patient or other.patient, self.fresh or other.fresh)
+    def __or__(self, other: "Strictness") -> "Strictness":
+        return Strictness(
+            self.cold or other.cold, self.full_timeout or other.full_timeout, self.fresh or other.fresh
+        )
 
 
-LAX = Rigor()
-FRESH = Rigor(fresh=True)
-FAIR = Rigor(patient=True, fresh=True)
-STRICT = Rigor(cold=True, patient=True, fresh=True)
+ANY_SHORTCUT = Strictness()
+FRESH_PROCESS = Strictness(fresh=True)
+FULL_TIMEOUT = Strictness(full_timeout=True, fresh=True)
+NO_SHORTCUT = Strictness(cold=True, full_timeout=True, fresh=True)
 
-Probe = Callable[[Case, Rigor], Outcome]
+Probe = Callable[[Case, Strictness], Outcome]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from hangbisect.case import Case
+from hangbisect.model.case import Case
 from hangbisect.search.smallest import Smallest
 from hangbisect.search.split import least_subset
 

@@ -5,7 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
-from hangbisect.errors import UsageError
+from hangbisect.model.errors import UsageError
 from hangbisect.store import folder
 
 

@@ -7,8 +7,8 @@ import re
 import time
 from pathlib import Path
 
-from hangbisect.errors import UsageError
-from hangbisect.supervisor.linux import sync_folder
+from hangbisect.model.errors import UsageError
+from hangbisect.under_test.os.linux import sync_folder
 
 JOURNAL = "journal.jsonl"
 ATTACHMENTS = "attachments"

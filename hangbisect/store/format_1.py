@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from hangbisect.machine.facts import Machine
-from hangbisect.settings import Job
+from hangbisect.model.machine import Machine
+from hangbisect.model.settings import Job
 
 _PROGRAM = -3
 

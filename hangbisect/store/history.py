@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from hangbisect.case import Case
-from hangbisect.outcome import Outcome
+from hangbisect.model.case import Case
+from hangbisect.model.outcome import Outcome
 from hangbisect.store.records import End, Facts, Header, Record, Role, Start, Void, Wedge
 
 
 @dataclass(frozen=True, slots=True)
 class Probe:
     id: int
-    stack: int
+    environment: int
     role: Role
     entry: int | None
     script: str | None
@@ -28,7 +28,7 @@ class Probe:
 
 
 class History:
-    """Each stack's thread adds to it and reads it."""
+    """Each environment's thread adds to it and reads it."""
 
     def __init__(self, header: Header) -> None:
         self.job = header.job
@@ -47,7 +47,7 @@ class History:
                 case Header():
                     self.last_format = record.format
                 case Facts():
-                    self._facts[record.stack] = record
+                    self._facts[record.environment] = record
                 case Start():
                     self._add_start(record)
                 case End():
@@ -63,11 +63,11 @@ class History:
 
     def _add_start(self, start: Start) -> None:
         self._probes[start.id] = Probe(
-            start.id, start.stack, start.role, start.entry, start.script, start.boot_id, start.time
+            start.id, start.environment, start.role, start.entry, start.script, start.boot_id, start.time
         )
         self._in_flight.add(start.id)
         if start.role != "health":
-            self._by_case[start.stack, start.case.key].append(start.id)
+            self._by_case[start.environment, start.case.key].append(start.id)
 
     def _counts_as_failure(self, probe: int) -> bool:
         return probe in self._outcomes and self._outcomes[probe].failed and not self._probes[probe].is_a_check
@@ -79,8 +79,8 @@ class History:
     def has_started(self, probe: int) -> bool:
         return probe in self._probes
 
-    def facts(self, stack: int) -> Facts | None:
-        return self._facts.get(stack)
+    def facts(self, environment: int) -> Facts | None:
+        return self._facts.get(environment)
 
     def outcome(self, probe: int) -> Outcome:
         return self._outcomes[probe]
@@ -93,8 +93,8 @@ class History:
         with self._lock:
             return [(self._probes[probe], outcome) for probe, outcome in self._outcomes.items()]
 
-    def runs_of(self, stack: int, case: Case) -> list[tuple[Probe, Outcome]]:
+    def runs_of(self, environment: int, case: Case) -> list[tuple[Probe, Outcome]]:
         """The finished probes of this case, oldest first."""
-        key = stack, case.key
+        key = environment, case.key
         with self._lock:
             return [(self._probes[n], self._outcomes[n]) for n in self._by_case.get(key, ()) if n in self._outcomes]

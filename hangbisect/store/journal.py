@@ -9,13 +9,13 @@ from typing import Any
 
 import msgspec
 
-from hangbisect.errors import UsageError
-from hangbisect.settings import Job
+from hangbisect.model.errors import UsageError
+from hangbisect.model.settings import Job
 from hangbisect.store import format_1
 from hangbisect.store.folder import JOURNAL, cannot_write
 from hangbisect.store.history import History
 from hangbisect.store.records import FORMAT, End, Header, Record, Start
-from hangbisect.supervisor import linux
+from hangbisect.under_test.os import linux
 from hangbisect.version import VERSION
 
 

@@ -4,14 +4,14 @@ from typing import Literal
 
 import msgspec
 
-from hangbisect.case import Case
-from hangbisect.machine.facts import Machine
-from hangbisect.outcome import Outcome
-from hangbisect.settings import Job
+from hangbisect.model.case import Case
+from hangbisect.model.machine import Machine
+from hangbisect.model.outcome import Outcome
+from hangbisect.model.settings import Job
 
 FORMAT = 2
 
-# "control" is the first control on a stack, and "health" any later check of its device.
+# "control" is the first control on an environment, and "health" any later check of its device.
 Role = Literal["case", "program", "control", "health"]
 
 
@@ -28,14 +28,14 @@ class Header(_Record, frozen=True):
 
 
 class Facts(_Record, frozen=True):
-    stack: int
+    environment: int = msgspec.field(name="stack")
     machine: Machine
     failed_control: int | None = None  # the probe in which its control failed before any case had run
 
 
 class Start(_Record, frozen=True):
     id: int
-    stack: int
+    environment: int = msgspec.field(name="stack")
     role: Role
     entry: int | None  # the row of the result that it serves, if any
     case: Case

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hangbisect.results import Finding
+from hangbisect.model.results import Finding
 from hangbisect.store import attachments, folder
 
 

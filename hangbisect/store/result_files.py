@@ -4,14 +4,14 @@ from pathlib import Path
 
 import msgspec
 
-from hangbisect.errors import UsageError
+from hangbisect.model.errors import UsageError
+from hangbisect.model.results import SCHEMA, Comparison, Result, to_json
 from hangbisect.report.markdown import Form, bug_report
 from hangbisect.report.plot import plot_png, require_matplotlib
-from hangbisect.results import SCHEMA, Comparison, Result, to_json
 from hangbisect.store import folder
 from hangbisect.store.journal import read_records
 from hangbisect.store.records import End, Start
-from hangbisect.tracer import layout
+from hangbisect.under_test.common import trace_files
 
 RESULT = "result.json"
 REPORT = "report.md"
@@ -24,7 +24,7 @@ def write_result(path: Path, result: Result | Comparison) -> None:
 
 
 def write_report(path: Path, result: Result | Comparison, form: Form) -> str:
-    text = bug_report(result, form, has_saved_inputs=any(path.glob(f"trace*/{layout.INPUTS}*")))
+    text = bug_report(result, form, has_saved_inputs=any(path.glob(f"trace*/{trace_files.INPUTS}*")))
     folder.write(path / REPORT, text)
     return text
 

@@ -12,8 +12,8 @@ from hardware import MES_FIRMWARE, write_hardware
 from harness import as_json, cures, hangbisect, probes
 
 from hangbisect import Machine
-from hangbisect.case import merged
-from hangbisect.machine import flags, gfx
+from hangbisect.model import flags, gfx
+from hangbisect.model.case import merged
 
 HERE = Path(__file__).parent
 GFX1100, GFX1031 = 110000, 100301

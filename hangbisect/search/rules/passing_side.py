@@ -5,7 +5,7 @@ import itertools
 from hangbisect.search.evidence import Answer
 from hangbisect.search.rules.points import Points
 from hangbisect.search.rules.rule import Rule, Sizes
-from hangbisect.search.space import FRESH, LAX, Rigor
+from hangbisect.search.space import ANY_SHORTCUT, FRESH_PROCESS, Strictness
 from hangbisect.search.split import first_failing
 
 # Random points that must pass: as many as fit in the time, within these bounds.
@@ -40,7 +40,7 @@ class PassingSide:
         """Run the likeliest surprises, and say whether the rules must be fitted again."""
         if self._a_rival_wins(rules) or self._scan_a_bracket(rules[0]):
             return True
-        return any(self._ask(point, FRESH) is Answer.FAILS for point in self._corners(rules[0]))
+        return any(self._ask(point, FRESH_PROCESS) is Answer.FAILS for point in self._corners(rules[0]))
 
     def bears_out(self, rule: Rule) -> bool:
         """Test at random, and along the rule's edge. False at a surprise, or if too little could be tested."""
@@ -53,7 +53,7 @@ class PassingSide:
                 if not (crossings := self.region.crossings(rule.may_hold, point, rule.dims)):
                     continue
                 point = rng.choice(crossings)[0]
-            answers.append(self._ask(point, FRESH if len(answers) < _FRESH_POINTS else LAX))
+            answers.append(self._ask(point, FRESH_PROCESS if len(answers) < _FRESH_POINTS else ANY_SHORTCUT))
             if answers[-1] is Answer.FAILS or self.exhausted:
                 return False
             seconds += self.points.seconds_spent_on(point)
@@ -109,8 +109,8 @@ class PassingSide:
                     return point
         return next((outside for outside, _ in self.region.crossings(rule.may_hold, inside, [dim])), None)
 
-    def _ask(self, point: Sizes, rigor: Rigor = LAX) -> Answer:
-        answer = self.points.ask(point, rigor=rigor)
+    def _ask(self, point: Sizes, strictness: Strictness = ANY_SHORTCUT) -> Answer:
+        answer = self.points.ask(point, strictness=strictness)
         if answer is Answer.FAILS:
             self.surprises.append(point)
         elif answer is Answer.BREAKS:

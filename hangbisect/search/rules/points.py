@@ -2,12 +2,12 @@
 
 import random
 
-from hangbisect.case import Case
+from hangbisect.model.case import Case
 from hangbisect.search.evidence import Answer
 from hangbisect.search.rules.region import region_of
 from hangbisect.search.rules.rule import Sizes
 from hangbisect.search.smallest import Smallest
-from hangbisect.search.space import LAX, Rigor
+from hangbisect.search.space import ANY_SHORTCUT, Strictness
 
 
 class Points:
@@ -22,10 +22,10 @@ class Points:
         rejected = self.that_gave(Answer.REJECTED, Answer.BREAKS)
         self.region = region_of(origin.axes, floors, taken, some_were_rejected=bool(rejected))
 
-    def ask(self, point: Sizes, clean_runs: int = 1, rigor: Rigor = LAX) -> Answer:
+    def ask(self, point: Sizes, clean_runs: int = 1, strictness: Strictness = ANY_SHORTCUT) -> Answer:
         """Run the case of these sizes. It may turn out to be the new smallest."""
         case = self.origin.resized(point)
-        self.smallest.offer(case, clean_runs, rigor | self.prober.patience_for(case))
+        self.smallest.offer(case, clean_runs, strictness | self.prober.patience_for(case))
         return self.prober.evidence.answer_of(case)
 
     def is_new(self, point: Sizes) -> bool:

@@ -4,7 +4,7 @@ Where a rule says "fails", a probe costs a failure if the rule is right, so ther
 Each outcome that a rule did not predict is evidence for the next fit.
 """
 
-from hangbisect.case import Case
+from hangbisect.model.case import Case
 from hangbisect.search.evidence import Answer
 from hangbisect.search.flakiness import RISK_AT_THE_END, clean_runs_needed
 from hangbisect.search.rules.doubt import Doubt
@@ -12,7 +12,7 @@ from hangbisect.search.rules.forms import Seen, fitted_rules
 from hangbisect.search.rules.passing_side import PassingSide
 from hangbisect.search.rules.points import Points
 from hangbisect.search.rules.rule import Rule, Sizes
-from hangbisect.search.space import FRESH
+from hangbisect.search.space import FRESH_PROCESS
 
 # The challenges that a rule must survive, by its rank, unless no point is left in this much doubt.
 _CHALLENGES = (2, 2, 3, 3, 4)
@@ -43,7 +43,7 @@ class Validator:
             self._survived = min(self._survived, 1)
         if surprises and self.may_go_on:
             # It may have been a stray, and then it has cost a true rule.
-            self.prober.run_again(self.points.origin.resized(surprises[-1]), FRESH)
+            self.prober.run_again(self.points.origin.resized(surprises[-1]), FRESH_PROCESS)
         return None
 
     def next_challenge(self) -> Case | None:
@@ -62,7 +62,9 @@ class Validator:
 
     def run_challenge(self, challenge: Case) -> bool:
         """Whether it fails, as the rule says."""
-        answer = self.points.ask(challenge.axes, clean_runs_needed(self.prober.evidence, RISK_AT_THE_END), FRESH)
+        answer = self.points.ask(
+            challenge.axes, clean_runs_needed(self.prober.evidence, RISK_AT_THE_END), FRESH_PROCESS
+        )
         self._challenges.append((challenge.axes, answer))
         self._survived += answer is Answer.FAILS
         return answer is Answer.FAILS
@@ -84,7 +86,7 @@ class Validator:
     def may_go_on(self) -> bool:
         """Not after a wedge. Nor once a smaller case has failed, since the bounds come from the smallest."""
         unmoved = self.points.smallest.case.axes == self.points.least
-        return bool(self.region.dims) and unmoved and not self.prober.wary
+        return bool(self.region.dims) and unmoved and not self.prober.after_a_wedge
 
     def _fit(self) -> list[Rule]:
         answers, least = [answer for _, answer in self._challenges], self.points.least

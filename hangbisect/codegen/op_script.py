@@ -1,0 +1,126 @@
+"""An op's case, or a sequence of them, as a script."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hangbisect.codegen import verification
+from hangbisect.codegen.opening import Script, preamble, setup_lines
+from hangbisect.codegen.value_check import check_lines
+from hangbisect.model import switches
+from hangbisect.model.case import Case
+from hangbisect.ops.catalogue import OPS
+from hangbisect.ops.naming import steps_label
+from hangbisect.ops.source import indented, phase
+from hangbisect.ops.spec import Body, ScriptContext
+
+
+def render(case: Case, context: ScriptContext) -> Script:
+    functions: list[str] = []
+    verifying = verification.is_asked_for(case)
+    if verifying:
+        context = replace(context, check=True)
+    if case.steps:
+        work = []
+        for number, step in enumerate(case.steps, 1):
+            fed = _is_fed(case, number)
+            body = ["return y"] if _is_fed(case, number + 1) else []
+            lines = _work(step, context, fed=fed) + body
+            functions += [f"def step_{number}(device{', x' * fed}):", *indented(lines), "", ""]
+            call = f"{'y = ' if body else ''}step_{number}(device{', y' * fed})"
+            work += [f'print("[step] {number}", flush=True)', call]
+    elif verifying:
+        functions = [verification.CHECK_GRADIENTS, ""]
+        work = _work(verification.warmed_up(case), context)
+    else:
+        work = _work(case, context)
+    device = [f'device = torch.device("{context.device}")']
+    start = ["torch.cuda.set_device(device)", *context.sync] if context.sync else []
+    main = [
+        phase("init"),
+        *switches.statements(case.switches),
+        *(verification.IMPORT if verification.WORKAROUND in case.files else []),
+        *device,
+        *start,
+        "torch.manual_seed(0)",
+        "",
+        *work,
+        phase("exit"),
+    ]
+    opening = [
+        *preamble(f"{steps_label(case)}. Written by hangbisect; it needs only torch.", case, context),
+        phase("import"),
+        "import torch",
+        *setup_lines(context),
+    ]
+    lines = [
+        "from time import perf_counter",
+        "",
+        "",
+        *dict.fromkeys(
+            text for part in case.parts if context.check for text in OPS[part.op].body(part, context).definitions
+        ),
+        *functions,
+        # In a function, so that no name of ours replaces one of the setup's.
+        "def repro():",
+        *indented(main),
+        "",
+        "",
+        "repro()",
+    ]
+    return Script("\n".join(opening), "\n".join(lines) + "\n")
+
+
+def _is_fed(chain: Case, number: int) -> bool:
+    """Whether this step of a chain takes the output of the one before it as its input."""
+    if not chain.params.get("feed") or not 1 < number <= len(chain.steps):
+        return False
+    before, step = chain.steps[number - 2 : number]
+    return (
+        before.op == step.op == "linear"
+        and before.dims["out"] == step.dims["in"]
+        and all(before.dims[dim] == step.dims[dim] for dim in ("batch", "tokens"))
+        and before.choices["dtype"] == step.choices["dtype"]
+        and before.choices["backward"] == step.choices["backward"] == "off"
+    )
+
+
+def _work(case: Case, context: ScriptContext, fed: bool = False) -> list[str]:
+    op = OPS[case.op]
+    body = op.body(case, context)
+    # A fed step is given `x`, on the device. Checked values have to be of a known size, so no step is fed then.
+    alloc = body.alloc[1:] if fed and not context.check else body.alloc
+    warmup = case.params.get("warmup", 0)
+    lines = [phase("alloc"), *alloc, *context.sync, ""]
+    if warmup:
+        lines += [*_stages(case, body, warmup), phase("sync"), *context.sync]
+    lines += [
+        "started = perf_counter()",
+        *_stages(case, body, case.dims.get("repeat", 1)),
+        phase("sync"),
+        *context.sync,
+        'print("[seconds]", perf_counter() - started, flush=True)',
+        "",
+        phase("follow-up"),
+        "(torch.ones(8, device=device) + 1).sum().item()  # a GPU reports its errors late",
+    ]
+    checks = list(body.verify)
+    if context.check and body.reference:
+        checks += check_lines(case, body.reference, op.flops(case), bool(context.sync))
+    if verification.is_asked_for(case):
+        checks = verification.with_gradients(checks, case, context)
+    return lines + checks
+
+
+def _stages(case: Case, body: Body, times: int) -> Sequence[str]:
+    stages = dict(body.stages)
+    if case.choices.get("backward") == "on":
+        # Given a gradient, backward() first imports sympy, which takes as long as fifteen probes.
+        stages["backward"] = ["(y * torch.randn_like(y)).mean().backward()"]
+
+    def repeated(lines: Sequence[str]) -> Sequence[str]:
+        return lines if times == 1 else [f"for _ in range({times}):", *indented(lines)]
+
+    if len(stages) == 1:  # printing in the loop would be timed with a short op
+        ((name, lines),) = stages.items()
+        return [phase(name), *repeated(lines)]
+    return repeated([line for name, lines in stages.items() for line in (phase(name), *lines)])

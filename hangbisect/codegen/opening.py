@@ -1,0 +1,87 @@
+"""How every script begins: its title, what it changes about its process, its flags and the setup file."""
+
+import ast
+import re
+from dataclasses import dataclass
+
+from hangbisect.codegen import sealed
+from hangbisect.model.case import Case
+from hangbisect.model.flags import MIOPEN_CHANNELS_LAST, is_selector
+from hangbisect.ops.source import phase
+from hangbisect.ops.spec import ScriptContext
+from hangbisect.under_test.common.secrets import names_in, placeholder
+
+# The loader and the interpreter read these before a script can set them.
+_READ_AT_EXEC = re.compile(r"LD_|PYTHON|MALLOC_|GLIBC_")
+_PROCESS_SETTINGS = """\
+import faulthandler, resource
+
+faulthandler.enable()  # SIGABRT then prints the stack
+# Under any other limit, ROCm spends minutes on a core dump, and aborts where it would have raised.
+resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+"""
+
+
+@dataclass(frozen=True)
+class Script:
+    opening: str  # up to the end of the setup file. A process that cases share runs it once
+    work: str
+
+    @property
+    def text(self) -> str:
+        return f"{self.opening}\n{self.work}"
+
+
+def preamble(title: str, case: Case, context: ScriptContext) -> list[str]:
+    """The lines that come before torch is imported."""
+    future = sorted(_split_setup(context.setup or "")[0])
+    written = {name: value for name, value in case.env.items() if not _is_inherited(name, value)}
+    flags = [f"os.environ[{name!r}] = {sealed.literal(value)}" for name, value in written.items()]
+    flags += [
+        f"# {name} was set too. Its value is private: set it yourself." for name in case.env if name not in written
+    ]
+    flags += [f"os.environ.pop({name!r}, None)" for name in context.unset if name not in case.env]
+    if sends_channels_last_to_miopen(case, context):
+        flags.append(f"os.environ[{MIOPEN_CHANNELS_LAST!r}] = '1'  # or MIOpen is given a contiguous copy")
+    if any(map(_READ_AT_EXEC.match, (*case.env, *context.unset))):
+        again = "    os.execv(sys.executable, [sys.executable, *sys.argv])  # some flags are read at start-up"
+        flags = ["import sys", "before = dict(os.environ)", *flags, "if os.environ != before:", again]
+    return [
+        f"# {title!a}".replace("'", ""),
+        *future,
+        *([_PROCESS_SETTINGS] if context.process_settings else []),
+        *sealed.helper_for(written, case.choices, case.params.get("command"), context.setup),
+        *(["import os", "", *flags] if flags else []),
+        "",
+    ]
+
+
+def _is_inherited(name: str, value: str) -> bool:
+    """The script runs without it too, as it has to on a maintainer's machine."""
+    return value == placeholder(name) or (is_selector(name) and bool(names_in(value)))
+
+
+def sends_channels_last_to_miopen(case: Case, context: ScriptContext) -> bool:
+    """Whether the script sets the flag for that, which it does unless the case decides on it."""
+    is_undecided = MIOPEN_CHANNELS_LAST not in (*case.env, *context.unset)
+    is_channels_last = any(part.op == "conv" and part.choices["layout"] == "channels-last" for part in case.parts)
+    return context.backend == "rocm" and is_channels_last and is_undecided
+
+
+def setup_lines(context: ScriptContext) -> list[str]:
+    if context.setup is None:
+        return []
+    return ["", phase("setup"), _split_setup(context.setup)[1].strip("\n"), "# End of the setup file.", ""]
+
+
+def _split_setup(setup: str) -> tuple[list[str], str]:
+    """Its `__future__` imports, which are legal only at the top of a script, and the rest."""
+    if names_in(setup):
+        return [], sealed.executed(setup)
+    if "__future__" not in setup:
+        return [], setup
+    lines = setup.split("\n")
+    futures = [n for n in ast.parse(setup).body if isinstance(n, ast.ImportFrom) and n.module == "__future__"]
+    for node in reversed(futures):
+        del lines[node.lineno - 1 : node.end_lineno]
+    return list(map(ast.unparse, futures)), "\n".join(lines)

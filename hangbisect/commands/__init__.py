@@ -1,0 +1,1 @@
+"""From a job to its result: one file for each command."""

@@ -1,0 +1,109 @@
+"""What each command asks for, as a job. The command line and the Python API both come through here."""
+
+import base64
+import os
+import shutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from hangbisect.codegen import user_code
+from hangbisect.codegen.kinds import label
+from hangbisect.model.case import Case
+from hangbisect.model.errors import UsageError
+from hangbisect.model.observer import Observer
+from hangbisect.model.settings import DEFAULT_TIMEOUT, Entry, Environment, Job, Settings
+from hangbisect.readers.load import load
+from hangbisect.readers.shipped import shipped
+
+Dims = Mapping[str, int | tuple[int, int]]
+
+
+def case_job(case: Case, settings: Settings) -> Job:
+    return Job(kind="case", name=case.op, entries=(Entry(label(case), case),), settings=settings)
+
+
+def command_job(
+    command: Sequence[str], dims: Dims, choices: Mapping[str, Sequence[str]], settings: Settings
+) -> Job:
+    if not command or isinstance(command, str):
+        raise UsageError("give the command as a list of words, after --")
+    program, *arguments = command
+    is_file = program.endswith(".py")
+    if is_file and os.path.isfile(program):
+        program = os.path.abspath(program)
+    elif not settings.launchers and "{" not in program and (is_file or not shutil.which(program)):
+        raise UsageError(f"{program}: no such {'file' if is_file else 'program'}")
+    if settings.setup and not is_file:
+        raise UsageError("--setup is Python, so it needs a command that is a .py file")
+    used = {name for word in command for name in user_code.PLACEHOLDER.findall(word)}
+    if unused := [name for name in (*dims, *choices) if name not in used]:
+        raise UsageError(f"the command has no {{{unused[0]}}} in it, so {unused[0]} would change nothing")
+    name = os.path.basename(program)
+    return case_job(
+        user_code.user_case(user_code.RUN, dims, choices, command=[program, *arguments], name=name), settings
+    )
+
+
+def function_job(
+    function: Callable[..., object], dims: Dims, choices: Mapping[str, Sequence[Any]], settings: Settings
+) -> Job:
+    from multiprocess.reduction import ForkingPickler
+
+    if text := [name for name, options in choices.items() if isinstance(options, str)]:
+        raise UsageError(f"choice {text[0]} needs a list of values")
+    values = {name: {str(value): value for value in options} for name, options in choices.items()}
+    try:
+        # `recurse` takes along the globals that it uses, for a script's or a notebook's cannot be imported.
+        pickled = bytes(ForkingPickler.dumps((function, values), recurse=True))
+    except Exception as error:
+        raise UsageError(f"the function cannot be sent to another process: {error}") from None
+    path = [os.path.abspath(entry) for entry in sys.path if not entry.startswith((sys.prefix, sys.base_prefix))]
+    payload = base64.b64encode(ForkingPickler.dumps((path, pickled))).decode()
+    name = getattr(function, "__name__", user_code.FUNCTION)
+    case = user_code.user_case(
+        user_code.FUNCTION, dims, {key: list(texts) for key, texts in values.items()}, name=name
+    )
+    return replace(case_job(case, settings), function=payload)
+
+
+def scan_job(source: str, overrides: Mapping[str, Any], settings: Settings, observer: Observer) -> Job:
+    shapes = load(source, overrides)
+    for note in shapes.skip_notes():
+        observer.note(note)
+    slow_after = settings.slow_after or shapes.slow_after
+    timeout = settings.timeout or shapes.timeout or max(DEFAULT_TIMEOUT, 2 * (slow_after or 0))
+    settings = replace(settings, timeout=timeout, slow_after=slow_after)
+    name = Path(source).stem
+    return Job(kind="scan", name=name, entries=tuple(shapes.entries), settings=settings)
+
+
+def doctor_job(settings: Settings) -> Job:
+    job = scan_job(str(shipped()["smoke"]), {}, replace(settings, shrink=False), Observer())
+    return replace(job, kind="doctor", name="doctor")
+
+
+def program_job(kind: Literal["trace", "fix"], program: Sequence[str], settings: Settings) -> Job:
+    if not program or isinstance(program, str):
+        raise UsageError("give the program as a list of words, after --")
+    return Job(kind=kind, name=kind, entries=(), settings=settings, program=tuple(program))
+
+
+def versions_job(job: Job, environments: Sequence[Environment], *, test_all: bool) -> Job:
+    """What an environment leaves open, its launcher or its Python, comes from the job's own settings."""
+    settings = job.settings
+    if len(environments) < 2:
+        raise UsageError("versions needs at least two environments, each given by --python or --launcher")
+    if len(settings.launchers) > 1:
+        raise UsageError("after the --, versions takes at most one --launcher, for all of its environments")
+    shared = next(iter(settings.launchers), None)
+    whole = [
+        Environment(python=s.python or settings.python, launcher=s.launcher or shared, name=s.title)
+        for s in environments
+    ]
+    return replace(
+        job, name=f"versions-{job.name}", environments=tuple(whole), compare="all" if test_all else "bisect"
+    )

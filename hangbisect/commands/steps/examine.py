@@ -1,0 +1,213 @@
+"""One starting case on one environment: its verdict and, if it fails, the search, the finding and a workaround."""
+
+import contextlib
+from collections.abc import Hashable
+
+from msgspec.structs import replace
+
+from hangbisect.codegen.kinds import describe, kind_of
+from hangbisect.commands.steps import coverage, offer_workaround
+from hangbisect.commands.steps.draft import Explained, ResultDraft, Row
+from hangbisect.execution.cache import CachedProbe
+from hangbisect.execution.case_runner import CaseRunner
+from hangbisect.execution.control_run import FailedControl, why_untestable
+from hangbisect.model import messages
+from hangbisect.model.case import Case
+from hangbisect.model.errors import Untestable, Wedged
+from hangbisect.model.outcome import STARTUP_PHASES, Outcome, same_failure
+from hangbisect.model.results import CaseResult, Finding
+from hangbisect.ops.catalogue import rates
+from hangbisect.remedies.search_space import space_of
+from hangbisect.search.conclusion import Conclusion
+from hangbisect.search.search import Search
+from hangbisect.search.space import FULL_TIMEOUT, Effort, Strictness
+
+_MAY_SHARE = Strictness(full_timeout=True)
+
+
+class Examination:
+    """One search, whose every step reaches the draft as a finding under `key`."""
+
+    def __init__(
+        self, draft: ResultDraft, runner: CaseRunner, start: Case, row: Row | None, *, assume: bool = False
+    ) -> None:
+        settings = draft.run.settings
+        self.draft, self.runner, self.start = draft, runner, start
+        self.key: Hashable = (runner.connection.index, row)
+        self.probe = CachedProbe(runner, row if isinstance(row, int) else None, assume_hangs=assume)
+        self.space = space_of(start, runner.machine, settings)
+        limit = min(settings.full_timeout, settings.slow_after or float("inf"))
+        effort = Effort(
+            self.probe.hang_cost, limit, settings.tries, settings.confirm, runner.shares_processes_for(start)
+        )
+        self.search = Search(start, self.space, self.probe, effort, self.publish)
+
+    def publish(self, conclusion: Conclusion | None) -> None:
+        self.draft.count(self.probe.served)
+        self.draft.set_finding(
+            self.key, self.completed(conclusion.finding, conclusion.failure) if conclusion else None
+        )
+        if conclusion:
+            self.draft.run.meter.best = describe(conclusion.finding.smallest)
+            self.draft.save_progress()
+
+    def completed(self, finding: Finding, failure: Outcome) -> Finding:
+        """With what only the environment knows: its script, its probes and its processes."""
+        alike = (outcome for outcome in reversed(self.probe.served.values()) if same_failure(failure, outcome))
+        snapshot = failure.snapshot or next((outcome.snapshot for outcome in alike if outcome.snapshot), None)
+        job, title = self.draft.run.job, self.runner.connection.environment.title
+        is_one_of_several = len(job.environments) > 1 and not job.compare
+        where = [f"All of this was seen behind `{title}`. The other launchers may differ."] * is_one_of_several
+        return replace(
+            finding,
+            notes=(*finding.notes, *where),
+            script=self.runner.script(finding.smallest).text,
+            probe_ids=tuple(self.probe.served),
+            processes=snapshot.processes if snapshot else (),
+            stacks_problem=snapshot.problem if snapshot else "",
+        )
+
+    def follow(self, *, shrink: bool) -> Conclusion | None:
+        """Whatever stops the search, the draft has all that it had found."""
+        try:
+            if shrink:
+                self.search.run()
+            else:
+                self.search.find_cures()
+        finally:
+            self.publish(self.search.conclusion())
+        return self.search.conclusion()
+
+
+def examine(
+    draft: ResultDraft, runner: CaseRunner, row: Row, name: str, case: Case, *, shrink: bool, assume: bool = False
+) -> Examination | None:
+    """None if there is no failure of its own to go on with."""
+    start = runner.starting(case)
+    unrun = CaseResult(name=name, case=start)
+    draft.set_row(row, unrun)
+    known = [one for one in draft.explained if one.machine == runner.machine]
+    if covering := next((one for one in known if coverage.predicts(one.conclusion, start)), None):
+        draft.set_row(row, unrun, covering.key)
+        return None
+    exam = Examination(draft, runner, start, row, assume=assume and shrink)
+    try:
+        if assume and shrink:
+            draft.set_row(row, replace(unrun, assumed=True, message="not run: --assume-hangs"), exam.key)
+        elif not _needs_following(exam, row, unrun, known, shrink=shrink):
+            return None
+        conclusion = _follow(exam, shrink=shrink)
+    finally:
+        draft.count(exam.probe.served)
+        if draft.finding(exam.key) is None and draft.row(row).assumed:
+            draft.set_row(row, unrun)
+        if draft.row(row).seconds is None and (outcome := exam.search.start_outcome):
+            draft.set_row(row, _with_outcome(unrun, outcome), exam.key)
+    if conclusion is None:
+        return None
+    if twin := next((one for one in known if _same_finding(one.conclusion, conclusion)), None):
+        draft.set_finding(exam.key, None)
+        draft.set_row(row, draft.row(row), twin.key)
+        return None
+    draft.add_explained(Explained(exam.key, runner.machine, conclusion))
+    if shrink and conclusion.finished:
+        offer_workaround.suggest(exam.draft, exam.key, exam.probe, runner, conclusion)
+    return exam
+
+
+def _needs_following(
+    exam: Examination, row: Row, unrun: CaseResult, known: list[Explained], *, shrink: bool
+) -> bool:
+    """Run the start, and put its outcome in its row."""
+    draft, start = exam.draft, exam.start
+    shared = _run_in_a_shared_process(exam)
+    if shared and shared.passed:
+        draft.set_row(row, _with_outcome(unrun, shared))
+        return False
+    will_run = exam.probe.recorded(start, FULL_TIMEOUT) is None and len(draft.run.job.environments) == 1
+    repro_in_advance = draft.repros.in_advance(draft.finding_count, exam.runner.script(start).text)
+    with repro_in_advance if will_run else contextlib.nullcontext():
+        outcome = exam.search.reproduce()
+        result = _with_outcome(unrun, outcome)
+        if shared and shared.failed and outcome.passed:
+            message = f"in a process that other cases had used: {shared.verdict}, {shared.message}"
+            result = replace(result, message=message)
+        covering = next((one for one in known if coverage.accounts_for(one.conclusion, start, outcome)), None)
+        draft.set_row(row, result, covering.key if covering else exam.key)
+        if covering or not (outcome.failed or _may_have_a_cure(exam, outcome, shrink=shrink)):
+            return False
+        exam.publish(exam.search.conclusion())
+    draft.run.observer.note(f"{describe(start)}: {outcome.verdict} ({outcome.message})")
+    return True
+
+
+def _run_in_a_shared_process(exam: Examination) -> Outcome | None:
+    """The cases of a list are expected to pass. None where each has a fresh process."""
+    if len(exam.draft.run.job.entries) < 2 or exam.start.steps or not exam.runner.shares_processes_for(exam.start):
+        return None
+    outcome = exam.probe(exam.start, _MAY_SHARE)
+    for _ in range(exam.draft.run.settings.tries - 1):
+        outcome = exam.probe(exam.start, _MAY_SHARE) if outcome.passed else outcome
+    return outcome
+
+
+def _may_have_a_cure(exam: Examination, outcome: Outcome, *, shrink: bool) -> bool:
+    job = exam.draft.run.job
+    if outcome.verdict != "unsupported" or not exam.probe.served or not (shrink or job.kind in ("doctor", "fix")):
+        return False
+    # Made-up inputs that an op refuses, and a torch that lacks the op, are no matter of flags.
+    is_refused_as_it_is = (
+        kind_of(exam.start).errors_of_its_own(exam.start) is None and outcome.phase not in STARTUP_PHASES
+    )
+    return messages.a_flag_may_cure(outcome.message) or is_refused_as_it_is
+
+
+def _follow(exam: Examination, *, shrink: bool) -> Conclusion | None:
+    outcome = exam.search.start_outcome
+    if outcome and outcome.verdict == "unsupported":
+        return exam.follow(shrink=False)
+    return exam.follow(shrink=True) if shrink else exam.search.conclusion()
+
+
+def _same_finding(one: Conclusion, other: Conclusion) -> bool:
+    return one.finding.smallest == other.finding.smallest and same_failure(one.failure, other.failure)
+
+
+def _with_outcome(row: CaseResult, outcome: Outcome) -> CaseResult:
+    tflops, gb_per_s = rates(row.case, outcome.op_seconds)
+    return replace(
+        row,
+        verdict=outcome.verdict,
+        seconds=round(outcome.wall if outcome.phase in STARTUP_PHASES else outcome.seconds, 3),
+        phase=outcome.phase,
+        message=outcome.message,
+        step=outcome.step,
+        op_seconds=outcome.op_seconds,
+        tflops=tflops,
+        gb_per_s=gb_per_s,
+    )
+
+
+def examine_control(
+    draft: ResultDraft, runner: CaseRunner, failed: FailedControl, rows: list[int], *, shrink: bool
+) -> None:
+    """The control is the finding, and none of `rows` is run. Raises unless that says more than "nothing works"."""
+    exam = Examination(draft, runner, failed.case, None)
+    exam.search.reproduce()
+    exam.publish(exam.search.conclusion())
+    if failed.at_startup and failed.outcome.failed:
+        for row in rows:
+            result = _with_outcome(draft.row(row), failed.outcome)
+            seen = f"{result.message}; seen in the control, which starts the same way"
+            draft.set_row(
+                row, replace(result, case=runner.starting(result.case), message=seen, assumed=True), exam.key
+            )
+        if shrink:
+            exam.follow(shrink=True)
+        return
+    conclusion = exam.follow(shrink=failed.outcome.failed)
+    if not failed.outcome.failed:
+        raise Untestable(why_untestable(failed.outcome, runner.machine))
+    if not conclusion or not conclusion.finding.cures:
+        draft.set_finding(exam.key, None)
+        raise Wedged("even the control, a tiny copy and add, fails here, and no flag cures it")

@@ -1,0 +1,131 @@
+"""`trace`: run the program once, say where it failed, and replay and search the op that is to blame."""
+
+from msgspec.structs import replace
+
+from hangbisect.commands.steps.draft import ResultDraft
+from hangbisect.commands.steps.replay import replays
+from hangbisect.commands.steps.saved_data import replay_on_saved_inputs
+from hangbisect.commands.steps.traced_program import Traced, TracedProgram, traced_program
+from hangbisect.diagnosis import frames, recorded_cases, suspect
+from hangbisect.model import messages
+from hangbisect.model.call import Call, spelled_call
+from hangbisect.model.errors import Untestable
+from hangbisect.model.outcome import FAILURES, Verdict
+from hangbisect.model.results import Finding
+from hangbisect.model.settings import Environment
+from hangbisect.ops.recorded_aten import as_aten
+from hangbisect.report.stacks import traceback_text
+
+_MOST_CAUGHT_SEARCHED = 3
+_UNTRACED = (
+    "No import of torch was seen. A Python cannot be traced if it is started with -I, -E or -S, or by a script "
+    "that replaces PYTHONPATH: add to that, as in PYTHONPATH=src:$PYTHONPATH."
+)
+
+
+def trace(draft: ResultDraft, index: int, environment: Environment, *, shrink: bool, replay: bool = True) -> None:
+    run = draft.run
+    with traced_program(draft, index, environment) as program:
+        traced = program.run(program.case(run.job.program))
+        program.show(traced)
+        require_an_op(program, traced)
+        if replay and traced.judged.survived and not run.job.compare:
+            run.stop.leave_ctrl_c_to_the_program()  # a server ends in no other way
+        run.stop.check()
+        if replay:
+            _replay_suspect(program, traced, shrink=shrink)
+            for call in traced.judged.survived[:_MOST_CAUGHT_SEARCHED]:
+                _replay_caught(program, traced, call, shrink=shrink)
+        if run.settings.flags and not any(finding.complete for finding in draft.result("running").findings):
+            program.amend(
+                "--flag was not tried, since no replay was searched. `fix` tries flags on the program itself."
+            )
+
+
+def require_an_op(program: TracedProgram, traced: Traced) -> None:
+    """A program that has not come as far as an op says nothing of the GPU."""
+    recording, outcome = traced.recording, traced.outcome
+    recent = (call for calls in recording.rings.values() for call in calls)
+    if recording.cases or recording.ranks or any(map(suspect.is_an_op, recent)):
+        return
+    if not recording.rings:
+        program.draft.run.observer.note(_UNTRACED)
+    if outcome.verdict == "error":
+        program.amend(verdict=None)
+        raise Untestable(f"the program failed before any torch op of it was seen ({outcome.message})")
+
+
+def worth_replaying(verdict: Verdict | None, message: str) -> bool:
+    """An overflow is no kernel's fault, and what was only slow would be as slow again."""
+    return verdict in ("hang", "crash", "error", "wrong") or (
+        verdict == "unsupported" and messages.a_flag_may_cure(message)
+    )
+
+
+def _replay_suspect(program: TracedProgram, traced: Traced, *, shrink: bool) -> None:
+    call, summary = traced.judged.suspect, traced.judged.trace
+    if call is None or summary.verdict is None or not worth_replaying(summary.verdict, summary.message):
+        return
+    reproduced = False
+    if recorded_cases.replays_of(call, traced.recording):
+        announce(program, call)
+        with replays(program, call, traced.recording, summary.verdict) as replay:
+            reproduced = replay.alone(shrink=shrink) or replay.after_earlier_ops(shrink=shrink)
+            if not reproduced and program.draft.run.settings.save_inputs:
+                reproduced = replay_on_saved_inputs(program, traced, replay.runner) is not None
+    program.amend(reproduced=reproduced)
+    if not reproduced and summary.verdict in FAILURES:
+        has_saved = program.draft.run.settings.save_inputs
+        finding = unreplayed_finding(traced, call, summary.verdict, offer_saving=not has_saved)
+        program.draft.set_finding("program", finding)
+
+
+def _replay_caught(program: TracedProgram, traced: Traced, call: Call, *, shrink: bool) -> None:
+    name = f"The caught error of {call.op}"
+    if not recorded_cases.replays_of(call, traced.recording):
+        program.amend(f"{name} was not searched: {_why_no_replay(call)}.")
+        return
+    announce(program, call)
+    with replays(program, call, traced.recording, "error") as replay:
+        if not replay.alone(shrink=shrink):
+            program.amend(f"{name} was replayed, but no replay showed it.")
+
+
+def announce(program: TracedProgram, call: Call) -> None:
+    where = f", at {frames.short(call.own_line)}" if call.own_line else ""
+    program.draft.run.observer.note(f"Replaying {spelled_call(call)}{where}.")
+
+
+def _why_no_replay(call: Call) -> str:
+    if not suspect.is_an_op(call):
+        return "it is no op that could be replayed"
+    if not call.op.startswith("aten."):
+        return "it cannot be replayed, because the program or one of its libraries defines it"
+    return "it cannot be replayed, because its arguments are more than dense tensors and plain values"
+
+
+def unreplayed_finding(traced: Traced, call: Call, verdict: Verdict, *, offer_saving: bool) -> Finding:
+    """Its case is the program, since that is all that was seen to fail."""
+    outcome, summary = traced.outcome, traced.judged.trace
+    if recorded_cases.replays_of(call, traced.recording):
+        note = "No replay of the op showed it: the failure needs more than shapes."
+        if offer_saving and as_aten(call):
+            note += " --save-inputs runs the program once more, and replays the op on its real data."
+    else:
+        note = f"{summary.suspect.op if summary.suspect else call.op}: {_why_no_replay(call)}."
+    case = replace(traced.case, params=traced.case.params | {"name": "the program"})
+    processes = summary.stall.processes if summary.stall and outcome.timed_out else ()
+    stuck = next((process for process in processes if process.pid == call.pid), None)
+    return Finding(
+        verdict=verdict,
+        phase="op",
+        message=summary.message,
+        start=case,
+        smallest=case,
+        failures=1,
+        runs=1,
+        notes=(note,),
+        stack=traceback_text(stuck) if stuck else traced.recording.dumps.get(call.pid, "").strip() or outcome.stack,
+        process=outcome.survivor or outcome.process,
+        kernel_log=outcome.kernel_log,
+    )

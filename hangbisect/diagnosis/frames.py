@@ -1,0 +1,36 @@
+"""Lines (`path:number`) and frames (`path:number in function`): whose they are, and their short forms."""
+
+import os
+import re
+from collections.abc import Sequence
+
+_INSTALLED = re.compile(r"^.*/(?:site|dist)-packages/|^.*/lib(?:64)?/python[\d.]+t?/")
+_OURS = re.compile(r"/hangbisect_remote/|/hangbisect-\w+/probe/shared\.py")
+_START_OF_A_CHILD = re.compile(r"multiprocessing/process\.py:\d+ in _bootstrap$")
+_NOT_THE_USERS = re.compile(r"^<(?:frozen|eval_with_key)|/bin/[^/.]+:|/torchinductor_")
+
+
+def line_of(frame: str) -> str:
+    return frame.rpartition(" in ")[0] or frame
+
+
+def without_ours(frames: Sequence[str]) -> tuple[str, ...]:
+    return tuple(frame for frame in frames if not _OURS.search(frame))
+
+
+def of_its_own(frames: Sequence[str]) -> tuple[str, ...]:
+    """A forked worker still has its parent's frames below its own."""
+    stack = without_ours(frames)
+    return stack[: next((depth for depth, frame in enumerate(stack) if _START_OF_A_CHILD.search(frame)), None)]
+
+
+def is_users(frame: str) -> bool:
+    return not (_INSTALLED.match(frame) or _OURS.search(frame) or _NOT_THE_USERS.search(frame))
+
+
+def short(frame: str) -> str:
+    """From the package's name, or from the working folder."""
+    here = os.getcwd().rstrip("/") + "/"
+    home = os.path.expanduser("~").rstrip("/") + "/"
+    inside = _INSTALLED.sub("", frame)
+    return inside.removeprefix(here).removeprefix(here.replace(home, "~/", 1))

@@ -1,0 +1,176 @@
+"""Where a program stands, in one sentence and one line, with every process and thread behind it."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hangbisect.diagnosis import frames, rank_table, suspect, waits
+from hangbisect.diagnosis.recording import Began, Recording
+from hangbisect.diagnosis.waits import Doing, Interest
+from hangbisect.model.call import Call, spelled_call
+from hangbisect.model.results import Stall
+from hangbisect.under_test.common import ring, trace_files
+from hangbisect.under_test.common.protocol import ProcessStacks, Snapshot, ThreadStack
+
+# A program that has ended an op as lately as this is not silent.
+_JUST_NOW = 1.0
+_LEAST_ROUNDS_OF_A_LOOP = 8
+_ROLES = (
+    (r"data/_utils/worker\.py:\d+ in _worker_loop", "DataLoader worker"),
+    (r"_inductor/compile_worker/", "compile worker"),
+    (
+        r"distributed/(run|launch)\.py:|accelerate/commands/|spawn\.py:\d+ in start_processes",
+        "launcher",
+    ),
+    (r"multiprocessing/(resource_tracker|forkserver)\.py:\d+ in main$", "helper of multiprocessing"),
+)
+_COMPILERS = re.compile(r"cc1|g\+\+|gcc|clang|ptxas|nvcc|hipcc|ninja|^(as|ld|lld)$")
+
+
+class _Candidate(NamedTuple):
+    process: ProcessStacks
+    thread: ThreadStack
+    doing: Doing
+
+    @property
+    def is_main_thread(self) -> bool:
+        return self.thread is self.process.threads[0]
+
+
+def diagnose(snapshot: Snapshot, recording: Recording, stuck_op: Call | None = None) -> Stall:
+    processes = tuple(_with_role(process, recording, snapshot) for process in snapshot.processes)
+    summary, line = (
+        (stuck_op and _of_an_op(stuck_op, processes, recording))
+        or rank_table.standoff(recording, {p.pid: p for p in processes}, _stands)
+        or _of_a_loop(snapshot, recording, processes)
+        or _of_threads(processes, recording)
+    )
+    return Stall(summary, line, processes, snapshot.problem, round(snapshot.silent_for, 1))
+
+
+def _with_role(process: ProcessStacks, recording: Recording, snapshot: Snapshot) -> ProcessStacks:
+    rank, stack = recording.rank_of(process.pid), frames.of_its_own(process.threads[0].python)
+    known = (role for pattern, role in _ROLES if any(re.search(pattern, frame) for frame in stack))
+    plain = "program" if process is snapshot.processes[0] else "child"
+    plain = "compiler" if _COMPILERS.search(process.name) else plain
+    role = f"rank {rank}" if rank is not None else next(known, plain)
+    threads = (t for t in process.threads if not t.name.startswith("hangbisect"))
+    own = tuple(dataclasses.replace(thread, python=frames.without_ours(thread.python)) for thread in threads)
+    return dataclasses.replace(process, rank=rank, role=role, threads=own)
+
+
+def _who(process: ProcessStacks) -> str:
+    if process.role == "program":
+        return "the program"
+    return process.role if process.rank is not None else f"{process.role} {process.pid}"
+
+
+def _at(line: str | None) -> str:
+    return f" at {frames.short(line)}" if line else ""
+
+
+def _stands(process: ProcessStacks) -> tuple[str, str | None]:
+    """What its main thread does, and the line."""
+    doing = waits.doing(process.threads[0], is_main=True)
+    return f"{doing.verb}{_at(doing.line)}{doing.stage}", doing.line
+
+
+def _of_an_op(
+    call: Call, processes: tuple[ProcessStacks, ...], recording: Recording
+) -> tuple[str, str | None] | None:
+    process = next((process for process in processes if process.pid == call.pid), None)
+    who = _who(process) if process else "the program"
+    if call.op == trace_files.IMPORT:
+        line = _stands(process)[1] if process else None
+        return f"{who} is stuck at import of torch{_at(line)}", line
+    if call.op == trace_files.UNSEEN:
+        return f"{who} waits for {unseen_work(call)}", call.own_line
+    return (
+        f"{who} is stuck in {spelled_call(call)}{_at(call.own_line)}{_fork_note(call.pid, recording)}",
+        call.own_line,
+    )
+
+
+def unseen_work(call: Call) -> str:
+    before = f"between {frames.short(call.after[0])} and" if call.after else "before"
+    return f"GPU work that is no torch op, launched {before} {frames.short(call.own_line or 'the next op')}"
+
+
+def _fork_note(pid: int, recording: Recording) -> str:
+    began = next((event for event in reversed(recording.events(Began)) if event.pid == pid), None)
+    if not began or not began.forked_beside:
+        return ""
+    return f"; it was forked while other threads ran ({', '.join(began.forked_beside)})"
+
+
+def _of_a_loop(
+    snapshot: Snapshot, recording: Recording, processes: tuple[ProcessStacks, ...]
+) -> tuple[str, str | None] | None:
+    alive = {process.pid: process for process in processes}
+    rings = [
+        calls for pid, calls in recording.rings.items() if pid in alive and calls and suspect.is_an_op(calls[-1])
+    ]
+    if not rings or snapshot.silent_for >= _JUST_NOW:
+        return None
+    calls = max(rings, key=lambda calls: calls[-1].began)
+    process = alive[calls[-1].pid]
+    running, line = _running(calls)
+    side_thread = next((t for t in process.threads[1:] if t.ident and t.ident == calls[-1].thread), None)
+    if side_thread is None:
+        return f"{_who(process)} {running}", line
+    # It may be a mere monitor, beside a main thread that is stuck.
+    main, (stands, main_line) = waits.doing(process.threads[0], is_main=True), _stands(process)
+    if main.interest >= Interest.LOCKED:
+        return f"{_who(process)} {stands}; its thread {side_thread.name} {running}", main_line
+    return f"thread {side_thread.name} of {_who(process)} {running}; the main thread {stands}", line
+
+
+def _running(calls: tuple[Call, ...]) -> tuple[str, str | None]:
+    period = _period([(call.op, call.lines) for call in calls])
+    if period is None:
+        return f"is still running ops, the last{_at(calls[-1].own_line)}", calls[-1].own_line
+    line = Counter(call.own_line for call in calls[-period:]).most_common(1)[0][0]
+    return f"is in a loop that repeats the same {'op' if period == 1 else f'{period} ops'}{_at(line)}", line
+
+
+def _period(steps: list[tuple[str, tuple[str, ...]]]) -> int | None:
+    """The least length at which the later half of the record repeats itself."""
+    recent = steps[len(steps) // 2 :]
+    lengths = range(1, len(steps) // _LEAST_ROUNDS_OF_A_LOOP + 1)
+    return next((length for length in lengths if recent[length:] == recent[:-length]), None)
+
+
+def _candidates(processes: tuple[ProcessStacks, ...]) -> Iterator[_Candidate]:
+    for process in processes:
+        for thread in process.threads:
+            is_main = thread is process.threads[0]
+            if thread.python or is_main:
+                yield _Candidate(process, thread, waits.doing(thread, is_main=is_main))
+
+
+def _of_threads(processes: tuple[ProcessStacks, ...], recording: Recording) -> tuple[str, str | None]:
+    alive = {process.pid for process in processes}
+    flying = [call for pid in alive for call in recording.rings.get(pid, ()) if call.state == ring.IN_FLIGHT]
+    candidates = list(_candidates(processes))
+    if not candidates:
+        return "no process of the program could be seen", None
+    first = max(candidates, key=lambda c: (c.doing.interest, c.doing.is_users_line, c.is_main_thread))
+    doing = first.doing
+    alike = [c for c in candidates if c is not first and (c.doing, c.process.role) == (doing, first.process.role)]
+    who = _who(first.process) if first.is_main_thread else f"thread {first.thread.name} of {_who(first.process)}"
+    op = next(
+        (call for call in flying if call.pid == first.process.pid and call.thread == first.thread.ident), None
+    )
+    verb = f"is in {op.op}" if op and suspect.is_an_op(op) else doing.verb
+    summary = f"{who}{f' (and {len(alike)} more)' if alike else ''} {verb}{_at(doing.line)}{doing.stage}"
+    if doing.interest == Interest.LOCKED:
+        summary += _fork_note(first.process.pid, recording)
+    if doing.interest == Interest.IN_THE_DRIVER and not op:
+        last = recording.rings.get(first.process.pid, ())[-1:]
+        summary += "".join(f"; its last op had ended{_at(call.own_line)}" for call in last if call.own_line)
+    main = next((c for c in candidates if c.doing.is_users_line or c.doing.stage), first)
+    if main is not first and main not in alike and main.is_main_thread:
+        summary += f"; {_who(main.process)} {_stands(main.process)[0]}"
+    return summary, doing.line if doing.is_users_line else main.doing.line or doing.line

@@ -1,0 +1,128 @@
+"""What one thread is doing, told from its frames and from where it waits in the kernel."""
+
+import enum
+import re
+from dataclasses import dataclass
+
+from hangbisect.diagnosis import frames
+from hangbisect.under_test.common.protocol import ThreadStack
+
+
+class Interest(enum.IntEnum):
+    """How likely a thread is to be the cause of a stall, and not one that waits for the cause."""
+
+    IDLE = enum.auto()
+    WAITS_FOR_ANOTHER = enum.auto()
+    WAITS = enum.auto()
+    RUNS = enum.auto()
+    COMPILES = enum.auto()
+    LOCKED = enum.auto()
+    IN_THE_DRIVER = enum.auto()
+
+
+@dataclass(frozen=True)
+class Doing:
+    verb: str
+    interest: Interest
+    stage: str = ""  # such as ", at exit"
+    line: str | None = None
+    is_users_line: bool = False
+
+
+_LOCK = "is blocked on a lock"
+# The first pattern that matches the innermost frames says what the thread does.
+_BY_FRAME = (
+    (r"torch/cuda/\w+\.py:\d+ in synchronize", "waits for the GPU", Interest.IN_THE_DRIVER),
+    (
+        r"dataloader\.py:\d+ in (_try_get_data|_get_data)",
+        "waits for a DataLoader's batch",
+        Interest.WAITS_FOR_ANOTHER,
+    ),
+    (
+        r"rendezvous\.py:|in (init_process_group|_new_process_group_helper)",
+        "waits for other ranks to join",
+        Interest.WAITS,
+    ),
+    (r"file_baton\.py:|filelock/", "waits for a lock file", Interest.LOCKED),
+    (
+        r"subprocess\.py:|popen_\w+\.py:|spawn\.py:\d+ in join|distributed/elastic/",
+        "waits for a child process",
+        Interest.WAITS_FOR_ANOTHER,
+    ),
+    (r"threading\.py:\d+ in (join|_shutdown)", "waits for a thread", Interest.WAITS_FOR_ANOTHER),
+    (
+        r"futures/_base\.py:|multiprocessing/pool\.py:\d+ in (get|wait|next)",
+        "waits for a worker's result",
+        Interest.WAITS_FOR_ANOTHER,
+    ),
+    (r"/queues?\.py:\d+ in (get|put|join)", "waits on a queue", Interest.WAITS),
+    (r"(threading|synchronize)\.py:\d+ in wait", "waits for an event or a condition", Interest.WAITS),
+    (r"/(selectors|socket|ssl|connection)\.py:", "waits for input or a connection", Interest.WAITS),
+)
+_BY_WAIT_CHANNEL = (
+    (r"do_wait|kernel_wait", "waits for a child process", Interest.WAITS_FOR_ANOTHER),
+    (r"nanosleep", "sleeps", Interest.WAITS),
+    (r"kfd_|amdgpu|dma_fence|nv_|os_acquire", "waits for the GPU", Interest.IN_THE_DRIVER),
+    (r"locks_|flock|fcntl_setlk", "is blocked on a file's lock", Interest.LOCKED),
+    (r"pipe_write", "waits to write to a full pipe", Interest.WAITS),
+    (
+        r"pipe_read|tty_read|wait_woken|inet_csk_accept|skb_wait|sk_wait|unix_stream|wait_for_partner",
+        "waits for input or a connection",
+        Interest.WAITS,
+    ),
+)
+_NATIVE_LOCK = re.compile(r"acquire|sem_(timed|clock)?wait|mutex_lock|PyMutex|semlock", re.IGNORECASE)
+_NATIVE_GPU_WAIT = re.compile(r"(cuda|hip)\w*Synchronize|libhsa-runtime|libamdhip|libcuda\.")
+_COMPILER = re.compile(
+    r"/_inductor/(compile_fx|codecache|async_compile|cpp_builder)|/_dynamo/convert_frame|triton/compiler/|cpp_extension\.py"
+)
+_EXIT = re.compile(r"threading\.py:\d+ in _shutdown|in (_exit_function|_python_exit)$")
+_ENTRY = re.compile(r"in (<module>|_run_module_as_main)$")
+_FRAMES_OF_A_WAIT = 8
+
+
+def doing(thread: ThreadStack, *, is_main: bool) -> Doing:
+    stack = frames.of_its_own(thread.python)
+    users = next(filter(frames.is_users, stack), None)
+    verb, interest = _verb(thread, stack[: stack.index(users)] if users else stack)
+    stage = _stage(thread, stack, is_main=is_main)
+    if any(_COMPILER.search(frame) and not frame.endswith("<module>") for frame in stack):
+        verb, interest = f"is compiling, and {verb}", max(interest, Interest.COMPILES)
+    if not users and not stage and interest in (Interest.WAITS, Interest.LOCKED):
+        interest = Interest.IDLE  # a library's thread that has nothing to do
+    line = users or next(iter(stack), None)
+    return Doing(verb, interest, stage, line and frames.line_of(line), users is not None)
+
+
+def _verb(thread: ThreadStack, library_frames: tuple[str, ...]) -> tuple[str, Interest]:
+    native = "\n".join(thread.native)
+    if thread.state == "D":
+        return f"is stuck in the kernel ({thread.wchan or 'no wait channel is readable'})", Interest.IN_THE_DRIVER
+    if thread.state == "T":
+        return "has been stopped by a signal", Interest.IN_THE_DRIVER
+    if _NATIVE_GPU_WAIT.search(native):
+        return "is inside the GPU's runtime", Interest.IN_THE_DRIVER
+    innermost = "\n".join(library_frames[:_FRAMES_OF_A_WAIT])
+    for patterns, text in ((_BY_FRAME, innermost), (_BY_WAIT_CHANNEL, thread.wchan or "")):
+        for pattern, verb, interest in patterns:
+            if re.search(pattern, text) and (thread.state != "R" or interest == Interest.IN_THE_DRIVER):
+                return verb, interest
+    if thread.state == "R":
+        return "is busy", Interest.RUNS
+    in_a_library = any(
+        re.search(r"\((?!libc[.-]|libpthread|(lib)?python|_multiproc)", frame) for frame in thread.native[:3]
+    )
+    if _NATIVE_LOCK.search(native) or ("futex" in (thread.wchan or "") and not in_a_library):
+        return _LOCK, Interest.LOCKED
+    return "waits", Interest.WAITS
+
+
+def _stage(thread: ThreadStack, stack: tuple[str, ...], *, is_main: bool) -> str:
+    imported = next((frame for frame in stack if frame.endswith(" in <module>")), None)
+    if imported and any("importlib._bootstrap" in frame for frame in stack):
+        return f", at import of {frames.short(imported).partition(':')[0]}"
+    # Once the main module has returned, its frame is gone from under the exit handlers.
+    is_forked_worker = stack != frames.without_ours(thread.python)
+    has_left_main = is_main and thread.python and not _ENTRY.search(thread.python[-1]) and not is_forked_worker
+    is_finalizing = any("Finalize" in frame or "exit_handlers" in frame for frame in thread.native)
+    return ", at exit" if has_left_main or is_finalizing or any(map(_EXIT.search, stack)) else ""

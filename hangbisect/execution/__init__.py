@@ -1,0 +1,1 @@
+"""How one case runs on one environment."""

@@ -1,0 +1,167 @@
+"""Running cases on one environment, each into the journal."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from hangbisect.codegen.kinds import describe, kind_of, script_of
+from hangbisect.codegen.opening import Script, sends_channels_last_to_miopen
+from hangbisect.execution.connection import Connection
+from hangbisect.execution.context import RunContext
+from hangbisect.execution.control_run import Control, FailedControl
+from hangbisect.execution.forking import WarmHost
+from hangbisect.execution.health import Health
+from hangbisect.execution.link import LinkLost
+from hangbisect.execution.script_runner import Terms, launch, script_digest
+from hangbisect.model.case import Case, order
+from hangbisect.model.errors import Untestable
+from hangbisect.model.outcome import Outcome
+from hangbisect.model.settings import Environment
+from hangbisect.ops.spec import ScriptContext
+from hangbisect.search.space import Strictness
+from hangbisect.store import format_1
+
+# After so many seconds of starting processes for passes, and so many of them, --reuse-process is worth a word.
+_SECONDS_WORTH_A_HINT = 20.0
+_PASSES_WORTH_A_HINT = 10
+
+
+class Unreachable(Untestable):
+    """The launcher said nothing in time. A scheduler may only have had it queued."""
+
+
+@contextlib.contextmanager
+def connected(
+    run: RunContext, index: int, environment: Environment, keep_fds: Sequence[int] = ()
+) -> Iterator[Connection]:
+    connection = Connection(run, index, environment, keep_fds)
+    with contextlib.closing(connection):
+        try:
+            connection.open()
+        except LinkLost as lost:
+            if run.journal.history.facts(index) is None:  # one that has answered before is waited for
+                error = Unreachable if lost.status is None else Untestable
+                raise error(f"cannot start {environment.title}: {lost}") from None
+        yield connection
+
+
+class CaseRunner:
+    def __init__(
+        self, connection: Connection, first: Case, device: str | None, *, has_met_a_wedge: bool = False
+    ) -> None:
+        """Runs the environment's first control, unless the journal has a pass of it."""
+        self.run, self.connection = connection.run, connection
+        self.has_met_a_wedge = has_met_a_wedge
+        self._control = control = Control(connection, first, device)
+        known = self.run.journal.history.facts(connection.index)
+        is_resumed = known is not None and known.failed_control is None
+        self.failed_control: FailedControl | None = None if is_resumed else control.run_first()
+        self.machine = control.machine
+        self.health = Health(connection, self._control_problem, is_known=not is_resumed)
+        self._host = WarmHost(
+            connection, control, is_allowed=not self.run.settings.cold and not self.failed_control
+        )
+        self._first = control.starting(first)
+        job, history = self.run.job, self.run.journal.history
+        self._keeps_old_scripts = history.first_format == 1 and format_1.can_keep_its_scripts(job, self.machine)
+        self._context = ScriptContext(
+            self.machine.device or control.device or "cpu",
+            self.machine.torch,
+            job.setup,
+            control.unset,
+            job.settings.check,
+            job.function,
+            self.machine.backend,
+            process_settings=not self._keeps_old_scripts,
+        )
+        self._last_script: tuple[Case, Script] | None = None
+        self._least_pass: Case | None = None
+        self._start_up_seconds: list[float] = []
+
+    def starting(self, case: Case) -> Case:
+        return self._control.starting(case)
+
+    def script(self, case: Case) -> Script:
+        """One probe asks for it three times, and a pass in a shared process costs little more than that."""
+        if self._last_script is None or self._last_script[0] is not case:
+            script = self._control.script(case) if self.failed_control else script_of(case, self._context)
+            self._last_script = case, script
+        return self._last_script[1]
+
+    def runs_of(self, case: Case) -> list[tuple[int, Outcome]]:
+        """Those of its script as it is today, and any in which it took the machine down."""
+        runs = self.run.journal.history.runs_of(self.connection.index, case)
+        digests = {script_digest(self.script(case)), *[None] * self._keeps_old_scripts} if runs else set()
+        return [(probe.id, outcome) for probe, outcome in runs if probe.script in digests or outcome.fatal]
+
+    def learn(self, case: Case, outcome: Outcome) -> None:
+        """Take note of an outcome as a search gets it, so that a resumed run knows what the first one knew."""
+        self.has_met_a_wedge |= outcome.wedged or outcome.fatal
+        least = self._least_pass
+        # The start is known to fail, so its lucky pass would make a wedge of its next failure.
+        can_stand_in = outcome.passed and case.env == self._first.env and case != self._first
+        if can_stand_in and (least is None or order(case) < order(least)):
+            self._least_pass = case
+        elif outcome.failed and least is not None and order(case) <= order(least) and not outcome.wedged:
+            self._least_pass = None  # it lies among the failures, so it may have passed by luck
+
+    def run_case(self, case: Case, entry: int | None, deadline: float, strictness: Strictness) -> None:
+        """If the link is lost on the way, the machine's return settles the probe's fate."""
+        try:
+            fork = not strictness.cold and case.env == self._first.env and self._host.can_fork(self.health)
+            self.health.require()
+            self.run.meter.count_probe()
+            share = not (strictness.fresh or strictness.cold) and self.shares_processes_for(case)
+            terms = Terms("case", deadline, entry, fork, share)
+            probe, seen = launch(self.connection, case, self.script(case), terms)
+            self._host.learn(seen, asked_for_a_fork=fork)
+            outcome = self.run.journal.history.outcome(probe)
+            if not outcome.failed:
+                self._hint_at_sharing(case, outcome)
+                return
+        except LinkLost as lost:
+            self.run.observer.note(f"Lost {self.connection.environment.title}: {lost}")
+        self.health.check()
+
+    def shares_processes_for(self, case: Case) -> bool:
+        return self.run.settings.reuse_process and self._could_share(case)
+
+    def _could_share(self, case: Case) -> bool:
+        same_process = (case.env, case.switches) == (self._first.env, self._first.switches)
+        same_process = same_process and not sends_channels_last_to_miopen(case, self._context)
+        return same_process and not case.files and kind_of(case).can_share_process(case)
+
+    def _hint_at_sharing(self, case: Case, outcome: Outcome) -> None:
+        if self.run.settings.reuse_process or not self._could_share(case):
+            return
+        seconds = self._start_up_seconds
+        seconds.append(outcome.wall - (outcome.seconds if self.machine.backend == "cpu" else 0))
+        worth_a_hint = max(_SECONDS_WORTH_A_HINT, self.run.meter.seconds / 3)
+        if len(seconds) >= _PASSES_WORTH_A_HINT and sum(seconds) > worth_a_hint:
+            self.run.note_once(
+                "Much of this wait is for new processes in which a case passes. --reuse-process spares that."
+            )
+
+    def _control_problem(self) -> str | None:
+        if self.failed_control:
+            return None  # it has never passed here, so it can tell nothing
+        problem = self._host.control_problem()
+        if self._control.case is None and self._least_pass:
+            # Twice, since one stray failure is no wedge.
+            return self._stand_in_problem(self._least_pass) and self._stand_in_problem(self._least_pass)
+        return problem
+
+    def _stand_in_problem(self, case: Case) -> str | None:
+        """Where there is no control, a case that has passed serves as one."""
+        terms = Terms("health", self.run.settings.full_timeout, fork=self._host.is_ready)
+        outcome = self.run.journal.history.outcome(launch(self.connection, case, self.script(case), terms)[0])
+        return None if outcome.passed else f"{describe(case)} passed before, and now fails: {outcome.message}"
+
+
+@contextlib.contextmanager
+def ready_runner(
+    connection: Connection, first: Case, device: str | None, *, has_met_a_wedge: bool = False
+) -> Iterator[CaseRunner]:
+    """With the environment's facts known. If its device is bad at the end, that is raised."""
+    runner = CaseRunner(connection, first, device, has_met_a_wedge=has_met_a_wedge)
+    yield runner
+    runner.health.require_at_the_end()

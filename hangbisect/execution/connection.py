@@ -1,0 +1,195 @@
+"""One environment's supervisor, restarted whenever it is lost. All that runs through it is journalled."""
+
+import os
+import shutil
+import sysconfig
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from hangbisect.execution.case_verdict import on_this_machine
+from hangbisect.execution.context import RunContext
+from hangbisect.execution.gpu_locks import PLACING_VARIABLES, Placement
+from hangbisect.execution.link import Answer, Launch, Link, LinkLost, Listener
+from hangbisect.execution.secret_boundary import Crossing
+from hangbisect.model import flags
+from hangbisect.model.case import Case
+from hangbisect.model.errors import Interrupted, UsageError
+from hangbisect.model.machine import Machine
+from hangbisect.model.outcome import KernelLog, Outcome
+from hangbisect.model.settings import Environment
+from hangbisect.store import attachments
+from hangbisect.store.records import End, Role, Start, Void
+from hangbisect.under_test.common import protocol
+
+CHUNK_BYTES = 2**22
+_NOT_FOUND = (2, 126, 127)  # srun, docker and a shell, for a program that is not there
+
+
+class Attempt(msgspec.Struct, frozen=True):
+    """What the journal is told of a probe before it runs."""
+
+    case: Case
+    role: Role
+    entry: int | None
+    script: str | None
+    deadline: float
+
+
+class Connection:
+    def __init__(self, run: RunContext, index: int, environment: Environment, keep_fds: Sequence[int] = ()) -> None:
+        """`index` is the environment's number in the journal."""
+        self.run, self.index, self.environment = run, index, environment
+        self.flag_names = flags.recorded(run.settings.named_flags)
+        self.link: Link | None = None
+        self.system = Machine()  # what the remote side says of itself, without torch
+        self.placement = Placement("", environment.launcher, False, {})
+        self._crossing = Crossing(run.job, run.secrets)
+        self._keep_fds = keep_fds
+        self._sent_files: set[str] = set()
+
+    @property
+    def machine(self) -> Machine:
+        facts = self.run.journal.history.facts(self.index)
+        return facts.machine if facts else self.system
+
+    def open(self) -> Link:
+        """Connect if need be, and settle the fate of any probe that was in flight when the link last ended."""
+        if self.link is None:
+            self.link, self._sent_files = self._connect(), set()
+            names = sorted({*self.flag_names, *PLACING_VARIABLES})
+            greeting = self.ask(protocol.Hello(self.run.job.cwd, names, _our_sampler()))
+            seal = self._crossing.secrets.seal_variable
+            env = {name: seal(name, text) for name, text in sorted(greeting.env.items()) if name in self.flag_names}
+            self.system = self._with_firmware(msgspec.convert({**greeting.system, "flags": env}, Machine))
+            has_gpu = bool(self.system.vendor) and self.run.settings.device != "cpu"
+            placing = greeting.env | self._crossing.revealed(self.run.settings.env)
+            self.placement = Placement(greeting.boot_id, self.environment.launcher, has_gpu, placing)
+            self._settle()
+        return self.link
+
+    def _with_firmware(self, system: Machine) -> Machine:
+        settings = self.run.settings
+        card = replace(system, device=settings.device, flags=system.flags | settings.env).card
+        return replace(system, amdgpu=system.amdgpu | card.firmware) if card else system
+
+    def _connect(self) -> Link:
+        job = self.run.job
+        env = {name: value for name, value in os.environ.items() if name not in self.flag_names}
+        env |= self._crossing.revealed(job.shell_flags)
+        launcher = self.environment.launcher and self._crossing.secrets.reveal(self.environment.launcher)
+        # A container or another machine seldom has our interpreter's path.
+        pythons = [self.environment.python] if self.environment.python else [job.interpreter, "python3"]
+        while True:
+            argv = [*Environment(launcher=launcher).prefix, pythons.pop(0)]
+            try:
+                return self.run.open_link(
+                    Launch(argv, env, job.cwd, self._keep_fds, job.settings.startup_allowance), self._until_stopped
+                )
+            except LinkLost as lost:
+                if lost.status not in _NOT_FOUND or not pythons:
+                    raise self._hidden(lost) from None
+
+    def _hidden(self, lost: LinkLost) -> LinkLost:
+        return LinkLost(self._crossing.coming(str(lost)), lost.status)
+
+    def _settle(self) -> None:
+        journal = self.run.journal
+        for probe in journal.history.in_flight():
+            if probe.environment != self.index:
+                continue
+            if probe.boot_id == self.placement.boot_id:
+                journal.append(Void(probe.id, "lost"))
+                continue
+            log = msgspec.convert(
+                self.ask(protocol.ReadOldLog(probe.time, probe.boot_id)), KernelLog, from_attributes=True
+            )
+            message = "the machine went down while it ran"
+            journal.append(End(probe.id, Outcome("hang", message=message, fatal=True, kernel_log=log)))
+            self.run.observer.note("The machine went down during the last probe: that counts as a hang.")
+
+    def _until_stopped(self, _: object) -> None:
+        self.run.stop.check()
+
+    def ask(self, request: protocol.Request[Answer], listener: Listener | None = None) -> Answer:
+        """Without a listener, the wait ends when the run is asked to stop."""
+        crossing, listen = self._crossing, listener or self._until_stopped
+        try:
+            answer: Answer = crossing.coming(
+                self.open().ask(crossing.going(request), lambda notice: listen(crossing.coming(notice)))
+            )
+        except LinkLost as lost:
+            self.close()
+            raise self._hidden(lost) from None
+        except Interrupted:
+            self.close()
+            raise
+        return answer
+
+    def variables_for(self, env: Mapping[str, str]) -> dict[str, str | None]:
+        """A flag is set only if the case sets it. A launcher's choice of GPU stays as it is."""
+        unset = {name: None for name in self.flag_names if not flags.is_selector(name)}
+        return unset | self._crossing.for_a_probe(env)
+
+    def run_probe(
+        self,
+        attempt: Attempt,
+        request: protocol.Request[protocol.Observation],
+        listener: Listener,
+        judge: Callable[[protocol.Observation], Outcome],
+    ) -> tuple[int, protocol.Observation]:
+        """Its start is on disk before it runs. If the link is lost, it stays in flight until `open` settles it."""
+        self.open()
+        for digest in attempt.case.files.values():
+            self._send_file(digest)
+        self.run.stop.check()
+        journal = self.run.journal
+        probe = journal.start(lambda number: self._start_record(number, attempt))
+        try:
+            seen = self.ask(request, listener)
+            if seen.refusal:
+                raise UsageError(f"cannot start {seen.refusal}")
+        except LinkLost:
+            raise
+        except BaseException:
+            journal.append(Void(probe, "interrupted"))  # or a later reboot would be blamed on it
+            raise
+        machine = self.machine.with_facts(seen.facts).under(attempt.case.env)
+        journal.append(End(probe, on_this_machine(judge(seen), machine)))
+        return probe, seen
+
+    def _start_record(self, number: int, attempt: Attempt) -> Start:
+        return Start(
+            number,
+            self.index,
+            attempt.role,
+            attempt.entry,
+            attempt.case,
+            attempt.script,
+            round(attempt.deadline, 3),
+            self.placement.boot_id,
+            round(time.time(), 3),
+        )
+
+    def _send_file(self, digest: str) -> None:
+        if digest in self._sent_files:
+            return
+        data = attachments.read(self.run.folder, digest)
+        for offset in range(0, len(data) or 1, CHUNK_BYTES):
+            done = self.ask(protocol.PutFile(digest, offset, protocol.pack(data[offset : offset + CHUNK_BYTES])))
+            if done.refusal:
+                raise UsageError(done.refusal)
+        self._sent_files.add(digest)
+
+    def close(self) -> None:
+        if self.link:
+            self.link.close()
+        self.link = None
+
+
+def _our_sampler() -> str | None:
+    """py-spy is installed beside us, in a venv that need not be active."""
+    folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user"), *os.get_exec_path()]
+    return shutil.which("py-spy", path=os.pathsep.join(folders))

@@ -1,0 +1,192 @@
+"""Running a traced program on one environment, on the user's own terminal."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hangbisect.execution.case_runner import CaseRunner
+from hangbisect.execution.case_verdict import Expectation, judge
+from hangbisect.execution.connection import CHUNK_BYTES, Attempt
+from hangbisect.execution.context import RunContext
+from hangbisect.execution.link import LinkLost
+from hangbisect.execution.script_runner import more_time
+from hangbisect.model import switches
+from hangbisect.model.case import Case
+from hangbisect.model.errors import Wedged
+from hangbisect.model.outcome import Outcome
+from hangbisect.model.settings import Environment
+from hangbisect.store import folder
+from hangbisect.under_test.common import protocol
+
+_GRACE_AFTER_TERMINATION = 10.0
+# Unlike /tmp, this outlives a reboot.
+_REMOTE_FOLDERS = "/var/tmp"
+
+OnStanding = Callable[[Path, protocol.Snapshot, Mapping[str, bytes]], None]  # the record's folder, and its files
+
+
+@dataclass(frozen=True)
+class ProgramRun:
+    probe: int
+    outcome: Outcome
+    folder: Path  # of the tracer's record
+
+
+@contextlib.contextmanager
+def inherited_streams(run: RunContext, environment: Environment) -> Iterator[list[int]]:
+    """Copies of our stdin and stdout, for a program on this machine. A launcher passes none on."""
+    with contextlib.ExitStack() as opened:
+        fds = []
+        for fd in () if environment.launcher else (0, run.observer.program_stdout):
+            try:
+                fds.append(os.dup(fd))
+            except OSError:  # it is closed
+                fds.append(os.open(os.devnull, os.O_RDWR))
+            opened.callback(os.close, fds[-1])
+        yield fds
+
+
+class ProgramRunner:
+    """The n-th request gets the n-th folder, and the journal's run if there is one."""
+
+    def __init__(self, runner: CaseRunner, streams: list[int], path: Path, on_standing: OnStanding) -> None:
+        self.runs: list[ProgramRun] = []
+        self._runner, self._run, self._connection = runner, runner.run, runner.connection
+        self._streams, self._path, self._on_standing = streams, path, on_standing
+        is_a_file = bool(streams) and stat.S_ISREG(os.fstat(streams[0]).st_mode)
+        self._input_starts_at = os.lseek(streams[0], 0, os.SEEK_CUR) if is_a_file else None
+
+    def run(self, case: Case, announcement: str = "") -> ProgramRun:
+        """`case.params["save"]` names a call whose inputs the tracer is to keep."""
+        record = self._path / (f"trace-{len(self.runs) + 1}" if self.runs else "trace")
+        if self._recorded(case) is None:
+            self._runner.health.require()  # which may find that the program took the machine down
+        if self._recorded(case) is None:
+            self._run.check_budget()
+            if record.exists():
+                announcement = "The program's last run was cut short and showed nothing, so it runs again."
+            if announcement:
+                self._run.observer.note(announcement)
+            self._launch(case, record)
+        found = self._recorded(case)
+        if found is None:
+            self._runner.health.require()
+            raise Wedged("the supervisor was lost while the program ran")
+        self._runner.has_met_a_wedge |= found[1].fatal or found[1].wedged
+        self._fetch(record)
+        self.runs.append(ProgramRun(*found, record))
+        return self.runs[-1]
+
+    def _recorded(self, case: Case) -> tuple[int, Outcome] | None:
+        served = {done.probe for done in self.runs}
+        runs = self._run.journal.history.runs_of(self._connection.index, case)
+        return next(
+            ((probe.id, outcome) for probe, outcome in runs if outcome.fatal or probe.id not in served), None
+        )
+
+    def _launch(self, case: Case, record: Path) -> None:
+        run, settings = self._run, self._run.settings
+        if self._input_starts_at is not None:
+            os.lseek(self._streams[0], self._input_starts_at, os.SEEK_SET)
+        request = protocol.RunProgram(
+            list(case.params["command"]),
+            self._connection.variables_for(case.env),
+            self._remote_folder(record),
+            self._tracer_config(case),
+            settings.full_timeout,
+            settings.startup_allowance,
+            settings.stall_after,
+            settings.stop_after,
+            self._streams or None,
+            files=case.files,
+            under_own_python=bool(self._connection.environment.python),
+        )
+        expected = Expectation(settings.full_timeout, judged_by_exit_code=True)
+        attempt = Attempt(case, "program", None, None, settings.full_timeout)
+        try:
+            run.meter.count_probe()
+            _, seen = self._connection.run_probe(
+                attempt, request, self._listener(record), lambda seen: judge(seen, expected)
+            )
+            if not seen.survivor:
+                return
+        except LinkLost as lost:
+            run.observer.note(f"Lost {self._connection.environment.title}: {lost}")
+        self._runner.health.check()
+
+    def _tracer_config(self, case: Case) -> dict[str, Any]:
+        return {
+            "flags": sorted(self._connection.flag_names),
+            "switches": [
+                (s.name, s.read, s.default, s.bears_on, s.name in switches.TOGGLED) for s in switches.CATALOGUE
+            ],
+            "setup": self._run.job.setup,
+            "check": self._run.settings.check,
+            "save": case.params.get("save"),
+        }
+
+    def _listener(self, record: Path) -> Callable[[object], None]:
+        run, passed_on = self._run, 0
+
+        def listen(notice: object) -> None:
+            nonlocal passed_on
+            match notice:
+                case protocol.Output():
+                    _write(run.observer.program_stdout if notice.stream == 1 else 2, protocol.unpack(notice.packed))
+                case protocol.Standing():
+                    files = {name: protocol.unpack(packed) for name, packed in notice.files.items()}
+                    self._on_standing(record, notice.snapshot, files)
+                case protocol.MoreTime():
+                    run.note_once(more_time("an op", notice), topic=notice.progress)
+                case protocol.Alarm():
+                    run.note_once(f"A wrong result: {notice.words}. The program goes on.", topic="alarm")
+            if len(run.stop.causes) > passed_on:
+                passed_on = len(run.stop.causes)
+                self._pass_stop_on()
+
+        return listen
+
+    def _pass_stop_on(self) -> None:
+        causes = self._run.stop.causes
+        if causes == ("ctrl-c",):
+            self._run.observer.note(
+                "Ctrl-C goes to the program, after a look at where it stands. Another one kills it."
+            )
+        graces: dict[tuple[str, ...], float | None] = {
+            ("ctrl-c",): None,
+            ("termination",): _GRACE_AFTER_TERMINATION,
+        }
+        self._connection.open().tell(protocol.Interrupt(graces.get(causes, 0.0)))
+
+    def _remote_folder(self, record: Path) -> str:
+        if not self._connection.environment.launcher:
+            return str(record.absolute())
+        return f"{_REMOTE_FOLDERS}/hangbisect-{self._run.job.id}-{self._connection.index}-{record.name}"
+
+    def _fetch(self, record: Path) -> None:
+        """Bring the record here from behind a launcher. Ctrl-C does not cut that short."""
+        if not self._connection.environment.launcher:
+            return
+        far, ask = self._remote_folder(record), self._connection.ask
+        with contextlib.suppress(LinkLost):  # then it is fetched when the run is resumed
+            for name, size in ask(protocol.ListFolder(far), _go_on).sizes.items():
+                chunks = (
+                    ask(protocol.GetChunk(f"{far}/{name}", at, CHUNK_BYTES), _go_on)
+                    for at in range(0, size, CHUNK_BYTES)
+                )
+                folder.write(record / Path(name).name, b"".join(protocol.unpack(chunk.packed) for chunk in chunks))
+            ask(protocol.RemoveFolder(far), _go_on)
+
+
+def _go_on(notice: object) -> None:
+    pass
+
+
+def _write(fd: int, data: bytes) -> None:
+    with contextlib.suppress(OSError):  # a terminal that has gone away must not end the trace
+        while data:
+            data = data[os.write(fd, data) :]

@@ -1,0 +1,66 @@
+"""One script, from the request to the supervisor to its outcome in the journal."""
+
+from dataclasses import dataclass
+
+from hangbisect.codegen.kinds import describe, kind_of
+from hangbisect.codegen.opening import Script
+from hangbisect.execution import deadlines
+from hangbisect.execution.case_verdict import Expectation, judge
+from hangbisect.execution.connection import Attempt, Connection
+from hangbisect.model.case import Case
+from hangbisect.store.attachments import digest_of
+from hangbisect.store.records import Role
+from hangbisect.under_test.common import protocol
+
+
+@dataclass(frozen=True)
+class Terms:
+    role: Role
+    deadline: float
+    entry: int | None = None
+    fork: bool = False
+    share: bool = False
+
+
+def script_digest(script: Script) -> str:
+    return digest_of(script.text.encode())
+
+
+def launch(connection: Connection, case: Case, script: Script, terms: Terms) -> tuple[int, protocol.Observation]:
+    run, settings = connection.run, connection.run.settings
+    is_case = terms.role == "case"
+    running = describe(case) if is_case else "the control"
+    whole_timeout = settings.full_timeout if is_case else terms.deadline
+
+    def listen(notice: object) -> None:
+        run.stop.check()
+        if isinstance(notice, protocol.Tick):
+            run.progress(running, notice.phase, notice.spent, notice.limit)
+        elif isinstance(notice, protocol.MoreTime):
+            run.note_once(more_time(running, notice), topic=notice.progress)
+
+    request = protocol.RunScript(
+        script.opening,
+        script.work,
+        connection.variables_for(case.env),
+        deadlines.limits(settings, terms.deadline),
+        whole_timeout,
+        fork=terms.fork,
+        share=terms.share,
+        steps=len(case.steps),
+        files=case.files,
+    )
+    kind = kind_of(case)
+    expected = Expectation(
+        whole_timeout,
+        settings.slow_after if is_case else None,
+        judged_by_exit_code=kind.judged_by_exit_code,
+        errors_of_its_own=kind.errors_of_its_own(case),
+    )
+    run.progress(running)
+    attempt = Attempt(case, terms.role, terms.entry, script_digest(script), terms.deadline)
+    return connection.run_probe(attempt, request, listen, lambda seen: judge(seen, expected))
+
+
+def more_time(subject: str, notice: protocol.MoreTime) -> str:
+    return f"Past its deadline, {subject} is {notice.progress}, so it gets more time: {notice.bound:g} s at most."

@@ -1,1 +1,0 @@
-"""What is known of machines: their facts, GFX targets and the flags that bear on a GPU."""

@@ -1,0 +1,158 @@
+"""A case, the changes that can be made to one, and the one definition of "smaller"."""
+
+import enum
+import hashlib
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+SEQUENCE = "sequence"
+# Params that say where a search may go, or what a case is called. Cases that differ only in these are one case.
+_NOT_IDENTITY = ("floors", "alternatives", "name")
+
+SwitchValue = bool | int | str
+
+
+class Harm(enum.IntEnum):
+    """From the least: what a method may cost a program in speed, memory and digits."""
+
+    FLAG = enum.auto()
+    BACKEND = enum.auto()
+    LAYOUT = enum.auto()
+    PIECES = enum.auto()
+    PADDING = enum.auto()
+    WIDER_DTYPE = enum.auto()
+    SIMPLER_OPS = enum.auto()
+    SLOWING_FLAG = enum.auto()
+    COARSER_DTYPE = enum.auto()
+    CPU = enum.auto()
+
+
+class Hook(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A method that these aten ops go through. `method` and `when` are Python, over the names in workaround.py."""
+
+    ops: tuple[str, ...]
+    method: str
+    when: str | None = None
+
+
+class Patch(msgspec.Struct, frozen=True):
+    """A workaround for one op."""
+
+    name: str  # of its method, such as "pieces". Two patches with one name are alternatives
+    description: str  # what it does, to follow "now"
+    harm: Harm
+    hooks: tuple[Hook, ...]  # the outermost first
+
+
+class Case(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One thing to run. Its kind declares its `params`: fixed facts, such as a stride, that no search varies."""
+
+    op: str
+    dims: dict[str, int]
+    choices: dict[str, str]
+    env: dict[str, str]
+    params: dict[str, Any] = {}
+    steps: "tuple[Case, ...]" = ()  # quoted whole, or Python 3.10 leaves the name unresolved
+    switches: dict[str, SwitchValue] = {}  # torch's global settings, by their names in switches.py
+    files: dict[str, str] = {}  # that lie beside its script: each name, and the digest under which it is stored
+    patches: tuple[Patch, ...] = ()  # that it runs under. Only a trial of a remedy has any
+
+    @property
+    def key(self) -> bytes:
+        """Equal for equal cases, and hashable."""
+        params = {name: value for name, value in self.params.items() if name not in _NOT_IDENTITY}
+        fields = (self.op, self.dims, self.choices, self.env, params, self.switches, self.files)
+        own = msgspec.json.encode(fields + self.patches, order="deterministic")
+        return hashlib.blake2b(own + b"".join(step.key for step in self.steps), digest_size=16).digest()
+
+    @property
+    def floors(self) -> dict[str, int]:
+        """The least size of each dim whose least size is not 1."""
+        return dict(self.params.get("floors", {}))
+
+    @property
+    def alternatives(self) -> dict[str, list[str]]:
+        """The values of each choice that the user declared."""
+        return dict(self.params.get("alternatives", {}))
+
+    @property
+    def parts(self) -> tuple["Case", ...]:
+        """The steps of a sequence, or the case itself."""
+        return self.steps or (self,)
+
+    @property
+    def axes(self) -> dict[str, int]:
+        """Every dim by name. In a sequence, `2.out` is the `out` of the second step."""
+        if not self.steps:
+            return self.dims
+        return {f"{n}.{dim}": size for n, step in enumerate(self.steps, 1) for dim, size in step.dims.items()}
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(part.dims.values()) for part in self.parts)
+
+    def resized(self, sizes: Mapping[str, int]) -> "Case":
+        if not self.steps:
+            return replace(self, dims={**self.dims, **sizes})
+        steps = (
+            step.resized({dim: sizes.get(f"{n}.{dim}", size) for dim, size in step.dims.items()})
+            for n, step in enumerate(self.steps, 1)
+        )
+        return replace(self, steps=tuple(steps))
+
+
+class Change(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A remedy: flags and switches to set (None unsets one), choices to make, and patches to apply."""
+
+    env: dict[str, str | None]
+    choices: dict[str, str]
+    switches: dict[str, SwitchValue | None] = {}
+    patches: tuple[Patch, ...] = ()
+
+    def __str__(self) -> str:
+        settings = {**self.env, **self.switches}
+        flags = [f"{name} unset" if value is None else f"{name}={value}" for name, value in settings.items()]
+        choices = [f"{name} {value}" for name, value in self.choices.items()]
+        return " and ".join([*flags, *choices, *(patch.description for patch in self.patches)])
+
+
+def merged(changes: Iterable[Change]) -> Change:
+    env: dict[str, str | None] = {}
+    choices: dict[str, str] = {}
+    switches: dict[str, SwitchValue | None] = {}
+    patches: list[Patch] = []
+    for change in changes:
+        patches += [patch for patch in change.patches if patch not in patches]
+        env |= change.env
+        choices |= change.choices
+        switches |= change.switches
+    return Change(env, choices, switches, tuple(patches))
+
+
+def changed(case: Case, change: Change) -> Case:
+    """Apply the change. A sequence makes its choices in every step."""
+    return replace(
+        case,
+        env={name: value for name, value in {**case.env, **change.env}.items() if value is not None},
+        choices={name: change.choices.get(name, value) for name, value in case.choices.items()},
+        switches={name: value for name, value in {**case.switches, **change.switches}.items() if value is not None},
+        # On Python 3.10 an empty generator makes a new empty tuple, which the JSON would not omit.
+        steps=tuple(changed(step, Change({}, change.choices)) for step in case.steps) or (),
+        patches=(*case.patches, *(patch for patch in change.patches if patch not in case.patches)),
+    )
+
+
+def sequence(steps: Iterable[Case], **params: Any) -> Case:
+    """Cases run in order in one process, which has the flags and switches of the first."""
+    parts = [part for step in steps for part in step.parts]
+    bare = tuple(replace(part, env={}, switches={}) for part in parts)
+    return Case(SEQUENCE, {}, {}, parts[0].env, params, bare, parts[0].switches)
+
+
+def order(case: Case) -> tuple[int, int, int]:
+    """Smaller sorts first. A step is harder to read than a big dim, and a big dim than a flag."""
+    return len(case.steps), case.size, len(case.env) + len(case.switches)

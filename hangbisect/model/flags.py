@@ -1,0 +1,130 @@
+"""The catalogue: every flag that is recorded, inherited from the shell, or may be set by a shape list."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hangbisect.model import gfx
+from hangbisect.model.case import Change
+from hangbisect.model.machine import Backend, Machine
+
+SELECTORS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+# Without it, torch makes a channels-last input contiguous before MIOpen sees it.
+MIOPEN_CHANNELS_LAST = "PYTORCH_MIOPEN_SUGGEST_NHWC"
+
+_ROCM: tuple[Backend, ...] = ("rocm",)
+_CUDA: tuple[Backend, ...] = ("cuda",)
+_GPU: tuple[Backend, ...] = ("rocm", "cuda")
+_CPU: tuple[Backend, ...] = ("cpu",)
+_COLLECTIVES = "c10d"
+_NO_SINGLE_OP = "(?!)"
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    backends: tuple[Backend, ...]
+    # Values that differ from the default. With none, the flag is only ever tried unset.
+    cures: tuple[str, ...] = ()
+    # It makes streams take turns, so code in which one stream waits for another deadlocks under it.
+    serialises: bool = False
+    # It turns to kernels that are less tried, so it may bring a failure of its own.
+    experimental: bool = False
+    bears_on: str = ""  # a pattern for the names of the ops that read it
+
+
+CATALOGUE = (
+    Flag("HSA_ENABLE_SDMA", _ROCM, ("0",)),
+    Flag("HSA_ENABLE_PEER_SDMA", _ROCM),
+    Flag("HSA_ENABLE_INTERRUPT", _ROCM, ("0",)),
+    Flag("HSA_NO_SCRATCH_RECLAIM", _ROCM, ("1",)),
+    Flag("HSA_XNACK", _ROCM),
+    Flag(gfx.OVERRIDE, _ROCM),  # its values depend on the card
+    Flag("HSA_DISABLE_CACHE", _ROCM),  # setting it is very slow
+    Flag("HSA_DISABLE_COREDUMP_ON_EXCEPTION", _ROCM),
+    Flag("HIP_SKIP_ABORT_ON_GPU_ERROR", _ROCM),  # it changes only how a failure shows
+    Flag("GPU_MAX_HW_QUEUES", _ROCM, ("1", "2"), serialises=True),
+    Flag("GPU_FORCE_BLIT_COPY_SIZE", _ROCM, ("128",)),
+    Flag("DEBUG_CLR_BATCH_CPU_SYNC_SIZE", _ROCM, ("0",)),
+    Flag("DEBUG_HIP_DYNAMIC_QUEUES", _ROCM),
+    Flag("ROC_AQL_QUEUE_SIZE", _ROCM, ("1024",)),
+    Flag("ROC_SIGNAL_POOL_SIZE", _ROCM, ("16384",)),
+    Flag("AMD_SERIALIZE_KERNEL", _ROCM, ("3",), serialises=True),
+    Flag("AMD_SERIALIZE_COPY", _ROCM, ("3",), serialises=True),
+    Flag("HIP_LAUNCH_BLOCKING", _ROCM),  # AMD_SERIALIZE_KERNEL=3 covers it
+    Flag("AMD_LOG_LEVEL", _ROCM),
+    Flag("TORCH_BLAS_PREFER_HIPBLASLT", _ROCM, ("0", "1")),  # the default depends on the card
+    Flag("TORCH_BLAS_PREFER_CUBLASLT", _GPU),  # on ROCm it wins over the HIP spelling
+    Flag("ROCBLAS_USE_HIPBLASLT", _ROCM, ("0",)),
+    Flag("MIOPEN_FIND_MODE", _ROCM, ("FAST",)),
+    Flag("MIOPEN_FIND_ENFORCE", _ROCM),  # setting it rewrites the user's tuning database
+    Flag(MIOPEN_CHANNELS_LAST, _ROCM, ("1",), experimental=True, bears_on="conv"),
+    Flag("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", _ROCM, ("1",), experimental=True),
+    Flag("TORCH_ROCM_FA_PREFER_CK", _ROCM, ("1",), experimental=True, bears_on="attention"),
+    Flag("RCCL_GFX942_CHEAP_FENCE_OFF", _ROCM, ("1",), bears_on=_COLLECTIVES),
+    Flag("NCCL_LAUNCH_ORDER_IMPLICIT", _ROCM, ("1",), bears_on=_COLLECTIVES),
+    Flag("NCCL_P2P_DISABLE", _GPU, ("1",), bears_on=_COLLECTIVES),
+    Flag("PYTORCH_HIP_ALLOC_CONF", _ROCM),  # see `last_resorts`
+    Flag("PYTORCH_NO_HIP_MEMORY_CACHING", _ROCM),
+    Flag("PYTORCH_NO_CUDA_MEMORY_CACHING", _GPU, ("1",), serialises=True),  # ROCm reads this spelling too
+    Flag("PYTORCH_ALLOC_CONF", _GPU),
+    Flag("PYTORCH_TUNABLEOP_ENABLED", _GPU),  # setting it is slow, and writes files
+    Flag("DISABLE_ADDMM_CUDA_LT", _GPU, ("1",)),
+    Flag("CUBLAS_WORKSPACE_CONFIG", _GPU, (":4096:8",)),
+    Flag("TORCHDYNAMO_DISABLE", _GPU),
+    Flag("PYTORCH_CUDA_ALLOC_CONF", _CUDA, ("expandable_segments:True",)),
+    Flag("CUDA_LAUNCH_BLOCKING", _CUDA, ("1",), serialises=True),
+    Flag("CUDA_MODULE_LOADING", _CUDA, ("EAGER",), bears_on=_NO_SINGLE_OP),  # it slows a start by seconds
+    Flag("OMP_NUM_THREADS", _CPU, ("1",)),
+    Flag("OMP_THREAD_LIMIT", _CPU),
+    Flag("MKL_NUM_THREADS", _CPU),
+    Flag("ATEN_CPU_CAPABILITY", _CPU, ("default",)),
+    Flag("ONEDNN_MAX_CPU_ISA", _CPU, ("AVX2",)),
+)
+
+NAMES = frozenset({*SELECTORS, *gfx.NODE_OVERRIDES, *(flag.name for flag in CATALOGUE)})
+SERIALISING = frozenset(flag.name for flag in CATALOGUE if flag.serialises)
+EXPERIMENTAL = frozenset(flag.name for flag in CATALOGUE if flag.experimental)
+
+
+def recorded(named: Iterable[str]) -> frozenset[str]:
+    """All that a run reads of the environment: the catalogue, and the flags that the user named."""
+    return NAMES.union(named)
+
+
+def is_selector(name: str) -> bool:
+    return name.endswith("_VISIBLE_DEVICES")
+
+
+def is_name(text: str) -> bool:
+    return re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text) is not None
+
+
+def remedies(machine: Machine, op_names: str | None = None) -> list[Change]:
+    """The settings worth trying as a cure for these ops. Without their names, for any that a program may run."""
+    catalogued = [
+        Change({flag.name: value}, {})
+        for flag in CATALOGUE
+        if machine.backend in flag.backends and (op_names is None or re.search(flag.bears_on, op_names))
+        for value in flag.cures
+    ]
+    target = machine.true_target if machine.backend == "rocm" else None
+    if target is None or (machine.torch_has_code_for(target) and not machine.missing_code):
+        return catalogued
+    return catalogued + _overriding(machine, gfx.suitable_overrides(target))
+
+
+def last_resorts(machine: Machine) -> list[Change]:
+    """The settings that have cured some and harmed others."""
+    if machine.backend != "rocm":
+        return []
+    target = machine.true_target or ""
+    overrides = [] if machine.torch_has_code_for(target) else gfx.risky_overrides(target)
+    # Expandable segments hang on ROCm 7.2.
+    is_7_2 = re.match(r"7\.2\b", machine.rocm_version or machine.rocm or machine.system_rocm or "")
+    allocator = [] if is_7_2 else [Change({"PYTORCH_HIP_ALLOC_CONF": "expandable_segments:True"}, {})]
+    return _overriding(machine, overrides) + allocator
+
+
+def _overriding(machine: Machine, values: Iterable[str]) -> list[Change]:
+    return [Change({machine.override_name: value}, {}) for value in values]

@@ -1,0 +1,175 @@
+"""The facts of one stack, as the run records them."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from hangbisect.model import gfx
+
+Backend = Literal["rocm", "cuda", "cpu"]
+
+# What `resume` compares: evidence from before and after a change in one of these cannot be mixed.
+_STACK = ("torch", "torch_git", "rocm", "cuda", "driver", "gpu", "device")
+
+
+class Card(msgspec.Struct, frozen=True):
+    """An AMD card, as sysfs shows it."""
+
+    node: int
+    firmware: dict[str, str] = {}
+
+
+class Machine(msgspec.Struct, frozen=True):
+    """Whatever could not be learnt, such as all of torch's facts after a hang at import, is None."""
+
+    os: str | None = None
+    kernel: str | None = None
+    cpu: str | None = None
+    memory: int | None = None
+    python: str | None = None
+    vendor: str | None = None  # of the GPU that the kernel shows
+    targets: tuple[str, ...] = ()  # AMD's true targets, from sysfs: no override changes them
+    driver: str | None = None
+    system_rocm: str | None = None
+    amdgpu: dict[str, str] = {}  # the module's parameters, and the firmware of the card that the run began on
+    torch: str | None = None
+    torch_git: str | None = None
+    rocm: str | None = None  # HIP's version, which is not ROCm's
+    cuda: str | None = None
+    arch_list: tuple[str, ...] = ()
+    device: str | None = None
+    gpu: str | None = None
+    gpu_memory: int | None = None
+    arch: str | None = None  # as the runtime reports it, so after any override
+    blas: str | None = None
+    flags: dict[str, str] = {}
+    rocm_release: str | None = None  # that torch was built for, if it says
+    cards: tuple[Card, ...] = ()  # one for each of `targets`
+    rocblas_targets: tuple[str, ...] = ()  # that it has kernels for
+    other_driver: str | None = None  # on a machine with both vendors' cards
+    boot_parameters: tuple[str, ...] = ()  # those of amdgpu and the IOMMU
+    installation: str | None = None  # how ROCm came to be there
+    packages: dict[str, str] = {}  # ROCm's and torch's, with their versions
+    wsl: bool = False
+
+    def with_facts(self, printed: str) -> "Machine":
+        """`printed` is the control's JSON."""
+        with contextlib.suppress(msgspec.DecodeError):
+            return msgspec.convert(msgspec.to_builtins(self) | msgspec.json.decode(printed, type=dict), Machine)
+        return self
+
+    def under(self, env: Mapping[str, str]) -> "Machine":
+        """As a case with these flags meets it. A launcher's choice of GPU stays as it is."""
+        selectors = {name: value for name, value in self.flags.items() if name.endswith("_VISIBLE_DEVICES")}
+        return replace(self, flags=selectors | dict(env))
+
+    @property
+    def backend(self) -> Backend:
+        if self.device == "cpu" or not (self.device or self.vendor):
+            return "cpu"
+        return "rocm" if self.rocm or (self.vendor == "amd" and not self.cuda) else "cuda"
+
+    @property
+    def card(self) -> Card | None:
+        """The one under test, where sysfs leaves no doubt which that is."""
+        index = self._card_index
+        return self.cards[index] if self.cards and index is not None else None
+
+    @property
+    def _card_index(self) -> int | None:
+        if self._is_nvidias:
+            return None
+        visible = list(range(len(self.targets)))
+        try:
+            hip = self.flags.get("HIP_VISIBLE_DEVICES", self.flags.get("CUDA_VISIBLE_DEVICES"))
+            for selector in filter(None, (self.flags.get("ROCR_VISIBLE_DEVICES"), hip)):
+                visible = [visible[int(index)] for index in selector.split(",")]
+            return visible[int((self.device or "").partition(":")[2] or 0)]
+        except (ValueError, IndexError):
+            return 0 if len(self.targets) == 1 else None
+
+    @property
+    def _is_nvidias(self) -> bool:
+        return self.vendor == "nvidia" or (self.arch or "").startswith("sm_")
+
+    @property
+    def true_target(self) -> str | None:
+        """The target of the AMD card under test, which no override changes."""
+        if self._is_nvidias:
+            return None
+        if self._card_index is not None:
+            return self.targets[self._card_index]
+        if len(set(self.targets)) == 1:
+            return self.targets[0]
+        # WSL2 has no sysfs, and a UUID does not say which card it is.
+        return None if any(name.startswith(gfx.OVERRIDE) for name in self.flags) else self.arch
+
+    @property
+    def override_name(self) -> str:
+        """The variable that decides the target which this card reports."""
+        own = f"{gfx.OVERRIDE}_{self.card.node}" if self.card else gfx.OVERRIDE
+        return own if own in self.flags else gfx.OVERRIDE
+
+    def torch_has_code_for(self, target: str) -> bool:
+        """False too if that is not known."""
+        return _has_code(target, self.arch_list)
+
+    @property
+    def missing_code(self) -> str | None:
+        """In words, if torch or rocBLAS is known to have no kernels for the target that the card reports."""
+        override = None if self._is_nvidias else self.flags.get(self.override_name)
+        target = (self.true_target or self.arch) if override is None else gfx.target_of(override)
+        for library, built in (("this torch", self.arch_list), ("rocBLAS", self.rocblas_targets)):
+            if target and built and not _has_code(target, built):
+                return f"{library} has no code for {target}, only for {', '.join(built)}"
+        return None
+
+    @property
+    def rocm_version(self) -> str | None:
+        """That of torch's own ROCm, which an older torch has only in its name."""
+        named = re.search(r"\+rocm(\d+(?:\.\d+)+)", self.torch or "")
+        return self.rocm_release or (named[1] if named else None)
+
+    @property
+    def runtime(self) -> str | None:
+        if self.rocm:
+            return f"ROCm {self.rocm_version}" if self.rocm_version else f"HIP {self.rocm}"
+        return f"CUDA {self.cuda}" if self.cuda else None
+
+    def warnings(self) -> list[str]:
+        found = []
+        name, true = self.override_name, self.true_target
+        override = self.flags.get(name)
+        if override is not None and gfx.target_of(override) is None:
+            found.append(f"{name}={override} is not of the form 10.3.0, so no GPU will be found")
+        elif override and true and not gfx.same_generation(true, gfx.target_of(override) or ""):
+            found.append(
+                f"{name}={override} is from another generation than this {true}: "
+                "the GPU runs foreign machine code, which can hang it"
+            )
+        if self.device != "cpu" and self.missing_code:
+            found.append(self.missing_code)
+        return found
+
+    def differences(self, now: "Machine") -> list[str]:
+        # amdgpu is part of the kernel, unless it is a module with a version of its own.
+        names = [*_STACK, "kernel"] if self.backend == "rocm" and not self.driver else list(_STACK)
+        if self.driver == now.other_driver:  # 0.1.0 gave NVIDIA's driver wherever there was one
+            names.remove("driver")
+        pairs = ((name, getattr(self, name), getattr(now, name)) for name in names)
+        return [f"{name} was {old} and is now {new}" for name, old, new in pairs if old and new and old != new]
+
+
+def _has_code(arch: str, arch_list: tuple[str, ...]) -> bool:
+    if not arch.startswith("sm_"):
+        # A generic target, such as gfx10-3-generic, serves all that begin as it does.
+        families = (built.removesuffix("-generic").replace("-", "") for built in arch_list if "generic" in built)
+        return any(built.partition(":")[0] == arch for built in arch_list) or arch.startswith(tuple(families))
+    ours = int(arch[3:])
+    builds = [(kind, int(number.rstrip("af"))) for kind, _, number in (b.partition("_") for b in arch_list)]
+    # Machine code runs on later chips of its major version, and PTX on any later chip.
+    return any(built <= ours and (kind == "compute" or built // 10 == ours // 10) for kind, built in builds)

@@ -1,0 +1,246 @@
+"""What a run found. These values are the JSON: docs/api.md describes each key."""
+
+import msgspec
+from msgspec.structs import asdict
+
+from hangbisect.model.case import Case, Change
+from hangbisect.model.errors import Status
+from hangbisect.model.machine import Machine
+from hangbisect.model.outcome import FAILURES, KernelLog, Process, Verdict
+from hangbisect.under_test.common.protocol import ProcessStacks
+
+SCHEMA = 1
+_FIRST_VERSION = "0.1.0"  # whose results do not say
+
+
+class Counts(msgspec.Struct, frozen=True):
+    total: int = 0
+    failing: int = 0
+
+
+class CaseResult(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    case: Case
+    verdict: Verdict | None = None  # None until it has run
+    seconds: float | None = None
+    phase: str | None = None
+    message: str = ""
+    step: int | None = None  # of a sequence, in which it failed
+    op_seconds: float | None = None
+    tflops: float | None = None
+    gb_per_s: float | None = None
+    assumed: bool = False  # it was not run, to spare a hang: the message says on what grounds
+    finding: int | None = None  # the index of the finding that covers it
+
+
+class OtherFailure(msgspec.Struct, frozen=True):
+    verdict: Verdict
+    phase: str | None
+    message: str
+    case: Case
+
+
+class Finding(msgspec.Struct, frozen=True, kw_only=True):
+    verdict: Verdict
+    phase: str | None
+    message: str = ""
+    start: Case
+    smallest: Case
+    boundary: tuple[Case, ...] = ()
+    cures: tuple[Change, ...] = ()
+    confirmed: bool = False
+    complete: bool = False
+    repro: str | None = None
+    workaround: str | None = None
+    workaround_words: str | None = None
+    data: str | None = None  # what is left of saved inputs, in words
+    programs_mistake: bool = False
+    rule: str | None = None
+    condition: str | None = None  # the rule as a Python expression over `dims`
+    matters: tuple[str, ...] = ()
+    does_not_matter: tuple[str, ...] = ()
+    nearest_working: Case | None = None
+    did_not_help: tuple[Change, ...] = ()
+    also_seen: tuple[OtherFailure, ...] = ()
+    failure_rate: float | None = None  # None unless the fault was seen to come and go
+    failures: int = 0
+    runs: int = 0
+    skipped: tuple[str, ...] = ()  # "start" and "confirmation"
+    notes: tuple[str, ...] = ()
+    stack: str = ""
+    process: Process | None = None
+    processes: tuple[ProcessStacks, ...] = ()  # of a hang, at its deadline
+    stacks_problem: str = ""  # why their native stacks are missing
+    kernel_log: KernelLog | None = None
+    script: str = ""
+    probe_ids: tuple[int, ...] = ()  # its evidence, in the journal
+
+
+class TracedOp(msgspec.Struct, frozen=True):
+    op: str
+    call: str  # the op with its shapes, dtypes and scalars
+    line: str | None  # the innermost line outside torch
+    callers: tuple[str, ...] = ()  # lines further out, as far as the first outside installed packages
+    module: str | None = None
+    forward_line: str | None = None
+    rank: int | None = None
+    error: str | None = None
+
+    @property
+    def own_line(self) -> str | None:
+        return self.callers[-1] if self.callers else self.line
+
+
+class Stall(msgspec.Struct, frozen=True):
+    summary: str
+    line: str | None  # the place to look first
+    processes: tuple[ProcessStacks, ...]
+    stacks_problem: str = ""
+    silent_for: float = 0.0
+
+
+class LastCollective(msgspec.Struct, frozen=True):
+    op: str
+    shape: str | None
+    line: str | None
+    pending: bool
+
+
+class RankRow(msgspec.Struct, frozen=True):
+    rank: int
+    collectives: int  # that it began
+    last: LastCollective | None
+    last_words: str | None = None
+
+
+class Checked(msgspec.Struct, frozen=True):
+    """The distinct cases of `--check`."""
+
+    compared: int
+    without_reference: int
+    ops_without_reference: tuple[str, ...]
+    fits: tuple[str, ...] = ()  # the dtypes that would hold an overflow
+
+
+class Fix(msgspec.Struct, frozen=True):
+    works: bool
+    command: str | None
+    runs: int
+    changes: tuple[str, ...]
+
+
+class Trace(msgspec.Struct, frozen=True, kw_only=True):
+    program: tuple[str, ...]
+    options: tuple[str, ...] = ()  # those of this run that another `trace` or `fix` of the program needs
+    verdict: Verdict | None  # None if it was interrupted
+    message: str = ""
+    suspect: TracedOp | None = None
+    last_ops: tuple[TracedOp, ...] = ()
+    reproduced: bool | None = None  # None unless the replays ran to their end
+    shapes: str | None = None
+    distinct_cases: int = 0
+    stall: Stall | None = None
+    ranks: tuple[RankRow, ...] = ()
+    caught: tuple[TracedOp, ...] = ()
+    checked: Checked | None = None
+    kernel_log: KernelLog | None = None
+    notes: tuple[str, ...] = ()
+
+
+class Result(msgspec.Struct, frozen=True, kw_only=True):
+    schema: int = SCHEMA
+    version: str = _FIRST_VERSION
+    run: str
+    command: str = "case"
+    status: Status = "finished"
+    reason: str = ""  # why it stopped, if it did not finish
+    machine: Machine = msgspec.field(default_factory=Machine)
+    warnings: tuple[str, ...] = ()
+    timeout: float | None = None
+    probes: Counts = Counts()
+    seconds: float = 0.0
+    cases: tuple[CaseResult, ...] = ()
+    together: CaseResult | None = None  # a scan's cases, in order in one process
+    findings: tuple[Finding, ...] = ()
+    trace: Trace | None = None
+    fix: Fix | None = None
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """The first failure; else a pass, if something passed and nothing is left; else why nothing could run."""
+        # The cases of a trace are replays, whose passes say nothing of the program.
+        own = [self.trace.verdict] if self.trace else [case.verdict for case in self.cases]
+        verdicts = [*(finding.verdict for finding in self.findings), *own]
+        failure = next((verdict for verdict in verdicts if verdict in FAILURES), None)
+        if failure or self.status != "finished":
+            return failure
+        return "pass" if "pass" in verdicts else next(iter(verdicts), None)
+
+    @property
+    def exit_code(self) -> int:
+        if self.fix and self.status in ("finished", "budget"):
+            return 0 if self.fix.works else 1
+        return _exit_code(self.status, [self.verdict])
+
+
+class Target(msgspec.Struct, frozen=True):
+    name: str
+    result: Result
+    skipped: bool = False  # the bisection had no need of it
+    shows_the_failure: bool = False  # the one that is followed, and not another
+
+
+class Comparison(msgspec.Struct, frozen=True, kw_only=True):
+    schema: int = SCHEMA
+    version: str = _FIRST_VERSION
+    run: str
+    status: Status = "finished"
+    reason: str = ""
+    targets: tuple[Target, ...]
+    first_bad: str | None = None  # None unless the stack before it is known to be good
+    first_bad_range: tuple[str, ...] = ()  # the stacks that may be the first bad one
+
+    @property
+    def first_bad_result(self) -> Result | None:
+        """That of the first stack that is known to be bad."""
+        bad = (target for target in self.targets if target.shows_the_failure or target.name == self.first_bad)
+        return next((target.result for target in bad), None)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        results = [*filter(None, [self.first_bad_result]), *(target.result for target in self.targets)]
+        failure = next((result.verdict for result in results if result.verdict in FAILURES), None)
+        return failure or ("pass" if self.exit_code == 0 else None)
+
+    @property
+    def exit_code(self) -> int:
+        verdicts = [target.result.verdict for target in self.targets]
+        return _exit_code(self.status, [v for v in verdicts if v != "pass" or self.status == "finished"])
+
+
+def _exit_code(status: Status, verdicts: list[Verdict | None]) -> int:
+    if status in ("interrupted", "wedged"):
+        return 130 if status == "interrupted" else 3
+    if any(verdict in FAILURES for verdict in verdicts):
+        return 1
+    return 0 if "pass" in verdicts else 125
+
+
+def to_json(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(_with_verdicts(value))).decode()
+
+
+def _with_verdicts(value: object) -> object:
+    """A result's verdict and exit code follow from its fields, so they are written and never read back."""
+    if isinstance(value, Target):
+        return asdict(value) | {"result": _with_verdicts(value.result)}
+    if not isinstance(value, Result | Comparison):
+        return value
+    targets = {"targets": list(map(_with_verdicts, value.targets))} if isinstance(value, Comparison) else {}
+    return {
+        "schema": value.schema,
+        "verdict": value.verdict,
+        "exit_code": value.exit_code,
+        **asdict(value),
+        **targets,
+    }

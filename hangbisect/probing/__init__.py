@@ -1,1 +1,0 @@
-"""How one case runs on one stack."""

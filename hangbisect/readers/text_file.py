@@ -1,0 +1,136 @@
+"""A text file: a log if any library's call is in it, and otherwise printed layers and weights' shapes."""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TextIO
+
+from hangbisect.model.errors import UsageError
+from hangbisect.readers import forms, printed, weight_lines
+from hangbisect.readers.forms import Found, Kind
+from hangbisect.readers.reading import Ending, Reading, Skipped, Wanted
+from hangbisect.readers.shape_list import ShapeList, TooManyCases
+
+MOST_LINES = 5_000_000
+LARGEST_FILE = 2**31
+_LONGEST_LINE = 2**16
+
+_NULS = re.compile("\0+")
+_UNSEEN = re.compile(r"\x1b\[[\d;]*[A-Za-z]|\ufeff")  # colours, and the mark that joining files leaves
+_OF_A_LOG = (Kind.CALL, Kind.UNREAD)
+_NO_CALL = Skipped("is not a logged call")
+_NO_SHAPE = Skipped("has no weight's shape in it")
+_NOT_IN_A_LIST = Skipped("has sizes, but this is no list of shapes and the line does not name a weight")
+
+
+def read(path: Path) -> ShapeList:
+    if path.stat().st_size > LARGEST_FILE:
+        raise UsageError("over the limit of 2 GiB for a text file")
+    log, listing, is_log = ShapeList(), _Listing(), False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, found in forms.find(_lines(file)):
+            place, kind = f"line {number}", found.form and found.form.kind
+            is_log = is_log or kind is Kind.CALL
+            _add(log, place, found.read() if kind in _OF_A_LOG else _NO_CALL)
+            if not is_log:
+                listing.add(place, found)
+    return log if is_log else listing.result()
+
+
+def _add(shapes: ShapeList, place: str, reading: Reading) -> None:
+    try:
+        shapes.add(place, reading)
+    except TooManyCases:
+        raise
+    except UsageError:
+        shapes.skip(place, "has sizes that make no case")
+
+
+class _Listing:
+    """A file that is no log, read in two ways until its end shows which is right.
+
+    In a list, every shape is a weight's. In a program's output, most are those of other things.
+    """
+
+    def __init__(self) -> None:
+        self.as_list, self.as_output = ShapeList(), ShapeList()
+        self.broken: UsageError | None = None  # the first line that spoils it as a list
+        self.shape_lines = self.other_lines = 0
+        self.unread: str | None = None  # the first line in a form that is known and not read
+        self.paths = printed.Paths()
+
+    def add(self, place: str, found: Found) -> None:
+        if not found.form:
+            self._add_line(place, found.text.partition("#")[0].strip())
+            return
+        reading = found.read()
+        name = self.paths.of(found.text, found.column) if found.form.kind is Kind.LAYER else ""
+        if found.form.kind is Kind.UNREAD and isinstance(reading, Skipped):
+            self.unread = self.unread or f"{place} {reading.reason}"
+        self.other_lines += isinstance(reading, Skipped) and bool(name)
+        for shapes in (self.as_list, self.as_output):
+            _add(shapes, place, replace(reading, name=name) if isinstance(reading, Wanted) else reading)
+
+    def _add_line(self, place: str, line: str) -> None:
+        if not line.strip("()[]{},; \t"):
+            return
+        readings: list[Reading] = []
+        try:
+            readings = weight_lines.read_line(line)
+            self.other_lines += not readings and any(map(str.isdigit, line))
+            self.shape_lines += bool(readings)
+            for reading in (readings or [_NO_SHAPE]) if not self.broken else ():
+                self.as_list.add(place, reading)
+        except UsageError as error:
+            self.broken = self.broken or UsageError(f"{place}: {error}")
+            self.shape_lines += not readings
+        for reading in readings or [_NO_SHAPE]:
+            is_unsure = isinstance(reading, Wanted) and not weight_lines.NAMES_A_WEIGHT.search(reading.name)
+            _add(self.as_output, place, _NOT_IN_A_LIST if is_unsure else reading)
+
+    def result(self) -> ShapeList:
+        if self.unread and not self.as_output.entries:
+            raise UsageError(self.unread)
+        if self.unread or self.other_lines > self.shape_lines:
+            return self.as_output
+        if self.broken:
+            raise self.broken
+        return self.as_list
+
+
+def _lines(file: TextIO) -> Iterator[tuple[int, str, Ending]]:
+    """Less blank lines and comments."""
+    endings = {True: Ending.CUT, False: Ending.LINE}  # looked up once, since an enum's members are slow
+    for number, line in enumerate(iter(functools.partial(file.readline, _LONGEST_LINE), ""), 1):
+        if number > MOST_LINES:
+            raise UsageError(f"over the limit of {MOST_LINES} lines")
+        if "\0" in line:
+            # A power cut leaves a run of NULs where a line broke off. UTF-16 has one in every other byte.
+            *broken, line = _whole_line(file, line, number).split("\0")
+            if number == 1 and sum(map(bool, broken)) > 1:
+                raise UsageError("line 1 is not UTF-8 text: save the file as UTF-8")
+            yield from ((number, piece, Ending.CUT) for piece in broken if piece)
+        text = line.removesuffix("\n")
+        if len(text) >= _LONGEST_LINE:
+            raise _too_long(number)
+        ending = endings[text == line]
+        if "\x1b" in text or not text.isascii():
+            text = _UNSEEN.sub("", text).replace("\xa0", " ")
+        if text.lstrip()[:1] not in ("", "#"):
+            yield number, text, ending
+
+
+def _whole_line(file: TextIO, line: str, number: int) -> str:
+    """Reads on to the line's end. A run of NULs may be of any length, and becomes one."""
+    line = _NULS.sub("\0", line)
+    while not line.endswith("\n") and (more := file.readline(_LONGEST_LINE)):
+        line = _NULS.sub("\0", line + more)
+        if len(line) > _LONGEST_LINE:
+            raise _too_long(number)
+    return line
+
+
+def _too_long(number: int) -> UsageError:
+    return UsageError(f"line {number} is over the limit of {_LONGEST_LINE} characters")

@@ -1,0 +1,1 @@
+"""What to try against a failure. Only `search` tries it, and decides what was shown."""

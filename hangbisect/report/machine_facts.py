@@ -1,0 +1,66 @@
+"""What the terminal and the bug report say of a machine."""
+
+from collections.abc import Mapping
+
+from hangbisect.model.machine import Machine
+
+
+def stack_name(machine: Machine) -> str:
+    parts = (machine.true_target or machine.gpu, machine.runtime, machine.torch and f"torch {machine.torch}")
+    known = ", ".join(filter(None, parts[2:] if machine.device == "cpu" else parts))
+    return f"{machine.device or 'an unknown device'}{f' ({known})' if known else ''}"
+
+
+def facts(machine: Machine) -> list[tuple[str, str]]:
+    lines = [
+        ("Device", machine.device),
+        ("GPU", machine.gpu and f"{machine.gpu}, {(machine.gpu_memory or 0) / 2**30:.1f} GiB"),
+        ("True target", machine.true_target or ", ".join(machine.targets)),
+        ("Reported target", machine.arch),
+        ("torch", machine.torch),
+        ("torch has code for", " ".join(machine.arch_list)),
+        ("rocBLAS has code for", " ".join(machine.rocblas_targets)),
+        ("Runtime", machine.runtime),
+        ("HIP", machine.rocm),
+        ("System ROCm", machine.system_rocm),
+        ("BLAS", machine.blas),
+        ("Driver", machine.driver),
+        ("Firmware", _firmware(machine)),
+        ("amdgpu", _pairs({name: value for name, value in machine.amdgpu.items() if "fw_version" not in name})),
+        ("Kernel", machine.kernel),
+        ("Boot parameters", " ".join(machine.boot_parameters)),
+        ("OS", operating_system(machine)),
+        ("CPU", machine.cpu and f"{machine.cpu}, {(machine.memory or 0) / 2**30:.1f} GiB"),
+        ("Python", machine.python),
+        ("Flags", _pairs(machine.flags) or "none set"),
+    ]
+    return [(name, text) for name, text in lines if text]
+
+
+def operating_system(machine: Machine) -> str | None:
+    return f"{machine.os or 'Linux'} under WSL2" if machine.wsl else machine.os
+
+
+def rocm_version(machine: Machine) -> str:
+    """A wheel of torch brings its own ROCm, so the system's is named as such."""
+    if machine.cuda:
+        return f"None ({machine.runtime})"
+    hip, system = machine.rocm and f"HIP {machine.rocm}", machine.system_rocm
+    if machine.rocm_version:
+        return f"{machine.rocm_version} ({hip})" if hip else machine.rocm_version
+    known = "; ".join(filter(None, (hip and f"torch has {hip}", system and f"the system has ROCm {system}")))
+    if known or machine.vendor == "amd":
+        return known or "Not known, but for the packages below"
+    return "None (no GPU runtime)"
+
+
+def _firmware(machine: Machine) -> str:
+    if machine.card:
+        return _pairs(machine.card.firmware)
+    each = [f"node {card.node}: {_pairs(card.firmware)}" for card in machine.cards]
+    of_an_older_result = _pairs({name: value for name, value in machine.amdgpu.items() if "fw_version" in name})
+    return ("; ".join(each) or of_an_older_result) if machine.backend == "rocm" else ""
+
+
+def _pairs(values: Mapping[str, str]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())

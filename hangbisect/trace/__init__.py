@@ -1,1 +1,0 @@
-"""A running program to cases."""

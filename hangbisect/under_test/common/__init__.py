@@ -1,0 +1,1 @@
+"""What the supervisor, the tracer and hangbisect itself share: messages, the files of a trace, and secrets."""

@@ -1,0 +1,1 @@
+"""The one interface to the operating system."""

@@ -1,0 +1,116 @@
+"""Watching one script to its end or its deadline, by the markers that it prints."""
+
+from __future__ import annotations
+
+import re
+import time
+from dataclasses import replace
+
+from ..common.protocol import CLOCKS, Observation, RunScript, Tick
+from ..common.stopwatch import Stopwatch
+from .channel import Channel
+from .children import Child
+from .expiry import Deadline
+from .tree import Tree
+
+_MARKER = re.compile(rb"\[(phase|step|seconds|facts|done)\] ([^\n]{1,4000})\n")
+_SECONDS = re.compile(r"[0-9]{1,9}(?:\.[0-9]+)?(?:e-[0-9]+)?")
+_CARRY = 4096
+_TICK_SECONDS = 0.1
+
+
+class ScriptWatch:
+    """Each phase runs on a clock, and each clock has a deadline.
+
+    Time on a clock adds up, so no order of markers can put the deadline off for ever. Only a new step
+    of a sequence winds the clocks back, and only as often as there are steps.
+    """
+
+    def __init__(
+        self, child: Child, channel: Channel, spared: set[int], sampler: str | None, request: RunScript
+    ) -> None:
+        self._tree = Tree(child, channel, spared, sampler, self._on_output)
+        self._request = request
+        self._seen = Observation(phase="start", forked=child.forked, shared=request.share)
+        self._stopwatch = Stopwatch()
+        self._counted_until = 0.0
+        self._spent: dict[str, float] = {}
+        self._deadlines: dict[str, Deadline] = {}
+        self._carry = b""
+
+    @property
+    def _clock(self) -> str:
+        return CLOCKS.get(self._seen.phase, "work")
+
+    def until_end(self) -> Observation:
+        tree, began, ticked = self._tree, time.monotonic(), 0.0
+        while self._is_running():
+            deadline, spent = self._deadline(), self._count_time()
+            # Looking at a deadline takes time, in which the script may go on.
+            if deadline.has_expired(spent) and deadline is self._deadline() and self._is_running():
+                self._stop(deadline)
+                break
+            if self._counted_until - ticked > _TICK_SECONDS:
+                ticked = self._counted_until
+                tree.channel.offer(Tick(self._seen.phase, spent, deadline.limit))
+            if self._is_running():
+                tree.read(min(deadline.seconds_left(spent), _TICK_SECONDS))
+        else:
+            self._count_time()
+            tree.drain()
+            if self._seen.status is None:  # else it is a shared process, which goes on
+                self._seen = replace(self._seen, status=tree.child.poll(), survivor=tree.kill())
+        return replace(self._seen, wall=time.monotonic() - began, stderr=tree.stderr.decode(errors="replace"))
+
+    def _is_running(self) -> bool:
+        return self._seen.status is None and self._tree.child.poll() is None
+
+    def _deadline(self) -> Deadline:
+        if self._clock not in self._deadlines:
+            limit = self._request.limits[self._clock]
+            whole = self._request.whole_timeout if self._clock == "work" else limit
+            self._deadlines[self._clock] = Deadline(self._tree, limit, whole, self._tree.tasks)
+        return self._deadlines[self._clock]
+
+    def _count_time(self) -> float:
+        """Returns all that the current clock has."""
+        now = self._stopwatch.read()
+        spent = self._spent[self._clock] = self._spent.get(self._clock, 0.0) + now - self._counted_until
+        self._counted_until = now
+        if self._clock == "work" and spent > self._seen.seconds:
+            self._seen = replace(self._seen, seconds=spent)
+        return spent
+
+    def _stop(self, deadline: Deadline) -> None:
+        tree = self._tree
+        seen = replace(self._seen, stopped_for="deadline", limit=deadline.limit, progress=deadline.progress)
+        # Sampling takes a second, and what a result quotes has had the whole timeout.
+        snapshot = None if deadline.is_short else tree.snapshot(deadline.last_sampling)
+        seen = replace(seen, process=tree.most_stuck(), snapshot=snapshot)
+        tree.abort()
+        self._seen = replace(seen, survivor=tree.kill())
+
+    def _on_output(self, stream: int, data: bytes) -> None:
+        if stream != 1:
+            return
+        data, end = self._carry + data, 0
+        for marker in _MARKER.finditer(data):
+            end = marker.end()
+            self._on_marker(marker[1].decode(), marker[2].decode(errors="replace"))
+        self._carry = data[max(end, len(data) - _CARRY) :]
+
+    def _on_marker(self, name: str, value: str) -> None:
+        seen = self._seen
+        if name == "phase" and value[:40] != seen.phase:
+            self._count_time()
+            self._seen = replace(seen, phase=value[:40], imported=seen.imported or value == "import")
+        elif name == "step" and (seen.step or 0) < self._request.steps:
+            self._count_time()
+            self._seen = replace(seen, step=(seen.step or 0) + 1)
+            self._spent, self._deadlines = {}, {}
+        elif name == "seconds" and _SECONDS.fullmatch(value):
+            self._seen = replace(seen, op_seconds=(seen.op_seconds or 0) + float(value))
+        elif name == "facts":
+            self._seen = replace(seen, facts=value)
+        elif name == "done" and self._request.share:
+            self._seen = replace(seen, status=0)

@@ -1,0 +1,119 @@
+"""A call as the record that goes into the ring. Its op and its place are each described once, and then joined."""
+
+from __future__ import annotations
+
+import json
+import threading
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from ..common import ring, secrets
+from ..common.trace_files import Config
+from . import arguments, places
+from .switch_readers import Switches
+
+_Value = TypeVar("_Value")
+_MOST_CACHED = 8192
+LONGEST_RECORD = ring.ROOM - 200  # which leaves room for an error
+# These may return a view, says their schema, but they can also copy.
+_MAY_COPY = {"to", "reshape", "contiguous", "flatten", "pin_memory", "reshape_as"}
+_ALLOCATES = ("empty", "new_empty", "resize_")
+_DOES_NO_WORK = ("_unsafe_view", "set_", "lift", "is_", "sym_", "detach", "record_")
+_COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")
+_hide = secrets.of_this_process().hide
+
+
+class OpFacts(NamedTuple):
+    func: Any  # held, so that its id stays its own
+    call: Any  # the op without its wrapper in Python
+    recorded: bool = False
+    launches: bool = False
+    collective: bool = False
+    only_on_a_gpu: bool = False  # on the CPU it merely reads a number, which an optimiser does for every weight
+    toggles: Any = None  # reads the switches that a program may change from one call of it to the next
+
+
+class Description(NamedTuple):
+    text: bytes  # the start of a JSON object
+    gpu: Any
+    identity: int | None  # None unless it launches work
+
+
+class Descriptions:
+    def __init__(self, config: Config) -> None:
+        self.ops: dict[int, OpFacts] = {}
+        self.calls: dict[Any, Description] = {}
+        self.places: dict[Any, bytes] = {}
+        self._switches = Switches(config)
+
+    def add_op(self, func: Any) -> OpFacts:
+        # A higher-order op, such as cond, has no schema.
+        facts = self.ops[id(func)] = self._facts_of(func) if hasattr(func, "_schema") else OpFacts(func, func)
+        return facts
+
+    def _facts_of(self, func: Any) -> OpFacts:
+        namespace, _, name = func._schema.name.partition("::")
+        if namespace in _COLLECTIVE_NAMESPACES:
+            return OpFacts(func, func, collective=True)
+        call = func._op if type(func) is torch._ops.OpOverload else func
+        views = any(r.alias_info is not None and not r.alias_info.is_write for r in func._schema.returns)
+        if namespace in ("prim", "profiler") or name.startswith(_DOES_NO_WORK) or (views and name not in _MAY_COPY):
+            return OpFacts(func, call)
+        launches, reads_a_number = not name.startswith(_ALLOCATES), name == "_local_scalar_dense"
+        return OpFacts(func, call, True, launches, False, reads_a_number, self._switches.toggles_of(name))
+
+    def add_call(self, key: Any, op: OpFacts, args: Any, kwargs: Any) -> Description:
+        devices: list[Any] = []
+        name = str(op.func)
+        call = {
+            "args": [arguments.encoded(value, devices) for value in args],
+            "kwargs": {word: arguments.encoded(value, devices) for word, value in kwargs.items()},
+            "switches": self._switches.changed(name),
+        }
+        if "scaled_dot_product" in name:
+            call["backends"] = _attention_backends()
+        gpu = next((device for device in devices if device.type == "cuda"), None)
+        identity = arguments.identity(op.func, args, kwargs) if op.launches else None
+        return _cached(
+            self.calls, key, Description(opening({"op": name, "launches": op.launches, **call}), gpu, identity)
+        )
+
+    def add_place(self, key: tuple[tuple[places.Place, places.Place | None], int]) -> bytes:
+        """The end of a JSON object."""
+        (place, forward), thread = key
+        fields = {**places.fields(place, forward), "thread": thread, "tid": threading.get_native_id()}
+        return _cached(self.places, key, b"," + _compact(fields)[1:])
+
+
+def opening(fields: dict[str, Any]) -> bytes:
+    return _compact(fields)[:-1]
+
+
+def fitted(record: bytes) -> bytes:
+    """As much of it as a slot holds."""
+    if len(record) <= LONGEST_RECORD:
+        return record
+    fields = json.loads(record)
+    expendable = next(
+        name for name in ("args", "kwargs", "forward_lines", "lines", "module", "switches") if name in fields
+    )
+    return fitted(_compact({name: value for name, value in fields.items() if name != expendable}))
+
+
+def _compact(fields: dict[str, Any]) -> bytes:
+    return _hide(json.dumps(fields, separators=(",", ":"))).encode()
+
+
+def _cached(cache: dict[Any, _Value], key: Any, value: _Value) -> _Value:
+    if len(cache) >= _MOST_CACHED:
+        cache.clear()
+    cache[key] = value
+    return value
+
+
+def _attention_backends() -> list[str]:
+    switches = {"math": "math", "flash": "flash", "efficient": "mem_efficient", "cudnn": "cudnn"}
+    return [
+        name for name, theirs in switches.items() if getattr(torch.backends.cuda, f"{theirs}_sdp_enabled", bool)()
+    ]
