@@ -9,6 +9,8 @@ from hypothesis import settings
 
 from hangbisect.model.flags import NAMES, is_selector
 
+pytest_plugins = ["workaround_cases"]
+
 gc.set_threshold(200_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
