@@ -11,7 +11,7 @@ from hangbisect.codegen.kinds import describe
 from hangbisect.model.machine import Machine
 from hangbisect.model.outcome import FAILURES
 from hangbisect.model.results import Comparison, Finding, Result, Trace
-from hangbisect.report import formatting, stacks, traced
+from hangbisect.report import fix_result, formatting, stacks, traced
 from hangbisect.report.machine_facts import facts, operating_system, rocm_version, stack_name
 from hangbisect.report.shown_script import without_home
 from hangbisect.under_test.os.system import without_identity
@@ -108,10 +108,8 @@ def _problem(result: Result) -> list[str | None]:
         blocks.append(f"This run is not finished: {_text(result.reason or result.status)}.")
     if result.trace:
         blocks += _program(result.trace)
-    if result.fix and result.fix.changes:
-        blocks.append(
-            _bullets([("Works" if result.fix.works else "Tried", change) for change in result.fix.changes])
-        )
+    if result.fix:
+        blocks.append(_bullets(fix_result.report_lines(result.fix)))
     for number, finding in enumerate(result.findings, 1):
         if not finding.repro:  # no case of it is known to fail
             blocks += map(_text, finding.notes)

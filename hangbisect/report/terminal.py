@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from tabulate import tabulate
 
 from hangbisect.codegen.kinds import describe
-from hangbisect.model.outcome import FAILURES
-from hangbisect.model.results import Comparison, Finding, Fix, Result, Trace
-from hangbisect.report import formatting, traced
+from hangbisect.model.results import Comparison, Finding, Result, Trace
+from hangbisect.report import fix_result, formatting, traced
 from hangbisect.report.machine_facts import facts, stack_name
 from hangbisect.report.next_step import next_steps, why_stopped
 
@@ -50,16 +49,14 @@ def _shortened(lines: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
 
 
 def _result(result: Result) -> list[str]:
-    if result.fix and result.fix.works:
-        return _fixed(result.fix, result.trace)
     blocks = []
     if result.command == "doctor":
         blocks += [_labelled(facts(result.machine)), *(f"Warning: {text}." for text in result.warnings)]
     if result.fix:
-        blocks.append(
-            "\n".join([f"NOT FIXED  after {_runs(result.fix)}", *(f"Tried: {c}" for c in result.fix.changes)])
-        )
-    if result.trace:
+        blocks += fix_result.terminal_blocks(result.fix, result.trace, _trace(result.trace) if result.trace else [])
+        if result.fix.works:
+            return blocks
+    elif result.trace:
         blocks += _trace(result.trace)
     elif any(row.verdict for row in result.cases) and (result.command != "case" or not result.findings):
         blocks += _cases(result)
@@ -72,18 +69,6 @@ def _result(result: Result) -> list[str]:
     if result.probes.total and (replayed or not result.trace):
         blocks.append(_totals(result))
     return blocks
-
-
-def _runs(fix: Fix) -> str:
-    return f"{fix.runs} run{'s' * (fix.runs != 1)} of the program"
-
-
-def _fixed(fix: Fix, trace: Trace | None) -> list[str]:
-    if fix.changes:
-        return [f"FIXED  it works, after {_runs(fix)}", "\n".join(fix.changes)]
-    if trace and trace.verdict in FAILURES:
-        return ["PASS  the program ran to its end with no change, but had failed before:", *_trace(trace)]
-    return ["PASS  the program ran to its end under trace, and needed nothing"]
 
 
 def _cases(result: Result) -> list[str]:
