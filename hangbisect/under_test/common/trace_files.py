@@ -25,6 +25,9 @@ IMPORT = "import torch"
 UNSEEN = "unseen GPU work"
 JOIN = "init_process_group"
 
+# How every workaround.py begins. Its lines are never taken for the program's.
+WORKAROUND_HEADING = "# Written by hangbisect; it needs only torch. It works around:"
+
 _LARGEST_EVENTS = 8 * 2**20
 
 
@@ -36,9 +39,8 @@ class Config(NamedTuple):
     setup: str | None = None
     check: bool = False
     save: dict[str, Any] | None = None  # the `op`, `lines` and `module` of the call whose inputs are kept
-    watched: Sequence[
-        str
-    ] = ()  # lines, or ops that have none. Each distinct call of one that ends well is an event
+    # Lines (`path:number`), or names of ops. Each distinct case that ends well there is a `completed` event.
+    watched: Sequence[str] = ()
     only_setup: bool = False  # run the setup after torch's import, and leave the program untraced
 
 

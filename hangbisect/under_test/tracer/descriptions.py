@@ -32,9 +32,11 @@ class OpFacts(NamedTuple):
     collective: bool = False
     only_on_a_gpu: bool = False  # on the CPU it merely reads a number, which an optimiser does for every weight
     toggles: Any = None  # reads the switches that a program may change from one call of it to the next
+    is_view: bool = False
 
 
 class Description(NamedTuple):
+    name: str
     text: bytes  # the start of a JSON object
     gpu: Any
     identity: int | None  # None unless it launches work
@@ -59,7 +61,7 @@ class Descriptions:
         call = func._op if type(func) is torch._ops.OpOverload else func
         views = any(r.alias_info is not None and not r.alias_info.is_write for r in func._schema.returns)
         if namespace in ("prim", "profiler") or name.startswith(_DOES_NO_WORK) or (views and name not in _MAY_COPY):
-            return OpFacts(func, call)
+            return OpFacts(func, call, is_view=views)
         launches, reads_a_number = not name.startswith(_ALLOCATES), name == "_local_scalar_dense"
         return OpFacts(func, call, True, launches, False, reads_a_number, self._switches.toggles_of(name))
 
@@ -75,9 +77,8 @@ class Descriptions:
             call["backends"] = _attention_backends()
         gpu = next((device for device in devices if device.type == "cuda"), None)
         identity = arguments.identity(op.func, args, kwargs) if op.launches else None
-        return _cached(
-            self.calls, key, Description(opening({"op": name, "launches": op.launches, **call}), gpu, identity)
-        )
+        text = opening({"op": name, "launches": op.launches, **call})
+        return _cached(self.calls, key, Description(name, text, gpu, identity))
 
     def add_place(self, key: tuple[tuple[places.Place, places.Place | None], int]) -> bytes:
         """The end of a JSON object."""

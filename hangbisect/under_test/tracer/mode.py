@@ -97,10 +97,13 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         if op.collective:
             return recorder.collectives.run(func, args, kwargs)
         try:
-            return op.call(*args, **kwargs)
+            result = op.call(*args, **kwargs)
         except Exception as error:
             recorder.log_failed_call(func, args, kwargs, sys._getframe().f_back, error)
             raise
+        if recorder.watched and op.is_view:
+            recorder.note_view(op, args, kwargs, sys._getframe().f_back)
+        return result
 
 
 hide_from_compiler(_Mode.__torch_dispatch__)

@@ -5,6 +5,7 @@ This runs for every op, so it is written for speed.
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
@@ -13,6 +14,8 @@ from types import FrameType
 from typing import Any, Tuple
 
 import torch
+
+from ..common import trace_files
 
 _HIDDEN, _MODULE_CALL, _LIBRARY, _PROGRAM = range(4)
 _LIBRARY_LINES = 2
@@ -31,12 +34,24 @@ Place = Tuple[Tuple[str, ...], Any, Any]
 _NOWHERE: Place = ((), None, None)
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_a_workaround(path: str) -> bool:
+    """Whether this file is a workaround.py of ours. Its first line tells, since it runs under several names."""
+    heading = trace_files.WORKAROUND_HEADING.encode()
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):  # to read a pipe would take the program's input
+        return False
+    with open(path, "rb", buffering=0) as file:
+        return file.read(len(heading)) == heading
+
+
 def _kind(code: Any) -> int:
     path = code.co_filename
     installed = "site-packages" in path or "dist-packages" in path
     if code is _CODE_OF_A_CALL:
         return _MODULE_CALL
     if path.startswith((_TORCH, _OURS, "<frozen")) or (path.startswith(_STDLIB) and not installed):
+        return _HIDDEN
+    if _is_a_workaround(path):
         return _HIDDEN
     generated = "torchinductor_" in path or path.startswith("<eval_with_key>")
     return _LIBRARY if installed or generated else _PROGRAM

@@ -19,6 +19,7 @@ from .collectives import Collectives
 from .descriptions import LONGEST_RECORD, Description, Descriptions, OpFacts, fitted, opening
 from .places import Places
 from .streams import Stream, Streams
+from .watched_calls import WatchedCalls
 
 _MOST_CASES = 20_000
 _LARGEST_CASES_FILE = 16 * 2**20
@@ -41,8 +42,7 @@ class Recorder:
         self._on_first_op = on_first_op
         self._known: set[int | None] = {None}  # None stands for what launches nothing
         self._errors: set[tuple[bytes, str]] = set()
-        self._watched = [json.dumps(text).encode() for text in config.watched]
-        self._completed: set[bytes] = set()
+        self.watched = WatchedCalls(config) if config.watched else None
         self._streams = Streams()
         self._last_gpu_place = b"}"
         os.register_at_fork(after_in_child=lambda: setattr(self, "_ring", None))
@@ -54,7 +54,7 @@ class Recorder:
         try:
             described = self.descriptions.calls.get(key)
         except TypeError:  # its sizes are symbols
-            return Description(opening({"op": str(op.func)}), None, None)
+            return Description(str(op.func), opening({"op": str(op.func)}), None, None)
         return described or self.descriptions.add_call(key, op, args, kwargs)
 
     def _place_of(self, caller: Any) -> bytes:
@@ -72,7 +72,7 @@ class Recorder:
         inspect: Inspect | None,
     ) -> Any:
         """`op_call` does what `func` does."""
-        text, gpu, identity = described
+        name, text, gpu, identity = described
         place, stream = self._place_of(caller), None
         ring = self._ring or self._new_ring()
         if gpu is not None:
@@ -102,17 +102,23 @@ class Recorder:
                 self._failed(ring, slot, record, error)
                 raise
             ring.memory[slot] = DONE
-            if self._watched:
-                self._log_if_watched(record)
+            if self.watched:
+                self.watched.note(name, place, identity or text, lambda: record)
             return result
 
         # The time that an inspection takes is not the op's.
         return inspect(func, args, kwargs, is_new, record, launch) if inspect else launch()
 
-    def _log_if_watched(self, record: bytes) -> None:
-        if record not in self._completed and any(text in record for text in self._watched):
-            self._completed.add(record)
-            trace_files.log_event(self._folder, "completed", needed=False, call=json.loads(record))
+    def note_view(self, op: OpFacts, args: Any, kwargs: Any, caller: Any) -> None:
+        """Report a view that was taken at a watched line.
+
+        Where a workaround cuts a call into pieces above the dispatch mode, only its slices show the whole size.
+        """
+        if self.watched:
+            described, place = self.describe(op, args, kwargs), self._place_of(caller)
+            # Views of one tensor are one case, whichever part of it they take.
+            case = described.name, str(arguments.key(args[:1]))
+            self.watched.note(described.name, place, case, lambda: fitted(described.text + place))
 
     def _new_ring(self) -> Ring:
         self._ring = Ring(self._folder, trace_files.OPS)

@@ -83,6 +83,5 @@ def _describe(name: str, grid: list[int] | None, args: Any, named: dict[str, Any
             **{word: arguments.encoded(value, devices) for word, value in named.items()},
         },
     }
-    return Description(
-        opening(fields), next((device for device in devices if device.type == "cuda"), None), identity
-    )
+    gpu = next((device for device in devices if device.type == "cuda"), None)
+    return Description(f"triton.{name}", opening(fields), gpu, identity)
