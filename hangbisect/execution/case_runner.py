@@ -18,7 +18,6 @@ from hangbisect.model.outcome import Outcome
 from hangbisect.model.settings import Environment
 from hangbisect.ops.spec import ScriptContext
 from hangbisect.search.space import Strictness
-from hangbisect.store import format_1
 
 # After so many seconds of starting processes for passes, and so many of them, --reuse-process is worth a word.
 _SECONDS_WORTH_A_HINT = 20.0
@@ -61,8 +60,7 @@ class CaseRunner:
             connection, control, is_allowed=not self.run.settings.cold and not self.failed_control
         )
         self._first = control.starting(first)
-        job, history = self.run.job, self.run.journal.history
-        self._keeps_old_scripts = history.first_format == 1 and format_1.can_keep_its_scripts(job, self.machine)
+        job = self.run.job
         self._context = ScriptContext(
             self.machine.device or control.device or "cpu",
             self.machine.torch,
@@ -71,7 +69,6 @@ class CaseRunner:
             job.settings.check,
             job.function,
             self.machine.backend,
-            process_settings=not self._keeps_old_scripts,
         )
         self._last_script: tuple[Case, Script] | None = None
         self._least_pass: Case | None = None
@@ -88,10 +85,12 @@ class CaseRunner:
         return self._last_script[1]
 
     def runs_of(self, case: Case) -> list[tuple[int, Outcome]]:
-        """Those of its script as it is today, and any in which it took the machine down."""
+        """Return the journal's probes of this case that ran today's script, or that took the machine down."""
         runs = self.run.journal.history.runs_of(self.connection.index, case)
-        digests = {script_digest(self.script(case)), *[None] * self._keeps_old_scripts} if runs else set()
-        return [(probe.id, outcome) for probe, outcome in runs if probe.script in digests or outcome.fatal]
+        if not runs:
+            return []
+        digest = script_digest(self.script(case))
+        return [(probe.id, outcome) for probe, outcome in runs if probe.ran(digest) or outcome.fatal]
 
     def learn(self, case: Case, outcome: Outcome) -> None:
         """Take note of an outcome as a search gets it, so that a resumed run knows what the first one knew."""

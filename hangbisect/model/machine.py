@@ -158,8 +158,6 @@ class Machine(msgspec.Struct, frozen=True):
     def differences(self, now: "Machine") -> list[str]:
         # amdgpu is part of the kernel, unless it is a module with a version of its own.
         names = [*_STACK, "kernel"] if self.backend == "rocm" and not self.driver else list(_STACK)
-        if self.driver == now.other_driver:  # 0.1.0 gave NVIDIA's driver wherever there was one
-            names.remove("driver")
         pairs = ((name, getattr(self, name), getattr(now, name)) for name in names)
         return [f"{name} was {old} and is now {new}" for name, old, new in pairs if old and new and old != new]
 

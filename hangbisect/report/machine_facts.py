@@ -12,6 +12,8 @@ def stack_name(machine: Machine) -> str:
 
 
 def facts(machine: Machine) -> list[tuple[str, str]]:
+    """Return a labelled line for each fact that is known."""
+    firmware = {name for card in machine.cards for name in card.firmware}
     lines = [
         ("Device", machine.device),
         ("GPU", machine.gpu and f"{machine.gpu}, {(machine.gpu_memory or 0) / 2**30:.1f} GiB"),
@@ -26,7 +28,7 @@ def facts(machine: Machine) -> list[tuple[str, str]]:
         ("BLAS", machine.blas),
         ("Driver", machine.driver),
         ("Firmware", _firmware(machine)),
-        ("amdgpu", _pairs({name: value for name, value in machine.amdgpu.items() if "fw_version" not in name})),
+        ("amdgpu", _pairs({name: value for name, value in machine.amdgpu.items() if name not in firmware})),
         ("Kernel", machine.kernel),
         ("Boot parameters", " ".join(machine.boot_parameters)),
         ("OS", operating_system(machine)),
@@ -58,8 +60,7 @@ def _firmware(machine: Machine) -> str:
     if machine.card:
         return _pairs(machine.card.firmware)
     each = [f"node {card.node}: {_pairs(card.firmware)}" for card in machine.cards]
-    of_an_older_result = _pairs({name: value for name, value in machine.amdgpu.items() if "fw_version" in name})
-    return ("; ".join(each) or of_an_older_result) if machine.backend == "rocm" else ""
+    return "; ".join(each) if machine.backend == "rocm" else ""
 
 
 def _pairs(values: Mapping[str, str]) -> str:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hangbisect.model.case import Case
 from hangbisect.model.outcome import Outcome
-from hangbisect.store.records import End, Facts, Header, Record, Role, Start, Void, Wedge
+from hangbisect.store.records import ANY_SCRIPT, End, Facts, Header, Record, Role, Start, Void, Wedge
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,14 +21,18 @@ class Probe:
     boot_id: str
     time: float
 
+    def ran(self, script: str) -> bool:
+        """Whether its outcome holds for the script with this digest."""
+        return self.script in (script, ANY_SCRIPT)
+
     @property
     def is_a_check(self) -> bool:
-        """Of the device. Such a probe is not counted, and is never blamed for a wedge."""
+        """Whether it only checks the device. Such a probe is not counted, and is never blamed for a wedge."""
         return self.role in ("control", "health")
 
 
 class History:
-    """Each environment's thread adds to it and reads it."""
+    """The probes and outcomes of a journal, indexed. Several threads may add to it and read it at once."""
 
     def __init__(self, header: Header) -> None:
         self.job = header.job
@@ -94,7 +98,7 @@ class History:
             return [(self._probes[probe], outcome) for probe, outcome in self._outcomes.items()]
 
     def runs_of(self, environment: int, case: Case) -> list[tuple[Probe, Outcome]]:
-        """The finished probes of this case, oldest first."""
+        """Return the finished probes of this case, oldest first."""
         key = environment, case.key
         with self._lock:
             return [(self._probes[n], self._outcomes[n]) for n in self._by_case.get(key, ()) if n in self._outcomes]

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from hangbisect.model.case import Case
 from hangbisect.model.errors import UsageError
 from hangbisect.model.settings import Job
 from hangbisect.store import format_1
@@ -20,8 +21,9 @@ from hangbisect.version import VERSION
 
 
 def read_records(folder: Path) -> Iterator[tuple[Record, int]]:
-    """Each record in today's format, and the length of its line. A torn last line is left out."""
-    path, written_in = folder / JOURNAL, FORMAT
+    """Yield each record in today's format, and the length of its line. A torn last line is left out."""
+    path = folder / JOURNAL
+    old: format_1.JournalReader | None = None
     try:
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -29,11 +31,10 @@ def read_records(folder: Path) -> Iterator[tuple[Record, int]]:
                     return
                 try:
                     fields = msgspec.json.decode(line, type=dict[str, Any])
-                    written_in = _format_of(fields, path) if fields.get("type") == "header" else written_in
-                    yield (
-                        msgspec.convert(format_1.migrated(fields) if written_in == 1 else fields, Record),
-                        len(line),
-                    )
+                    if fields.get("type") == "header":
+                        header = _header(fields, path)
+                        old = format_1.JournalReader(header.job) if header.format == 1 else None
+                    yield old.record(fields) if old else msgspec.convert(fields, Record), len(line)
                 except (msgspec.DecodeError, UnicodeDecodeError) as error:
                     if file.readline().endswith(b"\n"):
                         raise UsageError(f"{path}, line {number}: {error}") from None
@@ -41,15 +42,15 @@ def read_records(folder: Path) -> Iterator[tuple[Record, int]]:
         raise UsageError(f"{folder} is not a run's folder: {JOURNAL}: {error.strerror}") from None
 
 
-def _format_of(header: dict[str, Any], path: Path) -> int:
-    found = msgspec.convert(header.get("format"), int)
+def _header(fields: dict[str, Any], path: Path) -> Header:
+    found = msgspec.convert(fields.get("format"), int)
     if found > FORMAT:
         raise UsageError(f"{path} has format {found}, from a later hangbisect: upgrade to open it")
-    return found
+    return msgspec.convert(fields, Header)
 
 
 def _replay(folder: Path) -> tuple[History, int]:
-    """The history, and the length of the whole lines that hold it."""
+    """Read the journal into a history. Return that, and the length in bytes of the whole lines that hold it."""
     records = read_records(folder)
     header, length = next(records, (None, 0))
     if not isinstance(header, Header):
@@ -108,6 +109,20 @@ class Journal:
             start = numbered(self.history.next_id)
             self.append(start)
         return start.id
+
+    def case_to_continue(self, environment: int, row: int) -> Case | None:
+        """Return the case that an earlier release began this row with, if today's release would make another.
+
+        A resumed run goes on with that case, so that what it showed, such as a machine going down, still counts.
+        """
+        if self.history.first_format != 1 or self.history.job.settings.assume_hangs:
+            return None
+        for record, _ in read_records(self.path.parent):
+            if isinstance(record, Header) and record.format != 1:
+                break
+            if isinstance(record, Start) and (record.environment, record.entry) == (environment, row):
+                return record.case
+        return None
 
     def _write(self, record: Record) -> None:
         line = msgspec.json.encode(record) + b"\n"

@@ -10,6 +10,7 @@ from hangbisect.model.outcome import Outcome
 from hangbisect.model.settings import Job
 
 FORMAT = 2
+ANY_SCRIPT = "any"  # in place of a digest: the outcome holds for the case, whatever its script's text is now
 
 # "control" is the first control on an environment, and "health" any later check of its device.
 Role = Literal["case", "program", "control", "health"]
@@ -39,7 +40,7 @@ class Start(_Record, frozen=True):
     role: Role
     entry: int | None  # the row of the result that it serves, if any
     case: Case
-    script: str | None  # a digest of the text that ran. Format 1 kept none
+    script: str | None  # a digest of the text that ran. None for a program, or if the text is not known
     deadline: float
     boot_id: str
     time: float

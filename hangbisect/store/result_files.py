@@ -1,6 +1,7 @@
 """A result in its folder: as JSON, as a report and as a plot. Nothing is run."""
 
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -8,7 +9,7 @@ from hangbisect.model.errors import UsageError
 from hangbisect.model.results import SCHEMA, Comparison, Result, to_json
 from hangbisect.report.markdown import Form, bug_report
 from hangbisect.report.plot import plot_png, require_matplotlib
-from hangbisect.store import folder
+from hangbisect.store import folder, format_1
 from hangbisect.store.journal import read_records
 from hangbisect.store.records import End, Start
 from hangbisect.under_test.common import trace_files
@@ -30,7 +31,7 @@ def write_report(path: Path, result: Result | Comparison, form: Form) -> str:
 
 
 def write_plot(path: Path, found: Result | Comparison) -> Path | None:
-    """None if there is no finding with probes to draw."""
+    """Write plot.png and return its path, or return None if no finding has probes to draw."""
     require_matplotlib()
     result = found.first_bad_result if isinstance(found, Comparison) else found
     findings = [finding for finding in result.findings if finding.probe_ids] if result else []
@@ -47,21 +48,19 @@ def write_plot(path: Path, found: Result | Comparison) -> Path | None:
     return path / PLOT
 
 
-class _Peek(msgspec.Struct):
+class _Schema(msgspec.Struct):
     schema: int
-    targets: list[msgspec.Raw] | None = None
 
 
 def read_result(run: Path) -> Result | Comparison:
     path = run / RESULT
     try:
-        data = path.read_bytes()
-        peek = msgspec.json.decode(data, type=_Peek)
-        if peek.schema > SCHEMA:
-            raise UsageError(f"{path} has schema {peek.schema}, from a later hangbisect: upgrade to open it")
-        if peek.targets is None:
-            return msgspec.json.decode(data, type=Result)
-        return msgspec.json.decode(data, type=Comparison)
+        fields = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+        schema = msgspec.convert(fields, _Schema).schema
+        if schema > SCHEMA:
+            raise UsageError(f"{path} has schema {schema}, from a later hangbisect: upgrade to open it")
+        fields = format_1.with_version(fields)
+        return msgspec.convert(fields, Comparison) if "targets" in fields else msgspec.convert(fields, Result)
     except OSError as error:
         hint = "; resume the run to get one" if (run / folder.JOURNAL).exists() else ""
         raise UsageError(f"{run} holds no result: {RESULT}: {error.strerror}{hint}") from None

@@ -1,0 +1,12 @@
+"""The tracer's record of one run of a program, as it lies in a `trace-N` folder."""
+
+from pathlib import Path
+
+from hangbisect.diagnosis.recording import Recording, read_folder
+from hangbisect.model.outcome import Outcome
+from hangbisect.store import format_1
+
+
+def read_trace(folder: Path, outcome: Outcome) -> tuple[Recording, Outcome]:
+    """Return the record and its run's outcome in today's form, whichever release wrote them."""
+    return format_1.with_events(read_folder(folder), outcome)
