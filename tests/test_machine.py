@@ -18,7 +18,7 @@ from hangbisect.remedies.search_space import space_of
 from hangbisect.report.markdown import bug_report
 from hangbisect.under_test.common.protocol import KernelLines, Observation
 from hangbisect.under_test.os import system
-from hangbisect.under_test.os.kernel_log import KernelLog
+from hangbisect.under_test.os.linux.kernel_log import KernelLog
 
 ROCM = Machine(device="cuda:0", rocm="7.1.25424", vendor="amd", targets=("gfx1100",), arch_list=("gfx1100",))
 CUDA = Machine(device="cuda:0", cuda="13.0", vendor="nvidia", arch="sm_90", arch_list=("sm_90",))

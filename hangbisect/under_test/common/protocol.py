@@ -72,6 +72,7 @@ class Greeting:
     system: dict[str, Any]
     boot_id: str
     env: dict[str, str]
+    lasting_folder: str = ""  # a temporary folder that outlives a reboot
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,9 @@ class Observation:
     wall: float = 0.0
     op_seconds: float | None = None
     facts: str = "{}"  # JSON, as the control printed it
-    stderr: str = ""
+    stderr: str = ""  # its end
+    stdout: str = ""  # the end of a program's, since `2>&1` sends errors there
+    left_running: tuple[int, ...] = ()  # a program's processes that were still alive at the end, and that we killed
     process: ProcessState | None = None
     survivor: ProcessState | None = None
     snapshot: Snapshot | None = None

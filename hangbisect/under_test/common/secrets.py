@@ -1,17 +1,21 @@
 """Keeping secrets out of a run's folder.
 
 What the user gives is sealed: a placeholder names the variable that holds the value, and is filled in only on the
-way to a process. What comes back from a process is hidden, for good.
+way to a process. What comes back is hidden, for good, by `Secrets.hide_in`: in values, just before they are encoded to
+leave the Python under test. Encoded text is never rewritten, since that can break its syntax.
 """
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import functools
 import itertools
 import json
 import os
 import re
 import sys
-from typing import Callable, Iterable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Mapping, Sequence
 from urllib.parse import quote
 
 from . import secret_forms
@@ -25,36 +29,45 @@ _LOGIN = re.compile(r"[\w.@-]+:(?=\S*\d)(?=\S*[A-Za-z])\S{6,}")  # and not Docke
 _SHORTEST_LINE = 20  # of a value of many lines, such as a private key, that is hidden by itself
 
 
+class Encoded(str):
+    """Text in an encoding, such as JSON or base64, which `hide_in` leaves as it is."""
+
+
 def placeholder(name: str) -> str:
     return f"<secret:{name}>"
 
 
 def names_in(value: object) -> list[str]:
-    """Those of the placeholders anywhere in it."""
+    """Return the variable names of all placeholders anywhere in the value."""
     return PLACEHOLDER.findall(repr(value))
 
 
 class Secrets:
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self._environment = environment = dict(environment)
+        self._environment = dict(environment)
         self._values: dict[str, str] = {}  # by the names that placeholders use
         self._spellings: set[str] = set()  # of these values and of their secret parts
+        self.learn(environment)
+
+    def learn(self, environment: Mapping[str, str]) -> None:
+        """Remember the secrets among these variables, and hide them from now on."""
         for name, value in environment.items():
             if name.startswith(CARRIER):
                 self._add(name[len(CARRIER) :], value)
         carried = set(self._values.values())
         for name, value in environment.items():
-            if value not in carried and name not in self._values and _holds_a_secret(name, value):
-                self._add(name, value)
+            if value not in carried and _holds_a_secret(name, value):
+                self._sealed(name, value)
 
     def _add(self, name: str, value: str) -> None:
         self._values[name] = value
         parts = [value[span.start : span.end] for span in secret_forms.spans(value, is_command=True)]
         for part in (value, *parts, *(line for line in value.splitlines() if len(line) >= _SHORTEST_LINE)):
-            self._spellings |= {part, json.dumps(part)[1:-1], quote(part, safe="", errors="replace")}
+            # A new set, since another thread may be reading the old one.
+            self._spellings = self._spellings | {part, json.dumps(part)[1:-1], quote(part, "", errors="replace")}
 
     def take_from_environment(self, names: Iterable[str]) -> list[str]:
-        """Returns those that are not there."""
+        """Learn the values of these variables, and return the names of those that are not set."""
         missing = []
         for name in sorted(set(names) - self._values.keys()):
             if name in self._environment:
@@ -64,7 +77,7 @@ class Secrets:
         return missing
 
     def _sealed(self, name: str, value: str) -> str:
-        """A value keeps the name that it has. A new one takes no name that means something else here."""
+        """Remember a secret and return its placeholder, under the name that it has already or else a free one."""
         holders = [known for known in (name, *self._values) if self._values.get(known) == value]
         numbered = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
         free = (n for n in numbered if n not in self._values and self._environment.get(n, value) == value)
@@ -73,7 +86,7 @@ class Secrets:
         return placeholder(chosen)
 
     def seal_variable(self, name: str, value: str) -> str:
-        """The whole value, so that the variable itself is all that a resumed run needs."""
+        """Return a placeholder for the whole value if it holds a secret, so that a resumed run needs only that."""
         is_secret = _holds_a_secret(name, value) or (self._known_spans(value) and not names_in(value))
         return self._sealed(name, value) if is_secret else value
 
@@ -98,6 +111,23 @@ class Secrets:
     def hide(self, text: str) -> str:
         return self._replace(text, False, lambda name, value: MASK)
 
+    def hide_in(self, value: Any) -> Any:
+        """Return the value as JSON's types, with secrets masked in its strings. Keys and numbers are kept."""
+        if isinstance(value, Encoded):
+            return value
+        if isinstance(value, str):
+            return self.hide(value)
+        if isinstance(value, (list, tuple)):
+            return [self.hide_in(item) for item in value]
+        fields = vars(value) if dataclasses.is_dataclass(value) else value
+        if isinstance(fields, dict):
+            return {name: self._hidden_field(str(name), item) for name, item in fields.items()}
+        return value
+
+    def _hidden_field(self, name: str, value: Any) -> Any:
+        is_named_secret = type(value) is str and not names_in(value) and secret_forms.is_secret(name, value)
+        return MASK if is_named_secret else self.hide_in(value)
+
     def _replace(self, text: str, is_command: bool, by: Callable[[str, str], str]) -> str:
         kept = [Span(*match.span(), "") for match in PLACEHOLDER.finditer(text)]
         found = [*kept, *secret_forms.spans(text, self._spellings, is_command=is_command), *self._known_spans(text)]
@@ -114,7 +144,7 @@ class Secrets:
         return [Span(*match.span(), "SECRET") for one in present for match in re.finditer(re.escape(one), text)]
 
     def reveal(self, text: str) -> str:
-        """A placeholder that is not known stays."""
+        """Replace each known placeholder by its value."""
         return PLACEHOLDER.sub(lambda match: self._values.get(match[1], match[0]), text)
 
     def carriers(self, names: Iterable[str]) -> dict[str, str]:
@@ -127,8 +157,34 @@ def _holds_a_secret(name: str, value: str) -> bool:
     return secret_forms.is_secret(name, value) or any(secret_forms.spans(value, is_command=True))
 
 
+@functools.lru_cache(maxsize=None)
 def of_this_process() -> Secrets:
-    """As they are now: a program may load some from a file."""
+    """Return the secrets in this process's environment and arguments. `follow_environment` keeps them current."""
     secrets = Secrets(os.environ)
-    secrets.seal_words(list(map(str, sys.argv)))  # a program may have put anything there
+    secrets.seal_words(list(map(str, getattr(sys, "argv", ()))))  # a program may have put anything there
     return secrets
+
+
+def follow_environment(config_path: str) -> None:
+    """Learn each secret that the program puts into `os.environ` from now on, and pass it to the supervisor.
+
+    A program may load its keys from a file. The supervisor needs them too, since it reads the program's output.
+    """
+    environ: Any = type(os.environ)
+    store = environ.__setitem__
+
+    @functools.wraps(store)
+    def store_and_learn(self: Any, key: Any, value: Any) -> None:
+        store(self, key, value)
+        name, text = os.fsdecode(key), os.fsdecode(value)
+        if _holds_a_secret(name, text):
+            of_this_process().learn({name: text})
+            with contextlib.suppress(OSError), open(late_secrets_path(config_path), "ab", buffering=0) as file:
+                file.write(json.dumps({name: text}).encode() + b"\n")
+
+    environ.__setitem__ = store_and_learn
+
+
+def late_secrets_path(config_path: str) -> str:
+    """Return the file for `follow_environment`: in the supervisor's private folder, and never in a run's."""
+    return f"{config_path}.secrets"

@@ -9,24 +9,10 @@ import platform
 import re
 from typing import Any
 
-from . import amd
-from .linux import read
-
-_TORCH_VERSIONS = {
-    "__version__": "torch",
-    "git_version": "torch_git",
-    "hip": "rocm",
-    "rocm": "rocm_release",
-    "cuda": "cuda",
-}
-# A machine is often named after its system or its job, and those words are also in facts, stacks and messages.
-_ORDINARY_WORD = re.compile(
-    r"localhost|linux|ubuntu|debian|fedora|arch|docker|amd|nvidia|radeon|rocm|cuda|hip|[cg]pu|(?:py)?torch|python"
-    r"|gfx\w+|mi\d+x?|[ahv]100|b?fp?\d+|model|test|train|dev|main|host|node|server|client|worker|master|machine"
-    r"|desktop|workstation|home|work|user|root|admin|local|build|runner|run|data|device|driver|kernel|memory"
-    r"|process|thread|system|default|compute|tensor|linear|conv|attention|probe|hang|error|case|file|app|ai|ml",
-    re.IGNORECASE,
-)
+from ..common.identity import home_pattern as home_pattern
+from ..common.identity import without_identity as without_identity
+from ..common.torch_version import torch_versions as torch_versions
+from .linux import amd, read
 
 
 def describe(root: str = "/") -> dict[str, Any]:
@@ -69,42 +55,9 @@ def describe(root: str = "/") -> dict[str, Any]:
     }
 
 
-def torch_versions(folder: str | None) -> dict[str, str]:
-    """Read, not imported, so that they are known even where importing torch hangs."""
-    source = read(os.path.join(folder, "version.py")) if folder else None
-    found = re.findall(r"^(\w+)(?:: [^=]+)? = ['\"](.*)['\"]$", source or "", re.MULTILINE)
-    return {_TORCH_VERSIONS[name]: value for name, value in found if name in _TORCH_VERSIONS}
-
-
 def boot_id() -> str:
     return read("/proc/sys/kernel/random/boot_id") or ""
 
 
 def oom_kills() -> list[str]:
     return re.findall(r"^oom_kill (\d+)", read("/proc/vmstat") or "", re.MULTILINE)
-
-
-def home_pattern() -> re.Pattern[str]:
-    home = os.path.expanduser("~").rstrip("/")
-    return re.compile(rf"(?<![\w.-]){re.escape(home)}(?![\w-]|\.\w)" if home else "(?!)")
-
-
-def without_identity(text: str) -> str:
-    """Take the home folder and the host's name out of text that may end up in a bug report."""
-    text = re.sub(r"(?<![\w.-])(?:/var)?/(?:home|Users)/[\w.@-]+", "~", home_pattern().sub("~", text))
-    for name in filter(None, (platform.node(), platform.node().partition(".")[0])):
-        text = re.sub(_host_pattern(name), "HOST", text)
-    return text
-
-
-def _host_pattern(name: str) -> str:
-    if name == "localhost":
-        return "(?!)"
-    host = re.escape(name)
-    # After a user or a scheme, before a port, or as NCCL begins its lines.
-    as_a_host = rf"(?:(?<=\w@)|(?<=://)){host}(?![\w-])|(?<![\w./-]){host}(?=:\d\d+\b)"
-    if _ORDINARY_WORD.fullmatch(name) or name.isdigit() or len(name) < 2:
-        return as_a_host
-    if name.isalpha():  # it may be a word all the same, so it stays where it is part of a path or of code
-        return rf"{as_a_host}|(?<![\w./-]){host}(?![\w/(\[=-]|\.\w| =)"
-    return rf"(?<![\w-]){host}(?![\w-])"

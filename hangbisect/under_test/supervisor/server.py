@@ -14,7 +14,8 @@ from ..common import protocol
 from ..common.protocol import Done, KernelLines, Observation
 from ..common.secrets import Secrets
 from ..common.stopwatch import Stopwatch
-from ..os import kernel_log, linux, system
+from ..os import disk, linux, system
+from ..os.linux import kernel_log
 from . import children, sampling, transfer
 from .channel import Channel, Closed
 from .children import Child, HostGone, WarmHost
@@ -82,7 +83,7 @@ class _Supervisor:
             os.chdir(request.cwd)
         self._sampler = sampling.find_sampler(request.sampler)
         env = {name: value for name, value in os.environ.items() if name in request.names}
-        return protocol.Greeting(system.describe(), system.boot_id(), env)
+        return protocol.Greeting(system.describe(), system.boot_id(), env, disk.LASTING_FOLDER)
 
     def _start_host(self, request: protocol.StartHost) -> Done:
         self._end_shared_process()

@@ -7,7 +7,7 @@ import re
 import time
 from typing import Any, Iterable
 
-from .linux import run_bounded
+from . import run_bounded
 
 _DRIVER = re.compile(r"amdgpu|amdkfd|\bkfd\b|\[drm|NVRM|nvidia", re.IGNORECASE)
 _NO_JOURNAL = re.compile(r"No journal files|not seeing messages|insufficient permissions", re.IGNORECASE)

@@ -7,7 +7,7 @@ import os
 import re
 from typing import Any
 
-from .linux import listdir, read
+from . import listdir, read
 
 _KFD_NODES = "sys/class/kfd/kfd/topology/nodes"
 _PARAMETERS = ("lockup_timeout", "gpu_recovery", "cwsr_enable", "noretry", "mes", "sched_policy", "runpm")

@@ -15,7 +15,7 @@ import time
 import tty
 from typing import Callable, Iterable, Iterator, NamedTuple
 
-from ..common.protocol import ProcessState
+from ...common.protocol import ProcessState
 
 REAP_SECONDS = 5.0
 TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")

@@ -1,0 +1,42 @@
+"""Taking the home folder and the host's name out of text."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+
+# A machine is often named after its system or its job, and those words are also in facts, stacks and messages.
+_ORDINARY_WORD = re.compile(
+    r"localhost|linux|ubuntu|debian|fedora|arch|docker|amd|nvidia|radeon|rocm|cuda|hip|[cg]pu|(?:py)?torch|python"
+    r"|gfx\w+|mi\d+x?|[ahv]100|b?fp?\d+|model|test|train|dev|main|host|node|server|client|worker|master|machine"
+    r"|desktop|workstation|home|work|user|root|admin|local|build|runner|run|data|device|driver|kernel|memory"
+    r"|process|thread|system|default|compute|tensor|linear|conv|attention|probe|hang|error|case|file|app|ai|ml",
+    re.IGNORECASE,
+)
+
+
+def home_pattern() -> re.Pattern[str]:
+    home = os.path.expanduser("~").rstrip("/")
+    return re.compile(rf"(?<![\w.-]){re.escape(home)}(?![\w-]|\.\w)" if home else "(?!)")
+
+
+def without_identity(text: str) -> str:
+    """Take the home folder and the host's name out of text that may end up in a bug report."""
+    text = re.sub(r"(?<![\w.-])(?:/var)?/(?:home|Users)/[\w.@-]+", "~", home_pattern().sub("~", text))
+    for name in filter(None, (platform.node(), platform.node().partition(".")[0])):
+        text = re.sub(_host_pattern(name), "HOST", text)
+    return text
+
+
+def _host_pattern(name: str) -> str:
+    if name == "localhost":
+        return "(?!)"
+    host = re.escape(name)
+    # After a user or a scheme, before a port, or as NCCL begins its lines.
+    as_a_host = rf"(?:(?<=\w@)|(?<=://)){host}(?![\w-])|(?<![\w./-]){host}(?=:\d\d+\b)"
+    if _ORDINARY_WORD.fullmatch(name) or name.isdigit() or len(name) < 2:
+        return as_a_host
+    if name.isalpha():  # it may be a word all the same, so it stays where it is part of a path or of code
+        return rf"{as_a_host}|(?<![\w./-]){host}(?![\w/(\[=-]|\.\w| =)"
+    return rf"(?<![\w-]){host}(?![\w-])"
