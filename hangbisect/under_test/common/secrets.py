@@ -1,8 +1,8 @@
 """Keeping secrets out of a run's folder.
 
 What the user gives is sealed: a placeholder names the variable that holds the value, and is filled in only on the
-way to a process. What comes back is hidden, for good, by `Secrets.hide_in`: in values, just before they are encoded to
-leave the Python under test. Encoded text is never rewritten, since that can break its syntax.
+way to a process. What comes back is hidden, for good, by `Secrets.hide_in`: in values, just before they are
+encoded to leave the Python under test. Encoded text is never rewritten, since that can break its syntax.
 """
 
 from __future__ import annotations
