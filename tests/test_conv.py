@@ -17,7 +17,6 @@ from hangbisect.model.call import Call
 from hangbisect.model.case import sequence
 from hangbisect.model.settings import Entry
 from hangbisect.ops import catalogue
-from hangbisect.ops.recognition import as_known
 from hangbisect.ops.spec import ScriptContext
 from hangbisect.readers import toml_list
 from hangbisect.readers.load import load
@@ -128,7 +127,7 @@ def from_torch():
 
 
 def known(record):
-    case = as_known(msgspec.convert(record, Call))
+    case = catalogue.recognised_case(msgspec.convert(record, Call))
     return case and describe(case).replace(" backend=flash", "")
 
 
@@ -208,7 +207,7 @@ def test_the_floors_are_the_least_sizes_that_make_a_case():
 @pytest.mark.parametrize(
     ("shape", "options", "cause"),
     [
-        ("1x2x3x4x5", {"kernel": "3x3"}, "kernel has 2 sizes.*3D"),
+        ("1x2x3x4x5", {"kernel": "3x3"}, "kernel: it has 2 sizes.*3D"),
         ("1x2x9", {"output_padding": 1}, "only a transposed"),
         ("1x2x9", {"output_padding": 1, "transposed": True}, "less than the stride"),
         ("1x2x1", {"padding": 2, "transposed": True}, "leaves no result"),

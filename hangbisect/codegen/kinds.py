@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from hangbisect.codegen import control_script, op_script, user_code
 from hangbisect.codegen.opening import Script
 from hangbisect.model.case import SEQUENCE, Case
-from hangbisect.ops import aten, catalogue, naming
+from hangbisect.ops import catalogue, naming
+from hangbisect.ops.definitions import aten
 from hangbisect.ops.spec import ScriptContext
 
 

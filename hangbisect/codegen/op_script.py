@@ -75,13 +75,7 @@ def _is_fed(chain: Case, number: int) -> bool:
     if not chain.params.get("feed") or not 1 < number <= len(chain.steps):
         return False
     before, step = chain.steps[number - 2 : number]
-    return (
-        before.op == step.op == "linear"
-        and before.dims["out"] == step.dims["in"]
-        and all(before.dims[dim] == step.dims[dim] for dim in ("batch", "tokens"))
-        and before.choices["dtype"] == step.choices["dtype"]
-        and before.choices["backward"] == step.choices["backward"] == "off"
-    )
+    return OPS[step.op].can_feed(before, step)
 
 
 def _work(case: Case, context: ScriptContext, fed: bool = False) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from hangbisect.codegen import sealed
 from hangbisect.model.case import Case
 from hangbisect.model.flags import MIOPEN_CHANNELS_LAST, is_selector
+from hangbisect.ops.catalogue import rocm_libraries
 from hangbisect.ops.source import phase
 from hangbisect.ops.spec import ScriptContext
 from hangbisect.under_test.common.secrets import names_in, placeholder
@@ -64,7 +65,9 @@ def _is_inherited(name: str, value: str) -> bool:
 def sends_channels_last_to_miopen(case: Case, context: ScriptContext) -> bool:
     """Whether the script sets the flag for that, which it does unless the case decides on it."""
     is_undecided = MIOPEN_CHANNELS_LAST not in (*case.env, *context.unset)
-    is_channels_last = any(part.op == "conv" and part.choices["layout"] == "channels-last" for part in case.parts)
+    is_channels_last = any(
+        "MIOpen" in rocm_libraries(part) and part.choices.get("layout") == "channels-last" for part in case.parts
+    )
     return context.backend == "rocm" and is_channels_last and is_undecided
 
 

@@ -1,1 +1,1 @@
-"""The ops: one small file each, registered in `catalogue`."""
+"""All that is known of each op. `definitions/` has one entry for each, and other code asks through `catalogue`."""

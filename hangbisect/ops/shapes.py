@@ -1,5 +1,6 @@
 """Shapes, sizes and dtypes, as people type them."""
 
+import math
 import re
 from decimal import Decimal
 
@@ -9,6 +10,7 @@ LARGEST_SIZE = 2**62
 SWITCHES = {"on": "on", "true": "on", "yes": "on", "off": "off", "false": "off", "no": "off"}
 _UNITS = {"": 1, "b": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _SIZE = re.compile(r"([0-9]{1,30}(?:_[0-9]{3})*(?:\.[0-9]{1,9})?)\s*([a-z]*)")
+_EXPRESSION = re.compile(r"(\w+(?:\*\w+){0,7})([-+][0-9]{1,18})?")
 _WRAPPED = re.compile(r"(?:torch\.size)?\s*(?:\(\s*\[(.*)\]\s*\)|\((.*)\)|\[(.*)\])")
 _DTYPES = {
     "fp32": ("fp32", "float32", "float", "f32"),
@@ -51,3 +53,19 @@ def parse_switch(text: str) -> str:
 def find_dtype(text: str) -> str | None:
     spelling = text.strip().lower().removeprefix("torch.")
     return next((dtype for dtype, spellings in _DTYPES.items() if spelling in spellings), None)
+
+
+def size_of(size: int | str, dims: dict[str, int]) -> int:
+    """Evaluate a number, a dim's name, or an expression such as "d1+64" or "d2*d3". Return -1 if it is none."""
+    if isinstance(size, int):
+        return size
+    named = _EXPRESSION.fullmatch(size)
+    if not named or not set(named[1].split("*")) <= dims.keys():
+        return -1
+    return math.prod(dims[dim] for dim in named[1].split("*")) + int(named[2] or 0)
+
+
+def dim_in(size: int | str) -> str | None:
+    """Return the dim in such an expression, or None for a number."""
+    named = _EXPRESSION.fullmatch(size) if isinstance(size, str) else None
+    return named[1] if named else None

@@ -1,10 +1,12 @@
-"""What an op has to say about itself."""
+"""`Op`, the declaration of an op, and the types of its parts."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from hangbisect.model.call import Call
 from hangbisect.model.case import Case
+from hangbisect.ops.families import Family
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 SWITCH = ("off", "on")
@@ -39,6 +41,8 @@ class Dim:
 
 @dataclass(frozen=True)
 class Choice:
+    """An option with a few named values, which the search tries as cures."""
+
     name: str
     values: tuple[str, ...]  # the first is the default
     help: str
@@ -54,6 +58,10 @@ class Param:
     default: Any
     help: str
     parse: Callable[[str], Any]
+
+    def stored(self, text: str | None, dims: Mapping[str, int]) -> Any:
+        """Return what a case with these dims keeps for the typed text, or for the default if it is None."""
+        return self.default if text is None else self.parse(text)
 
 
 @dataclass(frozen=True)
@@ -76,7 +84,9 @@ class Reference:
 
 @dataclass(frozen=True)
 class Body:
-    alloc: Sequence[str]
+    """The lines that are an op's own. `codegen` puts phases, loops, timing and checks around them."""
+
+    alloc: Sequence[str]  # they make the inputs
     stages: Mapping[str, Sequence[str]]  # phase to lines. They leave the result in `y`
     reference: Reference | None = None
     verify: Sequence[str] = ()  # a check that always runs
@@ -85,6 +95,8 @@ class Body:
 
 @dataclass(frozen=True)
 class Op:
+    """All that is known of one op. Only the fields without a default are needed for it to be a command."""
+
     name: str
     summary: str
     example: str
@@ -102,8 +114,20 @@ class Op:
     bytes_moved: Callable[[Case], int] = lambda case: 0
     objection: Callable[[Case], str | None] = lambda case: None  # why the case makes no sense
     needs_gpu: Callable[[Case], str | None] = lambda case: None  # the part of it that a CPU lacks
+    floors: Callable[[Case], Mapping[str, int]] = lambda case: case.floors  # the least sizes, where they are not 1
+    # Whether the first case's result can be the second's `x`, which the first line of `Body.alloc` would make.
+    can_feed: Callable[[Case, Case], bool] = lambda before, case: False
+    rocm_library: str | None = None  # where it usually runs on ROCm
+    # By a recorded op's name, such as `aten.addmm`: a function that returns the case which that call is.
+    # It raises ValueError if the call is not quite this op. `recorded_tensors` has what such functions need.
+    recognisers: Mapping[str, Callable[[Call], Case]] = field(default_factory=dict)
+    # How programs reach the case's kernel and how it may be cut. None if no workaround can reach it.
+    family: Callable[[Case], Family | None] = lambda case: None
+    # Given an `aten` case of a backend's own op: this op's case of the same sizes, if this op chooses that one.
+    choosing_case: Callable[[Case], Case | None] = lambda case: None
 
     def param(self, case: Case, name: str) -> Any:
+        """Return the case's value for this param, or its default."""
         return case.params.get(name, next(param.default for param in self.params if param.name == name))
 
 
@@ -115,8 +139,10 @@ REPEAT = Dim("repeat", None, "Run the op this many times in its process")
 
 
 def layout(*others: str, help: str) -> Choice:
+    """Return the choice between contiguous tensors and these other layouts."""
     return Choice("layout", ("contiguous", *others), help, extra=True)
 
 
 def item_size(case: Case) -> int:
+    """Return the bytes in one value of the case's dtype."""
     return 4 if case.choices["dtype"] == "fp32" else 2

@@ -1,8 +1,19 @@
+"""The `attention` op: scaled dot-product attention, by any of its backends."""
+
+import functools
 import math
 import re
 
+from msgspec.structs import replace
+
+from hangbisect.model.call import Call
 from hangbisect.model.case import Case
 from hangbisect.ops import spec
+from hangbisect.ops.building import build_case
+from hangbisect.ops.definitions.aten import tensor_tables
+from hangbisect.ops.families import ATTENTION, Family
+from hangbisect.ops.recorded_tensors import layout_of, require, shared_dtype
+from hangbisect.ops.shapes import size_of
 from hangbisect.ops.source import indented, random
 from hangbisect.ops.spec import Body, Choice, Dim, Op, Reference, ScriptContext
 
@@ -12,6 +23,18 @@ _FUSED = {
     "efficient": "EFFICIENT_ATTENTION",
     "cudnn": "CUDNN_ATTENTION",
 }
+# Each recorded op's backend, and its arguments after q, k and v.
+_RECORDED = {
+    "_scaled_dot_product_flash_attention": ("flash", "dropout_p is_causal return_debug_mask"),
+    "_scaled_dot_product_flash_attention_for_cpu": ("flash", "dropout_p is_causal"),
+    "_scaled_dot_product_efficient_attention": ("efficient", "attn_bias compute_log_sumexp dropout_p is_causal"),
+    "_scaled_dot_product_cudnn_attention": (
+        "cudnn",
+        "attn_bias compute_log_sumexp dropout_p is_causal return_debug_mask",
+    ),
+    "scaled_dot_product_attention": (None, "attn_mask dropout_p is_causal"),
+}
+_BACKEND_OP = re.compile(r"_?scaled_dot_product_(?:(flash|efficient|cudnn)_)?attention")
 
 
 def _sizes(case: Case) -> tuple[int, ...]:
@@ -69,7 +92,45 @@ def _memory(case: Case) -> int:
     return batch * heads * (2 * (seq + kv) * width + scores) * spec.item_size(case)
 
 
-ATTENTION = Op(
+def _from_call(backend: str | None, further: str, call: Call) -> Case:
+    q, k, v, *rest = call.args or []
+    given = dict(zip(further.split(), rest, strict=False)) | call.kwargs
+    batch, heads, _, width = q["shape"]
+    require(k["shape"] == v["shape"] == [batch, heads, k["shape"][2], width])
+    require(given.get("scale") is None or math.isclose(given["scale"] ** 2 * width, 1, rel_tol=1e-6))
+    # With as many heads for the keys as for the queries, enable_gqa changes nothing.
+    require({name for name in given if given[name]} <= {"is_causal", "scale", "enable_gqa", "compute_log_sumexp"})
+    options = {
+        "kv": k["shape"][2],
+        "dtype": shared_dtype(q, k, v),
+        "backend": backend or (call.backends[0] if len(call.backends) == 1 else "auto"),
+        "causal": bool(given.get("is_causal")),
+        "layout": layout_of("transposed", (0, 2, 1, 3), q, k, v),
+    }
+    return build_case(OP, q["shape"], options)
+
+
+def _family(case: Case) -> Family | None:
+    if case.choices["backend"] == "manual":
+        return None
+    names = {"queries": "seq", "heads": "heads", "batch": "batch", "keys": "kv", "width": "head_dim"}
+    dims = {axis: (dim,) for axis, dim in names.items()}
+    return Family(ATTENTION, "attention_axes", dims, ("queries", "heads", "batch"), {"batch": "samples"})
+
+
+def _choosing_case(case: Case) -> Case | None:
+    target, tensors = case.params.get("target", ""), tensor_tables(case)
+    fused = _BACKEND_OP.match(target)
+    if not fused or any(len(tensor["tensor"]) != 4 for tensor in tensors[:3]):
+        return None
+    backward = "backward" in target
+    inputs = tensors[1:] if backward else tensors  # the result's gradient comes first
+    query, key = ([size_of(size, case.dims) for size in tensor["tensor"]] for tensor in inputs[:2])
+    options = {"kv": key[2], "dtype": case.choices["dtype"], "backend": fused[1], "backward": backward}
+    return replace(build_case(OP, query, options), env=case.env, switches=case.switches)
+
+
+OP = Op(
     "attention",
     summary="Scaled dot-product attention. The manual backend has a phase for each of its three stages.",
     example="1x16x1024x64 --dtype fp16 --backend flash",
@@ -86,4 +147,7 @@ ATTENTION = Op(
     memory=_memory,
     flops=lambda case: 4 * math.prod(_sizes(case)),
     needs_gpu=lambda case: "this backend" if case.choices["backend"] in ("efficient", "cudnn") else None,
+    recognisers={f"aten.{name}": functools.partial(_from_call, *form) for name, form in _RECORDED.items()},
+    family=_family,
+    choosing_case=_choosing_case,
 )

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from hangbisect.ops.definitions.conv.window import Window
 from hangbisect.ops.spec import Reference
-from hangbisect.ops.window import Window
 
 Shape = tuple[int, ...]
 

@@ -1,3 +1,5 @@
+"""The `alloc` op: many tensors held at once."""
+
 from hangbisect.model.case import Case
 from hangbisect.ops.source import on_device, raw_bytes, wrong_values
 from hangbisect.ops.spec import Body, Op, ScriptContext
@@ -17,7 +19,7 @@ def _bytes(case: Case) -> int:
     return case.dims["count"] * case.dims["size"]
 
 
-ALLOC = Op(
+OP = Op(
     "alloc",
     summary="Hold COUNT tensors of SIZE bytes at once, then free them.",
     example="10x64MiB",

@@ -1,19 +1,28 @@
+"""The `memcpy` op: a copy between host and device, or within the device."""
+
 import functools
+import math
+from collections.abc import Mapping
+from typing import Any
 
 from hangbisect.model.case import Case
 from hangbisect.ops import spec
+from hangbisect.ops.building import build_case
+from hangbisect.ops.families import Family
+from hangbisect.ops.recorded_tensors import RecordedTensor, from_arguments, is_dense, require, shared_dtype
 from hangbisect.ops.shapes import parse_size
 from hangbisect.ops.source import on_device, raw_bytes, wrong_values
 from hangbisect.ops.spec import Body, Choice, Dim, Op, Param, ScriptContext
 
 # The values of cudaMemcpyKind and hipMemcpyKind, which agree.
 _KINDS = {"h2d": 1, "d2h": 2, "d2d": 3}
+_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
 def _geometry(case: Case) -> tuple[int, int, int, int]:
-    """Rows, then in bytes: their width, the source's pitch and the source's offset."""
+    """Return the rows, then in bytes: their width, the source's pitch and the source's offset."""
     width = case.dims.get("width") or case.dims["size"]
-    return case.dims.get("rows", 1), width, case.dims.get("pitch", width), MEMCPY.param(case, "offset")
+    return case.dims.get("rows", 1), width, case.dims.get("pitch", width), OP.param(case, "offset")
 
 
 def _source_bytes(case: Case) -> int:
@@ -89,7 +98,44 @@ def _needs_gpu(case: Case) -> str | None:
     return next((part for choice, value, part in parts if case.choices[choice] == value), None)
 
 
-MEMCPY = Op(
+def _from_copy(target: RecordedTensor, source: RecordedTensor, non_blocking: bool = False) -> Case:
+    require(not non_blocking and all(target[key] == source[key] for key in ("shape", "dtype")))
+    require(is_dense(source) and is_dense(target))
+    places = tuple(tensor["device"].partition(":")[0] for tensor in (source, target))
+    direction = {("cpu", "cuda"): "h2d", ("cuda", "cpu"): "d2h"}[places]
+    size = math.prod(source["shape"]) * _ITEM_BYTES[source["dtype"]]
+    return build_case(OP, size, {"dtype": shared_dtype(source), "direction": direction})
+
+
+def _from_to_copy(
+    source: RecordedTensor, device: RecordedTensor, dtype: Mapping[str, str] | None = None, **others: Any
+) -> Case:
+    plain = (None, False, {"torch": "strided"}, {"torch": "preserve_format"}, {"torch": "contiguous_format"})
+    require(all(value in plain for value in others.values()))
+    return _from_copy(source | device | {"dtype": dtype["torch"] if dtype else source["dtype"]}, source)
+
+
+def _family(case: Case) -> Family | None:
+    if case.choices["method"] != "torch":
+        return None
+    row = "width" if "width" in case.dims else "size"
+    dims: dict[str, tuple[str, ...]] = {"bytes": tuple(dim for dim in ("rows", row) if dim in case.dims)}
+    if "rows" in case.dims and case.dims.get("pitch", 0) > case.dims[row]:
+        dims = {"bytes": (row,), "rows": ("rows",)}
+    on_device = [side == "d" for side in case.choices["direction"].split("2")]
+    condition = f"copies_between({on_device[0]}, {on_device[1]}, a)"
+    return Family(
+        ("copy_",),
+        "copy_axes",
+        dims,
+        tuple(dims),
+        condition=condition,
+        can_change_dtype=False,
+        can_move_to_cpu=False,
+    )
+
+
+OP = Op(
     "memcpy",
     summary="Copy bytes, verify them and give GB/s. On a CPU it copies from host to host.",
     example="32x8MiB --pitch 80MiB --pinned --method 2d",
@@ -117,4 +163,7 @@ MEMCPY = Op(
     bytes_moved=_copied,
     objection=lambda case: "the pitch is less than the width" if _geometry(case)[2] < _geometry(case)[1] else None,
     needs_gpu=_needs_gpu,
+    rocm_library="HIP",
+    recognisers={"aten.copy_": from_arguments(_from_copy), "aten._to_copy": from_arguments(_from_to_copy)},
+    family=_family,
 )

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from hangbisect.ops.aten import size_of
+from hangbisect.ops.shapes import size_of
 
 Size = int | str
 
@@ -22,6 +22,7 @@ _FILLS = {
 
 
 def choose_fills(target: str, args: list[Any]) -> None:
+    """Give a `fill` to each tensor in `args` for which the op would refuse random values."""
     for targets, fills in _FILLS.items():
         for value, fill in zip(args, map(fills.get, range(len(args))), strict=True):
             if fill and re.fullmatch(targets, target) and isinstance(value, dict) and "tensor" in value:
@@ -55,7 +56,7 @@ def tie_sizes(target: str, args: list[Any], dims: dict[str, int]) -> None:
 
 
 def floors_of(target: str, args: list[Any]) -> dict[str, int]:
-    """A reflection needs more values than it adds on a side."""
+    """Return the least size of each dim: a reflection needs more values than it adds on a side."""
     if not re.match(r"reflection_pad\dd", target):
         return {}
     unpadded, padding = args[1:3] if "backward" in target else args[:2]
@@ -64,7 +65,7 @@ def floors_of(target: str, args: list[Any]) -> dict[str, int]:
 
 
 def _paddings(padding: list[int]) -> list[tuple[int, list[int]]]:
-    """Each padded axis, counted from the end, with its two sides."""
+    """Return each padded axis, counted from the end, with its two sides."""
     return [(-1 - n, padding[2 * n : 2 * n + 2]) for n in range(len(padding) // 2)]
 
 

@@ -1,15 +1,24 @@
+"""The `conv` op: a convolution of any rank, plain or transposed."""
+
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 
+from hangbisect.model.call import Call
 from hangbisect.model.case import Case
 from hangbisect.model.errors import UsageError
 from hangbisect.ops import spec
-from hangbisect.ops.conv_reference import Shape, reference
+from hangbisect.ops.building import build_case
+from hangbisect.ops.definitions.conv.conv_reference import Shape, reference
+from hangbisect.ops.definitions.conv.recorded_convolutions import READERS, ShapeAndOptions
+from hangbisect.ops.definitions.conv.window import Window
+from hangbisect.ops.families import Family, convolutions
+from hangbisect.ops.recorded_tensors import (
+    from_arguments,
+)
 from hangbisect.ops.shapes import parse_shape, parse_size, parse_switch
 from hangbisect.ops.source import random
 from hangbisect.ops.spec import Body, Dim, Op, Param, ScriptContext
-from hangbisect.ops.window import Window
 
 _SIDES = (("length",), ("height", "width"), ("depth", "height", "width"))
 # torch's own defaults, which a script leaves out.
@@ -19,10 +28,11 @@ _UNSAID = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1}
 class PerSide(Param):
     """A size for each side of the input. One size stands for all of them."""
 
-    def spelled(self, sizes: Sequence[int], dims: Mapping[str, int]) -> str:
+    def stored(self, text: str | None, dims: Mapping[str, int]) -> str:
+        sizes = [self.default] if text is None else self.parse(text)
         count = len(_sides(dims))
         if len(sizes) not in (1, count):
-            raise UsageError(f"{self.name} has {len(sizes)} sizes, but the shape is that of a {count}D convolution")
+            raise UsageError(f"it has {len(sizes)} sizes, but the shape is that of a {count}D convolution")
         return "x".join(map(str, sizes if len(sizes) == count else [*sizes] * count))
 
 
@@ -41,11 +51,11 @@ def _sides(dims: Mapping[str, int]) -> tuple[str, ...]:
 
 
 def _is_transposed(case: Case) -> bool:
-    return bool(CONV.param(case, "transposed") == "on")
+    return bool(OP.param(case, "transposed") == "on")
 
 
 def _windows(case: Case) -> list[Window]:
-    spelled = (case.params.get(p.name) or p.spelled([p.default], case.dims) for p in _PER_SIDE)
+    spelled = (case.params.get(p.name) or p.stored(None, case.dims) for p in _PER_SIDE)
     return [
         Window(kernel, stride, padding, dilation, output_padding, _is_transposed(case))
         for kernel, stride, padding, dilation, output_padding in zip(*map(_from_zero, spelled), strict=True)
@@ -53,9 +63,9 @@ def _windows(case: Case) -> list[Window]:
 
 
 def _shapes(case: Case) -> list[Shape]:
-    """The input's, the weight's and the result's."""
+    """Return the shapes of the input, the weight and the result."""
     batch, channels, out, *image = (case.dims[d] for d in ("batch", "channels", "out_channels", *_sides(case.dims)))
-    windows, groups = _windows(case), CONV.param(case, "groups")
+    windows, groups = _windows(case), OP.param(case, "groups")
     filters = (channels, out // groups) if _is_transposed(case) else (out, channels // groups)
     result = (window.result(size) for window, size in zip(windows, image, strict=True))
     return [(batch, channels, *image), (*filters, *(window.kernel for window in windows)), (batch, out, *result)]
@@ -63,7 +73,7 @@ def _shapes(case: Case) -> list[Shape]:
 
 def _body(case: Case, context: ScriptContext) -> Body:
     image, weight, result = shapes = _shapes(case)
-    windows, groups = _windows(case), CONV.param(case, "groups")
+    windows, groups = _windows(case), OP.param(case, "groups")
     taps = (math.ceil(w.kernel / w.stride) if w.transposed else w.kernel for w in windows)
     fan_in = image[1] // groups * math.prod(taps)
     order = (0, *range(2, len(image)), 1) if case.choices["layout"] == "channels-last" else ()
@@ -80,7 +90,7 @@ def _body(case: Case, context: ScriptContext) -> Body:
         *(f"{name}={sizes}" for name, sizes in settings.items() if set(sizes) != {_UNSAID[name]}),
         *([f"groups={groups}"] if groups > 1 else []),
     ]
-    function = f"conv{'_transpose' * _is_transposed(case)}{len(windows)}d"
+    function = f"{'conv_transpose' if _is_transposed(case) else 'conv'}{len(windows)}d"
     call = f"y = torch.nn.functional.{function}({', '.join(arguments)})"
     return Body(alloc, {"op": [call]}, reference(inputs, shapes, windows, groups))
 
@@ -90,14 +100,14 @@ def _flops(case: Case) -> int:
     return 2 * math.prod(image if _is_transposed(case) else result) * math.prod(weight[1:])
 
 
-def floors(case: Case) -> dict[str, int]:
-    """The least sizes that the groups and the kernel allow."""
+def _floors(case: Case) -> dict[str, int]:
+    """Return the least sizes that the groups and the kernel allow."""
     sides = {side: window.least_size for side, window in zip(_sides(case.dims), _windows(case), strict=True)}
-    return dict.fromkeys(("channels", "out_channels"), CONV.param(case, "groups")) | sides
+    return dict.fromkeys(("channels", "out_channels"), OP.param(case, "groups")) | sides
 
 
 def _objection(case: Case) -> str | None:
-    groups, windows = CONV.param(case, "groups"), _windows(case)
+    groups, windows = OP.param(case, "groups"), _windows(case)
     if case.dims["channels"] % groups or case.dims["out_channels"] % groups:
         return f"the channels are not a multiple of the {groups} groups"
     if any(w.output_padding and not w.transposed for w in windows):
@@ -111,7 +121,15 @@ def _objection(case: Case) -> str | None:
     return None
 
 
-CONV = Op(
+def _recogniser(read: Callable[..., ShapeAndOptions]) -> Callable[[Call], Case]:
+    return from_arguments(lambda *args, **kwargs: build_case(OP, *read(*args, **kwargs)))
+
+
+def _family(case: Case) -> Family:
+    return convolutions(["batch", "channels", *_sides(case.dims)], "out_channels", OP.param(case, "groups"))
+
+
+OP = Op(
     "conv",
     summary="A convolution in 1D, 2D or 3D, plain or transposed. The shape is the input's.",
     example="8x64x56x56 --backward",
@@ -132,4 +150,8 @@ CONV = Op(
     memory=lambda case: sum(map(math.prod, _shapes(case))) * spec.item_size(case),
     flops=_flops,
     objection=_objection,
+    floors=_floors,
+    rocm_library="MIOpen",
+    recognisers={name: _recogniser(read) for name, read in READERS.items()},
+    family=_family,
 )

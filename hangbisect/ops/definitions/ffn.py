@@ -1,7 +1,10 @@
+"""The `ffn` op: a transformer's feed-forward block."""
+
 import math
 
 from hangbisect.model.case import Case
 from hangbisect.ops import spec
+from hangbisect.ops.definitions.linear import layer_family
 from hangbisect.ops.source import random
 from hangbisect.ops.spec import Body, Dim, Op, Reference, ScriptContext
 
@@ -35,7 +38,7 @@ def _memory(case: Case) -> int:
     return 2 * (tokens * dim + dim * hidden + tokens * hidden) * spec.item_size(case)
 
 
-FFN = Op(
+OP = Op(
     "ffn",
     summary="A feed-forward block: linear, GELU, linear.",
     example="3072x12288 --tokens 4096",
@@ -46,4 +49,5 @@ FFN = Op(
     body=_body,
     memory=_memory,
     flops=lambda case: 4 * math.prod(_sizes(case)),
+    family=lambda case: layer_family(("tokens",), "dim", "hidden"),
 )

@@ -1,7 +1,21 @@
+"""The `softmax` op, over the last axis."""
+
 import math
+from typing import Any
 
 from hangbisect.model.case import Case
 from hangbisect.ops import spec
+from hangbisect.ops.building import build_case
+from hangbisect.ops.families import Family, by_shape
+from hangbisect.ops.recorded_tensors import (
+    RecordedTensor,
+    from_arguments,
+    is_dense,
+    last_two_swapped,
+    layout_of,
+    require,
+    shared_dtype,
+)
 from hangbisect.ops.source import random
 from hangbisect.ops.spec import Body, Choice, Op, Reference, ScriptContext
 
@@ -31,7 +45,20 @@ def _bytes(case: Case) -> int:
     return 2 * math.prod(_shape(case)) * spec.item_size(case)
 
 
-SOFTMAX = Op(
+def _from_softmax(x: RecordedTensor, axis: int, widen: Any = None) -> Case:
+    require(axis in (-1, len(x["shape"]) - 1) and not widen)
+    layout = "contiguous" if is_dense(x) else layout_of("transposed", last_two_swapped(x), x)
+    return build_case(OP, x["shape"], {"dtype": shared_dtype(x), "layout": layout})
+
+
+def _family(case: Case) -> Family | None:
+    if case.choices["impl"] != "native":
+        return None
+    shape = [axis for axis in _AXES if axis in case.dims]
+    return by_shape(("_softmax", "_softmax_backward_data"), "dim_axes", shape, range(len(shape) - 1))
+
+
+OP = Op(
     "softmax",
     summary="Softmax over the last axis.",
     example="1x16x1024x1024 --impl manual",
@@ -45,4 +72,6 @@ SOFTMAX = Op(
     body=_body,
     memory=_bytes,
     bytes_moved=_bytes,
+    recognisers=dict.fromkeys(("aten.softmax", "aten._softmax"), from_arguments(_from_softmax)),
+    family=_family,
 )

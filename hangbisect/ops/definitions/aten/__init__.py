@@ -1,0 +1,29 @@
+"""Any aten op that a trace recorded, replayed on made-up or saved tensors."""
+
+from hangbisect.ops.definitions.aten import replay_script
+from hangbisect.ops.definitions.aten.aten_families import choosing_case, family
+from hangbisect.ops.definitions.aten.from_call import as_aten
+from hangbisect.ops.definitions.aten.replay_script import (
+    INPUTS_FILE,
+    ITEM_BYTES,
+    has_invented_inputs,
+    tensor_tables,
+)
+from hangbisect.ops.spec import Op
+
+__all__ = ["INPUTS_FILE", "ITEM_BYTES", "OP", "as_aten", "has_invented_inputs", "tensor_tables"]
+
+OP = Op(
+    replay_script.NAME,
+    summary="An op that a trace recorded.",
+    example="",
+    usage="",
+    shapes=(),
+    choices=(replay_script.LAYOUT,),  # only a case with a strided tensor has it
+    recorded=("target", "args", "kwargs", "error", "floors", "as_saved"),
+    body=replay_script.body,
+    memory=replay_script.memory,
+    objection=replay_script.objection,
+    family=family,
+    choosing_case=choosing_case,
+)
