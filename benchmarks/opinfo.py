@@ -62,7 +62,7 @@ def checked_calls(index, device, count):
     from torch.utils._python_dispatch import TorchDispatchMode
 
     from hangbisect.under_test.checks.checker import ALLOCATES, Checker
-    from hangbisect.under_test.checks.reference.schema import op_of
+    from hangbisect.under_test.checks.reference.schema import schema_of
     from hangbisect.under_test.checks.reference.tensors import tensors_in
     from hangbisect.under_test.tracer.arguments import encoded
 
@@ -74,7 +74,7 @@ def checked_calls(index, device, count):
             self.checker = Checker(lambda event: calls[-1][1].append(event))
 
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            kwargs, name = kwargs or {}, op_of(func).name
+            kwargs, name = kwargs or {}, schema_of(func).name
             is_view = any(r.alias_info is not None and not r.alias_info.is_write for r in func._schema.returns)
             if is_view or re.match(r"prim::|profiler::|is_|sym_|_unsafe_view|set$|resize|lift", name):
                 return func(*args, **kwargs)

@@ -17,7 +17,7 @@ from hangbisect.ops.spec import ScriptContext
 with_torch = in_torch("""
 import itertools, math, torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
-from hangbisect.under_test.checks.reference import expectation, pieces as cutting
+from hangbisect.under_test.checks.reference import excerpts as cutting, expectation
 from hangbisect.under_test.checks.reference.tensors import tensors_in
 from hangbisect.under_test.checks.checker import Checker
 aten = torch.ops.aten
@@ -58,7 +58,7 @@ def findings(program):
 
 @with_torch
 def test_pieces_are_right_where_the_op_is_and_find_a_fault_in_its_first_or_last_value():
-    cutting._WHOLE, cutting._PIECE = 2**11, 2**10
+    cutting._WHOLE, cutting._EXCERPT = 2**11, 2**10
     r, half = torch.randn, {"dtype": torch.float16}
     image, kernel, q, rows = r(3, 8, 13, 11), r(6, 8, 3, 3), r(2, 4, 40, 8), r(300, 32)
     window = [2, 1], [2, 1], [1, 2], False, [0, 0], 1
@@ -179,11 +179,11 @@ def test_of_a_huge_tensor_only_pieces_are_copied_and_a_nan_anywhere_is_found():
     rows = torch.randn(1, 1024).expand(2**22 + 9, 1024)
     normed = F.layer_norm(rows[:1], [1024]).expand_as(rows)
     expected = expectation.expect(aten.native_layer_norm.default, (rows, [1024], None, None, 1e-5), {})
-    pieces = [piece.window[0] for piece in expected._pieces([normed], None)]
+    pieces = [piece.window[0] for piece in expected._excerpts([normed], None)]
     assert (pieces[0].start, pieces[-1].stop) == (0, len(rows)) and sum(p.stop - p.start for p in pieces) < 2**12
-    cutting._WHOLE, cutting._PIECE, expectation.MOST_COPIED = 2**11, 2**10, 2**10
+    cutting._WHOLE, cutting._EXCERPT, expectation.MOST_COPIED = 2**11, 2**10, 2**10
     found = judged(aten.tanh.default, torch.randn(900, 500), spoil=lambda y: y[321, 77].fill_(math.nan))
-    assert found.kind == "wrong" and f"element {321 * 500 + 77} is nan" in found.words
+    assert found.kind == "wrong" and f"element {321 * 500 + 77} is nan" in found.message
     assert judged(aten.add_.Tensor, torch.randn(900, 500), 3).kind == "right"
     assert judged(aten.add_.Tensor, torch.randn(900, 500), 3, spoil=lambda y: y[-1].zero_()).kind == "wrong"
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from hangbisect.codegen import verification
 from hangbisect.codegen.opening import Script, preamble, setup_lines
-from hangbisect.codegen.value_check import check_lines
+from hangbisect.codegen.value_check import check_lines, checks_definition
 from hangbisect.model import switches
 from hangbisect.model.case import Case
 from hangbisect.ops.catalogue import OPS
@@ -15,6 +15,7 @@ from hangbisect.ops.spec import Body, ScriptContext
 
 
 def render(case: Case, context: ScriptContext) -> Script:
+    """Return the script that runs the case, announces each phase, and needs only torch."""
     functions: list[str] = []
     verifying = verification.is_asked_for(case)
     if verifying:
@@ -23,13 +24,14 @@ def render(case: Case, context: ScriptContext) -> Script:
         work = []
         for number, step in enumerate(case.steps, 1):
             fed = _is_fed(case, number)
-            body = ["return y"] if _is_fed(case, number + 1) else []
-            lines = _work(step, context, fed=fed) + body
-            functions += [f"def step_{number}(device{', x' * fed}):", *indented(lines), "", ""]
-            call = f"{'y = ' if body else ''}step_{number}(device{', y' * fed})"
+            lines = _work(step, context, fed=fed)
+            call = f"step_{number}({'device, y' if fed else 'device'})"
+            if _is_fed(case, number + 1):
+                lines.append("return y")
+                call = f"y = {call}"
+            functions += [f"def step_{number}({'device, x' if fed else 'device'}):", *indented(lines), "", ""]
             work += [f'print("[step] {number}", flush=True)', call]
     elif verifying:
-        functions = [verification.CHECK_GRADIENTS, ""]
         work = _work(verification.warmed_up(case), context)
     else:
         work = _work(case, context)
@@ -52,26 +54,15 @@ def render(case: Case, context: ScriptContext) -> Script:
         "import torch",
         *setup_lines(context),
     ]
-    lines = [
-        "from time import perf_counter",
-        "",
-        "",
-        *dict.fromkeys(
-            text for part in case.parts if context.check for text in OPS[part.op].body(part, context).definitions
-        ),
-        *functions,
-        # In a function, so that no name of ours replaces one of the setup's.
-        "def repro():",
-        *indented(main),
-        "",
-        "",
-        "repro()",
-    ]
+    # In a function, so that no name of ours replaces one of the setup's.
+    functions += ["def repro():", *indented(main), "", ""]
+    checks = checks_definition(functions) if context.check else []
+    lines = ["from time import perf_counter", "", "", *functions, *checks, "repro()"]
     return Script("\n".join(opening), "\n".join(lines) + "\n")
 
 
 def _is_fed(chain: Case, number: int) -> bool:
-    """Whether this step of a chain takes the output of the one before it as its input."""
+    """Return whether this step of a chain takes the output of the one before it as its input."""
     if not chain.params.get("feed") or not 1 < number <= len(chain.steps):
         return False
     before, step = chain.steps[number - 2 : number]
@@ -79,6 +70,7 @@ def _is_fed(chain: Case, number: int) -> bool:
 
 
 def _work(case: Case, context: ScriptContext, fed: bool = False) -> list[str]:
+    """Return the lines that make one op's inputs, run it, time it and check it."""
     op = OPS[case.op]
     body = op.body(case, context)
     # A fed step is given `x`, on the device. Checked values have to be of a known size, so no step is fed then.
@@ -101,11 +93,12 @@ def _work(case: Case, context: ScriptContext, fed: bool = False) -> list[str]:
     if context.check and body.reference:
         checks += check_lines(case, body.reference, op.flops(case), bool(context.sync))
     if verification.is_asked_for(case):
-        checks = verification.with_gradients(checks, case, context)
+        checks = verification.with_gradients(checks, case, body, context)
     return lines + checks
 
 
 def _stages(case: Case, body: Body, times: int) -> Sequence[str]:
+    """Return the op's stages, each under its phase, in a loop if they run more than once."""
     stages = dict(body.stages)
     if case.choices.get("backward") == "on":
         # Given a gradient, backward() first imports sympy, which takes as long as fifteen probes.

@@ -1,30 +1,54 @@
-"""The lines behind `--check`: the result against a float64 reference on the CPU, block by block."""
+"""The lines behind `--check`, and the checking code that a script has to carry for them.
 
+Lines reach what `under_test/checks/reference/` defines as `value_checks.NAME`.
+"""
+
+import ast
+import functools
+from collections.abc import Sequence
+
+from hangbisect.codegen.bundle import CHECKING_CODE, needed_by
 from hangbisect.model.case import Case
-from hangbisect.ops.embedded import tolerances
 from hangbisect.ops.source import indented, phase, wrong_values
-from hangbisect.ops.spec import Reference
+from hangbisect.ops.spec import BlockReference
 
-_SMALLEST_STEP = {"fp32": 0.0, "fp16": 2**-24, "bf16": 0.0}
 _BLOCK_VALUES = 2**23
 # Past this much work, some seconds on two cores, evenly spread blocks stand for the rest.
 _MOST_FLOPS = 7 * 10**11
 
 
-def check_lines(case: Case, reference: Reference, flops: int, on_gpu: bool) -> list[str]:
-    dtype = case.choices["dtype"]
-    row_step = max(1, min(reference.rows, _BLOCK_VALUES // reference.row_values))
-    group_step = max(1, _BLOCK_VALUES // (row_step * reference.row_values))
+def checks_definition(lines: Sequence[str]) -> list[str]:
+    """Return lines that define `value_checks`, with just what these lines use of it, if they use any."""
+    uses = (node for node in ast.walk(ast.parse("\n".join(lines))) if isinstance(node, ast.Attribute))
+    names = {node.attr for node in uses if isinstance(node.value, ast.Name) and node.value.id == "value_checks"}
+    return [_definition(tuple(sorted(names))), "", "", "value_checks = load_value_checks()"] if names else []
+
+
+@functools.cache
+def _definition(names: tuple[str, ...]) -> str:
+    """Return a function that holds these names and all that they need. In it, they replace none of the setup's."""
+    namespace = f"SimpleNamespace({', '.join(f'{name}={name}' for name in names)})"
+    imports, definitions = needed_by(namespace, CHECKING_CODE)
+    parts = ["\n".join([*imports, "from types import SimpleNamespace"]), *definitions, f"return {namespace}"]
+    return "def load_value_checks():\n" + "\n\n".join(indented(parts))
+
+
+def block_size(reference: BlockReference) -> tuple[int, int]:
+    """Return how many groups, and how many rows, the reference computes at once."""
+    rows = max(1, min(reference.rows, _BLOCK_VALUES // reference.row_values))
+    return max(1, min(reference.groups, _BLOCK_VALUES // (rows * reference.row_values))), rows
+
+
+def check_lines(case: Case, reference: BlockReference, flops: int, on_gpu: bool) -> list[str]:
+    """Return the lines that compare `y` with a float64 reference on the CPU, block by block."""
+    group_step, row_step = block_size(reference)
     skip = -(-flops // _MOST_FLOPS)
-    tolerance = f"{tolerances()[dtype]:g}"
-    if dtype == "fp32" and on_gpu:
-        tolerance = f"{tolerances()['fp16']:g} if {reference.tf32} else {tolerance}"  # TF32 has fp16's digits
-    floor = max(reference.scale, _SMALLEST_STEP[dtype] / tolerances()[dtype])
     names = ", ".join(["y", *reference.inputs])
     gradients = [f"{name}.grad" for name in reference.inputs if case.choices.get("backward") == "on"]
+    products = f"value_checks.products_dtype(y.dtype, on_cpu={not on_gpu}, uses_cudnn={reference.uses_cudnn})"
     compare = [
         *reference.want,
-        f"bad = (got[some, rows] - want).abs() > tolerance * (want.abs() + {floor:.3g})",
+        f"bad = value_checks.differs(got[some, rows], want, {reference.scale:.3g}, tolerance)",
         *wrong_values("bad.any()", 'f"{bad.sum()} differ, from row {rows.start + bad.nonzero()[0, 1]}"'),
     ]
     return [
@@ -33,7 +57,8 @@ def check_lines(case: Case, reference: Reference, flops: int, on_gpu: bool) -> l
         "",
         phase("check"),
         *wrong_values("not all(t.isfinite().all() for t in results)", '"NaN or infinity"'),
-        f"got, tolerance = {reference.got}, {tolerance}",
+        f"got = {reference.got}",
+        f"tolerance = value_checks.tolerance_of(y.dtype, {products})",
         f"blocks = [(slice(g, g + {group_step}), slice(r, r + {row_step}))",
         f"          for g in range(0, {reference.groups}, {group_step})"
         f" for r in range(0, {reference.rows}, {row_step})]",

@@ -65,7 +65,7 @@ class Param:
 
 
 @dataclass(frozen=True)
-class Reference:
+class BlockReference:
     """How `--check` recomputes a block of the result in float64.
 
     `got` is the result as (groups, rows, ...). `want` are lines that set `want` for `[some, rows]`.
@@ -79,7 +79,7 @@ class Reference:
     row_values: int  # the widest intermediate of one row
     want: Sequence[str]
     scale: float = 1.0  # the size of a typical value of the result
-    tf32: str = "torch.backends.cuda.matmul.allow_tf32"
+    uses_cudnn: bool = False  # which has TF32 on by default
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,11 @@ class Body:
 
     alloc: Sequence[str]  # they make the inputs
     stages: Mapping[str, Sequence[str]]  # phase to lines. They leave the result in `y`
-    reference: Reference | None = None
-    verify: Sequence[str] = ()  # a check that always runs
-    definitions: Sequence[str] = ()  # that stand once at the top of the script, however many steps need them
+    reference: BlockReference | None = None
+    verify: Sequence[str] = ()  # a check of its own. Under `--check`, lines can use `value_checks`
+    # The tensors whose gradients, under a workaround, are compared with the same lines' in float64.
+    differentiable: Sequence[str] = ()  # only for an op that has no `reference`
+    changes_inputs: bool = False
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from hangbisect.ops.families import ATTENTION, Family
 from hangbisect.ops.recorded_tensors import layout_of, require, shared_dtype
 from hangbisect.ops.shapes import size_of
 from hangbisect.ops.source import indented, random
-from hangbisect.ops.spec import Body, Choice, Dim, Op, Reference, ScriptContext
+from hangbisect.ops.spec import BlockReference, Body, Choice, Dim, Op, ScriptContext
 
 _FUSED = {
     "math": "MATH",
@@ -72,7 +72,9 @@ def _body(case: Case, context: ScriptContext) -> Body:
     # A result is a mean over the keys, so it shrinks as they grow. Under a mask the first rows see few.
     scale = 1.0 if causal else min(1.0, 4 / math.sqrt(kv))
     row_values = max(kv, width, kv * width // seq)
-    return Body(alloc, stages, Reference("qkv", "y.flatten(0, 1)", batch * heads, seq, row_values, want, scale))
+    return Body(
+        alloc, stages, BlockReference("qkv", "y.flatten(0, 1)", batch * heads, seq, row_values, want, scale)
+    )
 
 
 def _only(backend: str, context: ScriptContext) -> list[str]:

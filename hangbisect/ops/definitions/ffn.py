@@ -6,7 +6,7 @@ from hangbisect.model.case import Case
 from hangbisect.ops import spec
 from hangbisect.ops.definitions.linear import layer_family
 from hangbisect.ops.source import random
-from hangbisect.ops.spec import Body, Dim, Op, Reference, ScriptContext
+from hangbisect.ops.spec import BlockReference, Body, Dim, Op, ScriptContext
 
 
 def _sizes(case: Case) -> tuple[int, int, int]:
@@ -30,7 +30,7 @@ def _body(case: Case, context: ScriptContext) -> Body:
         'h = torch.einsum("grd,hd->grh", x[some, rows].double(), up.double())',
         'want = torch.einsum("grh,dh->grd", h * (1 + torch.erf(h * 2**-0.5)) / 2, down.double())',
     ]
-    return Body(alloc, {"op": op}, Reference(["x", "up", "down"], "y", 1, tokens, max(dim, hidden), want))
+    return Body(alloc, {"op": op}, BlockReference(["x", "up", "down"], "y", 1, tokens, max(dim, hidden), want))
 
 
 def _memory(case: Case) -> int:

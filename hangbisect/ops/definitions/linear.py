@@ -18,7 +18,7 @@ from hangbisect.ops.recorded_tensors import (
     shared_dtype,
 )
 from hangbisect.ops.source import random
-from hangbisect.ops.spec import Body, Dim, Op, Reference, ScriptContext
+from hangbisect.ops.spec import BlockReference, Body, Dim, Op, ScriptContext
 
 
 def _sizes(case: Case) -> tuple[int, int, int, int]:
@@ -39,7 +39,7 @@ def _body(case: Case, context: ScriptContext) -> Body:
     return Body(
         alloc,
         {"op": [f"y = torch.nn.functional.linear({', '.join(inputs)})"]},
-        Reference(inputs, "y", batch, tokens, max(out, width), [want]),
+        BlockReference(inputs, "y", batch, tokens, max(out, width), [want]),
     )
 
 

@@ -17,7 +17,7 @@ from hangbisect.ops.recorded_tensors import (
     shared_dtype,
 )
 from hangbisect.ops.source import random
-from hangbisect.ops.spec import Body, Dim, Op, Reference, ScriptContext
+from hangbisect.ops.spec import BlockReference, Body, Dim, Op, ScriptContext
 
 # By whether the first and the second matrix are transposed views.
 LAYOUTS = {
@@ -45,7 +45,7 @@ def _body(case: Case, context: ScriptContext) -> Body:
         f"left, right = a.reshape({batch}, {m}, {k})[some, rows], b.reshape({batch}, {k}, {n})[some]",
         'want = torch.einsum("grk,gkn->grn", left.double(), right.double())',
     ]
-    reference = Reference(["a", "b"], f"y.reshape({batch}, {m}, {n})", batch, m, max(n, k, n * k // m), want)
+    reference = BlockReference(["a", "b"], f"y.reshape({batch}, {m}, {n})", batch, m, max(n, k, n * k // m), want)
     return Body(alloc, {"op": ["y = torch.matmul(a, b)"]}, reference)
 
 

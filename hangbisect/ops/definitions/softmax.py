@@ -17,7 +17,7 @@ from hangbisect.ops.recorded_tensors import (
     shared_dtype,
 )
 from hangbisect.ops.source import random
-from hangbisect.ops.spec import Body, Choice, Op, Reference, ScriptContext
+from hangbisect.ops.spec import BlockReference, Body, Choice, Op, ScriptContext
 
 _AXES = ("outer", "groups", "batch", "heads", "rows", "cols")
 
@@ -37,7 +37,7 @@ def _body(case: Case, context: ScriptContext) -> Body:
         f"logits = x.reshape(1, -1, {cols})[some, rows].double()",
         "want = (logits - logits.logsumexp(-1, True)).exp()",
     ]
-    reference = Reference("x", f"y.reshape(1, -1, {cols})", 1, math.prod(shape[:-1]), cols, want, 1 / cols)
+    reference = BlockReference("x", f"y.reshape(1, -1, {cols})", 1, math.prod(shape[:-1]), cols, want, 1 / cols)
     return Body([f"x = {random(case, context, shape, order=order)}"], {"op": op}, reference)
 
 

@@ -18,6 +18,7 @@ import keyword
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
@@ -25,7 +26,6 @@ import msgspec
 from hangbisect.model.case import Case
 from hangbisect.model.errors import UsageError
 from hangbisect.ops import source, spec
-from hangbisect.ops.embedded import reference_definition
 from hangbisect.ops.shapes import size_of
 from hangbisect.ops.spec import Body, Choice, ScriptContext
 
@@ -56,6 +56,10 @@ _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 _WORD = re.compile(r"[A-Za-z0-9_ ,>.-]{0,64}")
 # These reach files or the terminal, and none of them is a kernel.
 _FORBIDDEN = ("from_file", "save", "_print", "warn")
+# These change their input, are themselves a gradient, or break ties as they please.
+_NO_GRADIENT_TO_COMPARE = re.compile(
+    r"_\.|out$|backward|^(a?(max|min)|sort|topk|kthvalue|\w*median|mode)\.|quantile|linalg_(eig|svd)"
+)
 _READ_FILE = (
     f'with open(os.path.join(os.path.dirname(__file__), "{INPUTS_FILE}"), "rb") as file:',
     "    file.readline()  # says in JSON what follows",
@@ -97,6 +101,7 @@ class _RenderedCall:
 
     def __init__(self, case: Case, context: ScriptContext) -> None:
         self.case, self.context = case, context
+        self.tensors: list[str] = []  # their names
         self.alloc: list[str] = []
         self.memory = 0
         self.reads_file = False
@@ -168,6 +173,7 @@ class _RenderedCall:
             made += ".contiguous()"
             count += math.prod(shape)
         self.memory += count * ITEM_BYTES[dtype]
+        self.tensors.append(name)
         self.alloc.append(f"{name} = {made}")
         return name
 
@@ -199,17 +205,20 @@ def body(case: Case, context: ScriptContext) -> Body:
     call = _RenderedCall(case, context)
     alloc = [*(("import os", *_READ_FILE) if call.reads_file else ()), *call.alloc]
     stages = {"op": [f"y = {call.function}({', '.join([*call.args, *call.kwargs])})"]}
+    has_gradient = not _NO_GRADIENT_TO_COMPARE.search(case.params["target"])
+    unchecked = Body(
+        alloc, stages, differentiable=call.tensors if has_gradient else (), changes_inputs=call.in_place
+    )
     # An op that is repeated in place works on its own results.
     if not context.check or (call.in_place and (case.dims.get("repeat", 1) > 1 or case.params.get("warmup"))):
-        return Body(alloc, stages)
+        return unchecked
     arguments = f"{call.function}, [{', '.join(call.args)}], dict({', '.join(call.kwargs)})"
     verify = [
         source.phase("check"),
         "judgement = expected and expected.judge(y)",
-        *source.wrong_values('judgement and judgement.kind == "wrong"', "judgement.words"),
+        *source.wrong_values('judgement and judgement.kind == "wrong"', "judgement.message"),
     ]
-    alloc.append(f"expected = load_reference()({arguments})")
-    return Body(alloc, stages, verify=verify, definitions=[reference_definition()])
+    return replace(unchecked, alloc=[*alloc, f"expected = value_checks.expect({arguments})"], verify=verify)
 
 
 def objection(case: Case) -> str | None:

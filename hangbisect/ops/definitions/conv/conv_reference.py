@@ -4,21 +4,22 @@ import math
 from collections.abc import Sequence
 
 from hangbisect.ops.definitions.conv.window import Window
-from hangbisect.ops.spec import Reference
+from hangbisect.ops.spec import BlockReference
 
 Shape = tuple[int, ...]
 
 
-def reference(inputs: Sequence[str], shapes: Sequence[Shape], windows: Sequence[Window], groups: int) -> Reference:
-    """`shapes` are the input's, the weight's and the result's."""
+def reference(
+    inputs: Sequence[str], shapes: Sequence[Shape], windows: Sequence[Window], groups: int
+) -> BlockReference:
+    """Return the convolution's reference. `shapes` are the input's, the weight's and the result's."""
     batch, _, rows, *_ = shapes[2]
     # A plain 2D convolution's script is in users' reports and stored runs, so its text is fixed.
     method = _by_patches if len(windows) == 2 and not windows[0].transposed else _by_taps
     want, row_values = method(shapes, windows, groups)
     bias = f" + b[:{', None' * (len(windows) - 1)}]" if "b" in inputs else ""
     want.append(f"want = want.transpose(1, 2){bias}")
-    tf32 = "torch.backends.cudnn.allow_tf32"
-    return Reference(inputs, "y.transpose(1, 2)", batch, rows, row_values, want, tf32=tf32)
+    return BlockReference(inputs, "y.transpose(1, 2)", batch, rows, row_values, want, uses_cudnn=True)
 
 
 def _by_patches(shapes: Sequence[Shape], windows: Sequence[Window], groups: int) -> tuple[list[str], int]:
@@ -35,9 +36,9 @@ def _by_patches(shapes: Sequence[Shape], windows: Sequence[Window], groups: int)
 
 
 def _by_taps(shapes: Sequence[Shape], windows: Sequence[Window], groups: int) -> tuple[list[str], int]:
-    """Each place in the kernel joins position n of the result to n * stride + offset of the input.
+    """Return lines that add up one product for each place in the kernel, and the values in one row.
 
-    Transposing swaps those two.
+    Each place joins position n of the result to n * stride + offset of the input. Transposing swaps those two.
     """
     image, weight, result = shapes
     steps = [(window.stride, window.padding, window.dilation) for window in windows]

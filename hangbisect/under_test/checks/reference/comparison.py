@@ -1,4 +1,4 @@
-"""Comparing one piece of a result with its reference."""
+"""Comparing one excerpt of a result with its reference."""
 
 import contextlib
 import functools
@@ -8,14 +8,12 @@ from typing import Any, Callable, Iterator, NamedTuple, Optional, Tuple
 
 import torch
 
+from .excerpts import Excerpt
 from .formulas import labels_of
-from .pieces import Piece
-from .schema import ORDERS, Op, any_of
+from .schema import ORDERS, OpSchema, any_of
 from .tensors import DTYPE_NAMES, FLOATS, extremes, is_finite, passes_on, tensors_in, with_tensors
+from .tolerance import allowed_error, products_dtype, tolerance_of
 
-# A value may be off by this share of itself plus a typical value. That is 16 roundings in half precision.
-# In fp32 it is the order of summation that matters.
-TOLERANCE = {"fp32": 5e-4, "fp16": 0.015625, "bf16": 0.125}
 # Two right kernels may disagree on these: in a sign, an order, a pivot, a cut-off or an invalid input.
 _AMBIGUOUS = any_of(r""".*(eig|eigvals|qr|geqrf|lstsq|pinv|pinverse|matrix_rank|cond) _?cdist.* _euclidean_dist
     (linalg_|_)?(lu|ldl)(_factor.*|_with.*)? .*unique.* mode _?hist.* _fft_c2r fft_(ir|i?h)fft.* istft .*unpool.*
@@ -32,6 +30,10 @@ class Judgement(NamedTuple):
     words: str = ""
     fits: Tuple[str, ...] = ()  # the dtypes that would hold an overflow
 
+    @property
+    def message(self) -> str:  # OLD NAME of the field: words
+        return self.words
+
 
 def _wide(dtype: Any) -> Any:
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
@@ -41,33 +43,25 @@ def _row_mean(values: Any) -> Any:
     return values.nan_to_num(0, 0, 0).mean(-1, keepdim=values.dim() > 0)
 
 
-class Comparison:
-    def __init__(self, op: Op, piece: Piece, got: Any, on_cpu: bool) -> None:
-        self.op, self.piece, self.on_cpu = op, piece, on_cpu
-        self.a = {name: with_tensors(value, lambda t: t.detach().cpu()) for name, value in piece.inputs.items()}
+class ExcerptComparison:
+    def __init__(self, op: OpSchema, excerpt: Excerpt, got: Any, on_cpu: bool) -> None:
+        self.op, self.excerpt, self.on_cpu = op, excerpt, on_cpu
+        self.a = {name: with_tensors(value, lambda t: t.detach().cpu()) for name, value in excerpt.inputs.items()}
         self.inputs = op.inputs(self.a)
         self.floats = [t for t in tensors_in(self.inputs) if t.dtype in FLOATS and t.numel()]
         self.finite_inputs = all(map(is_finite, self.inputs))
-        self.by_value = ORDERS(op.name) and (op.name.startswith("arg") or piece.place == 1)
+        self.by_value = ORDERS(op.name) and (op.name.startswith("arg") or excerpt.place == 1)
         self.got = self.chosen(got.cpu())
         floats = [t.dtype for t in (self.got, *self.floats) if t.dtype in FLOATS]
         self.narrowest = max([torch.float32, *floats], key=lambda dtype: torch.finfo(dtype).eps)
-        self.tolerance = max(TOLERANCE[DTYPE_NAMES[self.narrowest]], TOLERANCE[self.products_dtype()])
+        uses_cudnn = bool(re.search("conv|rnn|lstm|gru", op.name))
+        products = (
+            products_dtype(self.narrowest, on_cpu, uses_cudnn) if excerpt.formula.products else self.narrowest
+        )
+        self.tolerance = tolerance_of(self.narrowest, products)
         implicit = torch._C._dispatch_has_kernel_for_dispatch_key(op.func.name(), "CompositeImplicitAutograd")
-        staged = piece.formula.result == "-" and (implicit or _HAS_STAGES(op.name))
+        staged = excerpt.formula.result == "-" and (implicit or _HAS_STAGES(op.name))
         self.inner = torch.finfo(self.narrowest if staged else torch.float32)  # of the values on the way
-
-    def products_dtype(self) -> str:
-        """The dtype that has as many digits as the op's products of fp32 may have. TF32 has fp16's."""
-        if not self.piece.formula.products:
-            return "fp32"
-        matmul = getattr(torch.backends.mkldnn, "matmul", None) if self.on_cpu else torch.backends.cuda.matmul
-        precision = getattr(matmul, "fp32_precision", None) or torch.get_float32_matmul_precision()
-        cudnn = not self.on_cpu and re.search("conv|rnn|lstm|gru", self.op.name)
-        if self.got.dtype is torch.float16 and getattr(matmul, "allow_fp16_accumulation", False):
-            return "bf16"
-        reduced = {"bf16": "bf16", "medium": "bf16", "tf32": "fp16", "high": "fp16"}
-        return reduced.get(precision, "fp16" if cudnn else "fp32")
 
     def chosen(self, result: Any) -> Any:
         """Indices stand for the values that they choose, since any of several equal values will do."""
@@ -88,14 +82,14 @@ class Comparison:
             if name not in ("grad_scale", "found_inf", "state_steps"):  # fused optimizers need these in fp32
                 a[name] = with_tensors(a[name], copied)
         on_the_cpu = {"device": torch.device("cpu"), "pin_memory": False, "half_to_float": False}
-        want = self.piece.formula.compute({**a, **{name: on_the_cpu[name] for name in on_the_cpu if name in a}})
+        want = self.excerpt.formula.compute({**a, **{name: on_the_cpu[name] for name in on_the_cpu if name in a}})
         want = self.chosen(want)
         if want.shape != self.got.shape:
             raise ValueError("the reference has another shape")
         return want.to(_wide(self.got.dtype), copy=True)  # which settles a lazy conjugate
 
     def judge(self) -> Judgement:
-        if self.piece.formula.products and not self.piece.formula.axes and not all(map(is_finite, self.floats)):
+        if self.excerpt.formula.products and not self.excerpt.formula.axes and not all(map(is_finite, self.floats)):
             return Judgement("unchecked", "LAPACK can crash on inputs that are not finite")
         want, got = self.reference(), self.got.to(_wide(self.got.dtype))
         if got.dtype not in FLOATS:
@@ -103,7 +97,7 @@ class Comparison:
         limits, size = torch.finfo(self.got.dtype), want.abs().nan_to_num_(0, 0, 0)
         masks = (size > 0.99 * limits.max) & (size <= limits.max)
         plain = size.masked_fill(masks | (size > limits.max), 0)
-        allowed = self.tolerance * (size + plain.square().mean().sqrt()) + limits.tiny * limits.eps
+        allowed = allowed_error(size, plain.square().mean().sqrt(), self.tolerance, self.got.dtype)
         agrees = (got - want).abs() <= allowed
         if agrees.all() and is_finite(got):
             return Judgement("right")
@@ -123,7 +117,9 @@ class Comparison:
     def largest(self) -> float:
         """Of the inputs, apart from masks."""
         sizes = [t.abs().double().masked_fill(t.real <= 0.99 * torch.finfo(t.dtype).min, 0) for t in self.floats]
-        numbers = [abs(n) for n in self.inputs if isinstance(n, (int, float)) and self.piece.formula.result == "*"]
+        numbers = [
+            abs(n) for n in self.inputs if isinstance(n, (int, float)) and self.excerpt.formula.result == "*"
+        ]
         return float(max([0, *numbers, *(size.nan_to_num(0, 0, 0).max().item() for size in sizes)]))
 
     def overflow(self, peak: float) -> Optional[Judgement]:
@@ -149,7 +145,7 @@ class Comparison:
         if not bad.any():
             return Judgement("unchecked", "rounding alone could move the result that far")
         at, element = bad.nonzero()[0].tolist(), 0
-        for size, window, n in zip(self.piece.shape, self.piece.window, at if not self.by_value else []):
+        for size, window, n in zip(self.excerpt.shape, self.excerpt.window, at if not self.by_value else []):
             element = element * size + window.start + n
         gave, right = (f"{values[tuple(at)].item():.6g}" for values in (self.got, want))
         example = f"it chose {gave}" if self.by_value else f"element {element} is {gave}"
@@ -199,10 +195,10 @@ class Comparison:
             return functools.reduce(torch.logical_or, (other == got for other in others), got == want)
         moves = ((other - want).abs().nan_to_num(math.inf, math.inf) for other in others)
         spread = functools.reduce(torch.maximum, moves, torch.zeros_like(allowed))
-        labelled = zip(labels_of(self.piece.formula.result, got.dim()), got.shape)
+        labelled = zip(labels_of(self.excerpt.formula.result, got.dim()), got.shape)
         apart = math.prod(size for label, size in labelled if not label.isupper())
         terms = max((t.numel() for t in self.floats), default=1) / apart
-        also = "_norm_backward" in self.op.name and self.piece.place if self.on_cpu else "cum" in self.op.name
+        also = "_norm_backward" in self.op.name and self.excerpt.place if self.on_cpu else "cum" in self.op.name
         narrow = _ADDS_IN_ITS_DTYPE(self.op.name) or also
         drift = terms * (torch.finfo(self.narrowest).eps if narrow else 2**-26)
         floor = 4 * self.inner.eps * self.largest() + torch.finfo(self.narrowest).tiny

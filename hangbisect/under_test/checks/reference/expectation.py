@@ -4,13 +4,13 @@ from typing import Any, Iterator, List, Optional
 
 import torch
 
-from .comparison import Comparison, Judgement
+from .comparison import ExcerptComparison, Judgement
+from .excerpts import Excerpt, excerpts_of
 from .formulas import formula_of
-from .pieces import Piece, pieces_of
-from .schema import Named, Op, any_of, has_tag, op_of
+from .schema import Named, OpSchema, any_of, has_tag, schema_of
 from .tensors import is_finite, is_plain, storage_of, tensors_in, with_tensors
 
-MOST_COPIED = 2**26  # values that an op is about to overwrite. Of more, only pieces are kept
+MOST_COPIED = 2**26  # values that an op is about to overwrite. Of more, only excerpts are kept
 _MOST_RESULTS = 4
 _NO_REFERENCE = any_of(r""".*empty.* .*resize.* set as_strided.* view_copy _amp_.* .*flatten_weight nextafter
     nan_to_num .*pin_memory from_file _?print.* _assert.* _cufft.* .*fractional.* _nested.* .*quantize.*
@@ -18,12 +18,12 @@ _NO_REFERENCE = any_of(r""".*empty.* .*resize.* set as_strided.* view_copy _amp_
 _KINDS = ("wrong", "overflow", "undefined", "right", "unchecked")
 
 
-class Expectation:
+class ExpectedResult:
     """What an op was given. It keeps a copy of whatever the op will overwrite."""
 
-    def __init__(self, op: Op, a: Named) -> None:
+    def __init__(self, op: OpSchema, a: Named) -> None:
         self.op, self.given, self.before = op, a, a
-        self.kept: Optional[List[Piece]] = None
+        self.kept: Optional[List[Excerpt]] = None
         places = [t.device for t in tensors_in(list(a.values()))] + [torch.device(a.get("device") or "cpu")]
         self.gpus = {place for place in places if place.type != "cpu"}
         written = tensors_in([a[name] for name in op.written])
@@ -34,13 +34,13 @@ class Expectation:
             self.before = {name: with_tensors(value, lambda t: copies.get(id(t), t)) for name, value in a.items()}
         else:
             self.kept = [
-                piece._replace(
-                    inputs={k: with_tensors(v, lambda t: t.to("cpu", copy=True)) for k, v in piece.inputs.items()}
+                excerpt._replace(
+                    inputs={k: with_tensors(v, lambda t: t.to("cpu", copy=True)) for k, v in excerpt.inputs.items()}
                 )
-                for piece in self._pieces(written, None)
+                for excerpt in self._excerpts(written, None)
             ]
 
-    def _pieces(self, results: List[Any], not_finite: Optional[int]) -> Iterator[Piece]:
+    def _excerpts(self, results: List[Any], not_finite: Optional[int]) -> Iterator[Excerpt]:
         places = [n for n, result in enumerate(results) if result is not None and result.numel()]
         sample = {places[(len(places) - 1) * n // (_MOST_RESULTS - 1)] for n in range(_MOST_RESULTS) if places}
         for place in sorted(sample if not_finite is None else {*sample, not_finite}):
@@ -55,7 +55,7 @@ class Expectation:
                 }
             formula = formula_of(self.op, a, index, got, not self.gpus)
             seen = got.view(a["input"].shape) if formula.result == "bg-" else got
-            yield from pieces_of(formula, a, place, seen, finite=place != not_finite)
+            yield from excerpts_of(formula, a, place, seen, finite=place != not_finite)
 
     def _judgements(self, result: Any) -> Iterator[Judgement]:
         for gpu in self.gpus:  # a copy to the host may still be on its way
@@ -65,10 +65,10 @@ class Expectation:
         not_finite = next((n for n, t in enumerate(results) if not is_finite(t)), None)
         if any(t is not None for t in results) and not any(t.numel() for t in tensors_in(results)):
             yield Judgement("right")
-        for piece in self._pieces(results, not_finite) if self.kept is None else self.kept:
-            got = results[piece.place].detach().view(piece.shape)[piece.window]
+        for excerpt in self._excerpts(results, not_finite) if self.kept is None else self.kept:
+            got = results[excerpt.place].detach().view(excerpt.shape)[excerpt.window]
             try:
-                yield Comparison(self.op, piece, got, not self.gpus).judge()
+                yield ExcerptComparison(self.op, excerpt, got, not self.gpus).judge()
             except Exception as error:  # such as an op that the CPU lacks
                 yield Judgement("unchecked", f"the reference raised {type(error).__name__}: {error}"[:200])
 
@@ -85,9 +85,9 @@ class Expectation:
         return min([*found, nothing], key=lambda judgement: _KINDS.index(judgement.kind))
 
 
-def expect(func: Any, args: Any, kwargs: Named) -> Optional[Expectation]:
+def expect(func: Any, args: Any, kwargs: Named) -> Optional[ExpectedResult]:
     """To be called before `func(*args, **kwargs)`, where `func` is an overload. None if it has no reference."""
-    op = op_of(func)
+    op = schema_of(func)
     a = op.named(args, kwargs)
     chance = next((a[name] for name in ("dropout_p", "dropout") if name in a), 1) and a.get("train") is not False
     random = has_tag(op, "nondeterministic_seeded") and chance and "backward" not in op.name
@@ -96,6 +96,9 @@ def expect(func: Any, args: Any, kwargs: Named) -> Optional[Expectation]:
     if not all(is_plain(t) and not (t.is_conj() or t.is_neg()) for t in tensors_in(list(a.values()))):
         return None
     try:
-        return Expectation(op, a)
+        return ExpectedResult(op, a)
     except Exception:  # such as no memory for a copy. It is the op's part to object to its arguments
         return None
+
+
+Expectation = ExpectedResult  # OLD NAME

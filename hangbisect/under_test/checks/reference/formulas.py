@@ -8,7 +8,7 @@ from typing import Any, Callable, Dict, List, NamedTuple
 
 import torch
 
-from .schema import Named, Op, any_of, has_tag, op_of
+from .schema import Named, OpSchema, any_of, has_tag, schema_of
 from .tensors import leaves, tensors_in
 
 Windows = Dict[str, slice]  # by the label of an axis
@@ -44,7 +44,7 @@ class Formula(NamedTuple):
     crop: Callable[[Named, Windows], Named] = lambda a, windows: a
 
 
-def _by_torch(op: Op, index: int, by_twin: bool, a: Named) -> Any:
+def _by_torch(op: OpSchema, index: int, by_twin: bool, a: Named) -> Any:
     """The op itself. If the CPU is under test, its `out=` twin is another way into the kernel."""
     if "output_mask" in a:
         a["output_mask"] = [place == index for place in range(len(a["output_mask"]))]
@@ -53,7 +53,7 @@ def _by_torch(op: Op, index: int, by_twin: bool, a: Named) -> Any:
     result = op.call(a)
     found = tensors_in([a[name] for name in op.written]) if result is None else leaves(result)
     packet = op.func.overloadpacket
-    for twin in (op_of(getattr(packet, name)) for name in packet.overloads() if by_twin and not op.written):
+    for twin in (schema_of(getattr(packet, name)) for name in packet.overloads() if by_twin and not op.written):
         if len(twin.outs) == len(found) and twin.types == op.types:
             with contextlib.suppress(RuntimeError, TypeError, AttributeError):
                 outs = {name: torch.zeros_like(t) for name, t in zip(twin.outs, found)}
@@ -61,7 +61,7 @@ def _by_torch(op: Op, index: int, by_twin: bool, a: Named) -> Any:
     return found[index]
 
 
-def _attention(op: Op, a: Named, index: int) -> Formula:
+def _attention(op: OpSchema, a: Named, index: int) -> Formula:
     mask = next((name for name in ("attn_mask", "attn_bias") if a.get(name) is not None), None)
     scale = a["query"].size(-1) ** -0.5 if a.get("scale") is None else a["scale"]
     oblong = a["query"].size(-2) != a["key"].size(-2)
@@ -101,7 +101,7 @@ def _attention(op: Op, a: Named, index: int) -> Formula:
     return Formula(compute, axes, "*qD", products)
 
 
-def _norm(op: Op, a: Named) -> Formula:
+def _norm(op: OpSchema, a: Named) -> Formula:
     rank, centred = a["input"].dim(), "rms" not in op.name
     eps = next((a[name] for name in ("eps", "epsilon") if a.get(name) is not None), 2**-23)
     running = "batch" in op.name and not a.get("training", "with_update" in op.name)
@@ -138,7 +138,7 @@ def _batch_norm_backward(a: Named, index: int) -> Formula:
     return Formula(lambda a: compute(a)[index], axes, "c" if index else "Bc-")
 
 
-def _convolution(op: Op, a: Named, index: int, got: Any, by_torch: Callable[[Named], Any]) -> Formula:
+def _convolution(op: OpSchema, a: Named, index: int, got: Any, by_torch: Callable[[Named], Any]) -> Formula:
     weight, transposed = a["weight"], a.get("transposed", "transpose" in op.name)
     smaller = a["input"] if transposed else a.get("grad_output", got)
     products = smaller.numel() * weight[0].numel() * max(1, 32 * a["groups"] / weight.size(0))
@@ -178,7 +178,7 @@ def _convolution(op: Op, a: Named, index: int, got: Any, by_torch: Callable[[Nam
     return Formula(compute, axes, f"b{o}{plane}", products, crop)
 
 
-def formula_of(op: Op, a: Named, index: int, got: Any, on_cpu: bool) -> Formula:
+def formula_of(op: OpSchema, a: Named, index: int, got: Any, on_cpu: bool) -> Formula:
     """It may restate the arguments, in `a`."""
     name, by_torch = op.name, functools.partial(_by_torch, op, index, on_cpu)
     slots = [slot for slot, kind in op.types.items() if "Tensor" in kind]

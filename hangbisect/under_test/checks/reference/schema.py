@@ -19,7 +19,7 @@ _IGNORES_SELF = any_of("copy fill zero .*_like new_.* _foreach_(copy|zero) norma
 ORDERS = any_of("arg(max|min|sort) sort topk max min (nan)?median kthvalue cum(max|min)")
 
 
-class Op(NamedTuple):
+class OpSchema(NamedTuple):
     func: Any
     name: str  # the same for its in-place form
     defaults: Named  # every argument, in order
@@ -60,15 +60,18 @@ class Op(NamedTuple):
 
 
 @functools.lru_cache(maxsize=None)
-def op_of(func: Any) -> Op:
+def schema_of(func: Any) -> OpSchema:
     formals = func._schema.arguments
     written = [formal for formal in formals if formal.alias_info is not None and formal.alias_info.is_write]
     name = re.sub(r"^aten::|(?<!_)_$", "", func._schema.name)
     defaults = {formal.name: formal.default_value for formal in formals}
     outs = [formal.name for formal in written if formal.kwarg_only]
     types = {formal.name: str(formal.type) for formal in formals if formal.name not in outs}
-    return Op(func, name, defaults, types, [formal.name for formal in written], outs)
+    return OpSchema(func, name, defaults, types, [formal.name for formal in written], outs)
 
 
-def has_tag(op: Op, tag: str) -> bool:
+def has_tag(op: OpSchema, tag: str) -> bool:
     return getattr(torch.Tag, tag, None) in op.func.tags
+
+
+Op, op_of = OpSchema, schema_of  # OLD NAMES

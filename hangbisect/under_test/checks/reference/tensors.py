@@ -7,8 +7,8 @@ import torch
 
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 FLOATS = {*DTYPE_NAMES, torch.complex64, torch.complex128}
-_DTYPES = {*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-_DTYPES.add(getattr(torch, "uint64", torch.int64))  # attention's seed
+_SEED_DTYPE = getattr(torch, "uint64", torch.int64)  # attention's
+_DTYPES = {*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, _SEED_DTYPE}
 
 
 def leaves(value: Any) -> List[Any]:

@@ -1,4 +1,4 @@
-"""Cutting a result, and the inputs that it comes from, into pieces that a CPU can afford."""
+"""Cutting a result, and the inputs that it comes from, into excerpts that a CPU can afford."""
 
 from typing import Any, Dict, Iterator, List, NamedTuple, Tuple
 
@@ -6,11 +6,11 @@ from .formulas import Formula, Windows, labels_of
 from .schema import Named
 from .tensors import is_finite, tensors_in, with_tensors
 
-# Work is counted in values, and 32 multiplications count as one. Past _WHOLE, pieces stand for the rest.
-_PIECE, _WHOLE, _MOST_IN_A_PIECE = 2**19, 2**22, 2**24
+# Work is counted in values, and 32 multiplications count as one. Past _WHOLE, excerpts stand for the rest.
+_EXCERPT, _WHOLE, _MOST_IN_AN_EXCERPT = 2**19, 2**22, 2**24
 
 
-class Piece(NamedTuple):
+class Excerpt(NamedTuple):
     formula: Formula
     inputs: Named
     place: int  # among the results
@@ -36,7 +36,7 @@ def _first_not_finite(tensor: Any) -> List[int]:
     return position
 
 
-def pieces_of(formula: Formula, a: Named, place: int, got: Any, *, finite: bool) -> Iterator[Piece]:
+def excerpts_of(formula: Formula, a: Named, place: int, got: Any, *, finite: bool) -> Iterator[Excerpt]:
     """The whole if it is small. Else the first, the last, some between, and the first that is not finite."""
     labels = labels_of(formula.result, got.dim())
     sizes = {label: size for label, size in zip(labels, got.shape) if not label.isupper()}
@@ -46,34 +46,34 @@ def pieces_of(formula: Formula, a: Named, place: int, got: Any, *, finite: bool)
                 if size not in (1, sizes.get(label)):
                     sizes.pop(label, None)
 
-    def piece(lengths: Dict[str, int], starts: Dict[str, int]) -> Piece:
+    def excerpt(lengths: Dict[str, int], starts: Dict[str, int]) -> Excerpt:
         windows = {label: slice(starts.get(label, 0), starts.get(label, 0) + n) for label, n in lengths.items()}
 
         def cut(name: str) -> Any:
             return with_tensors(a[name], lambda t: t[_window(t.shape, formula.axes.get(name, "-"), windows)])
 
         inputs = formula.crop({name: cut(name) for name in a}, windows)
-        return Piece(formula, inputs, place, tuple(got.shape), _window(got.shape, formula.result, windows))
+        return Excerpt(formula, inputs, place, tuple(got.shape), _window(got.shape, formula.result, windows))
 
     def work(lengths: Dict[str, int]) -> float:
-        part = piece(lengths, {})
+        part = excerpt(lengths, {})
         values = sum(t.numel() for t in tensors_in(list(part.inputs.values())))
         return float(values + got[part.window].numel() * (1 + formula.products / 32 / got.numel()))
 
     lengths, cost = sizes, work(sizes)
     if cost <= _WHOLE:
-        yield piece(lengths, {})
+        yield excerpt(lengths, {})
         return
-    while cost > _PIECE:
+    while cost > _EXCERPT:
         halved = min(({**lengths, label: -(-n // 2)} for label, n in lengths.items()), key=work, default=lengths)
         if work(halved) > 0.95 * cost:
             break
         lengths, cost = halved, work(halved)
-    if cost > _MOST_IN_A_PIECE:
+    if cost > _MOST_IN_AN_EXCERPT:
         return
     if not finite:
         at = dict(zip(labels, _first_not_finite(got)))
-        yield piece(lengths, {label: min(at[label], sizes[label] - n) for label, n in lengths.items()})
+        yield excerpt(lengths, {label: min(at[label], sizes[label] - n) for label, n in lengths.items()})
     steps = 0 if lengths == sizes else max(1, min(5, int(_WHOLE / 2 / cost)))
     for step in range(steps + 1):
-        yield piece(lengths, {label: (sizes[label] - n) * step // max(steps, 1) for label, n in lengths.items()})
+        yield excerpt(lengths, {label: (sizes[label] - n) * step // max(steps, 1) for label, n in lengths.items()})
