@@ -44,7 +44,7 @@ def with_gradients(checks: list[str], case: Case, body: Body, context: ScriptCon
     if body.reference:
         names, comparison = body.reference.inputs, _by_reference(body.reference)
     else:
-        names, comparison = body.differentiable, ["checks.check_gradients_in_float64(op, inputs)"]
+        names, comparison = body.differentiable, ["value_checks.check_gradients_in_float64(op, inputs)"]
     gradients = [
         phase("check"),
         "",
