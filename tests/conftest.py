@@ -16,6 +16,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--regenerate", action="store_true", help="rewrite the golden files in tests/golden")
+
+
 @pytest.fixture(autouse=True)
 def clean_shell(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

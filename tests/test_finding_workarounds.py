@@ -46,7 +46,7 @@ class Bench:
         return digest
 
     def probe(self, case):
-        script = render(case, ScriptContext(setup=self.setup, process_settings=False))
+        script = render(case, ScriptContext(setup=self.setup))
         _, error = self.forked(script, self.files.get(case.files.get("workaround.py"), ""))
         last_line = error.strip().rpartition("\n")[2]
         verdict = "hang" if "SIMULATED" in last_line else "wrong" if "wrong values" in last_line else "unsupported"

@@ -12,8 +12,7 @@ from hangbisect.codegen.kinds import script_of
 from hangbisect.model.call import Call
 from hangbisect.model.errors import UsageError
 from hangbisect.model.outcome import Outcome, same_failure
-from hangbisect.ops.aten import has_invented_inputs
-from hangbisect.ops.recorded_aten import as_aten
+from hangbisect.ops.definitions.aten import as_aten, has_invented_inputs
 from hangbisect.ops.spec import ScriptContext
 from hangbisect.saved_inputs import shrink_inputs
 

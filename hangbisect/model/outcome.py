@@ -1,14 +1,16 @@
 """What a probe showed, and the one definition of "the same failure"."""
 
 import re
-from typing import Literal
+from typing import Literal, Protocol
 
 import msgspec
 
 from hangbisect.model import messages
 from hangbisect.under_test.common.protocol import Snapshot, StopCause
 
-Verdict = Literal["pass", "hang", "crash", "error", "wrong", "slow", "oom", "unsupported", "overflow", "nan"]
+Verdict = Literal[
+    "pass", "hang", "crash", "error", "wrong", "slow", "oom", "unsupported", "overflow", "nan", "interrupted"
+]
 
 FAILURES = ("hang", "crash", "error", "wrong", "slow", "overflow", "nan")
 # The case's own lines have not begun in these phases.
@@ -61,6 +63,8 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     snapshot: Snapshot | None = None  # of every process and thread, at the deadline
     stopped_for: StopCause | None = None
     stuck_op: tuple[int, int] | None = None  # in a traced program: the pid, and the op's number in its ring
+    # A GPU error or a crash on the stderr of a command that exited with 0, or that the user stopped.
+    printed_failure: tuple[Verdict, str] | None = None
 
     @property
     def passed(self) -> bool:
@@ -71,21 +75,43 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.verdict in FAILURES
 
 
-def same_failure(one: Outcome, other: Outcome) -> bool:
-    if not one.failed or not other.failed:
+class Judged(Protocol):
+    """Anything that has a verdict: an outcome, a finding, a trace, a program's failure."""
+
+    @property
+    def verdict(self) -> Verdict | None: ...
+    @property
+    def message(self) -> str: ...
+
+
+def same_failure(one: Judged, other: Judged, *, as_replay: bool = False) -> bool:
+    """Return whether both show the same failure, or the same lack of support.
+
+    `as_replay` compares a program with a replay of its op, by their kinds alone: a fault that is an exception in
+    one can be an abort in the other, and a hang that was given more time is `slow`.
+    """
+    verdicts = {one.verdict, other.verdict}
+    if not verdicts <= {*FAILURES, "unsupported"}:
         return False
-    # A GPU reports a bad access late and in many words, by an abort or by an exception.
+    # A GPU reports a bad access late and in many ways, by an abort or by an exception.
     if messages.GPU_FAULT.search(one.message) and messages.GPU_FAULT.search(other.message):
         return True
-    if one.verdict != other.verdict:
+    if as_replay and (verdicts <= {"error", "crash", "unsupported"} or verdicts <= {"hang", "slow"}):
+        return True
+    if len(verdicts) > 1:
         return False
     # One driver bug shows now as a timeout, now as an abort or a dead machine, and in any phase.
     # Garbage is likewise now a wrong number and now a NaN.
-    return one.verdict in ("hang", "wrong") or _signature(one) == _signature(other)
+    if one.verdict in ("hang", "wrong"):
+        return True
+    same_message = _comparable(one.message) == _comparable(other.message)
+    if isinstance(one, Outcome) and isinstance(other, Outcome) and one.failed:
+        return same_message and (one.phase, one.status) == (other.phase, other.status)
+    return same_message
 
 
-def _signature(outcome: Outcome) -> tuple[str | None, int | None, str]:
-    return outcome.phase, outcome.status, without_numbers(outcome.message)
+def _comparable(message: str) -> str:
+    return message if message.startswith("exit code ") else without_numbers(message)
 
 
 def without_numbers(message: str) -> str:

@@ -8,9 +8,9 @@ from hangbisect.model.errors import Status
 from hangbisect.model.machine import Machine
 from hangbisect.model.outcome import FAILURES, KernelLog, Process, Verdict
 from hangbisect.under_test.common.protocol import ProcessStacks
+from hangbisect.version import VERSION
 
 SCHEMA = 1
-_FIRST_VERSION = "0.1.0"  # whose results do not say
 
 
 class Counts(msgspec.Struct, frozen=True):
@@ -31,6 +31,7 @@ class CaseResult(msgspec.Struct, frozen=True, kw_only=True):
     gb_per_s: float | None = None
     assumed: bool = False  # it was not run, to spare a hang: the message says on what grounds
     finding: int | None = None  # the index of the finding that covers it
+    shared: bool = False  # it ran in a process that other cases may have used before it
 
 
 class OtherFailure(msgspec.Struct, frozen=True):
@@ -149,7 +150,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
 
 class Result(msgspec.Struct, frozen=True, kw_only=True):
     schema: int = SCHEMA
-    version: str = _FIRST_VERSION
+    version: str = VERSION
     run: str
     command: str = "case"
     status: Status = "finished"
@@ -192,7 +193,7 @@ class Target(msgspec.Struct, frozen=True):
 
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     schema: int = SCHEMA
-    version: str = _FIRST_VERSION
+    version: str = VERSION
     run: str
     status: Status = "finished"
     reason: str = ""

@@ -9,9 +9,9 @@ from hangbisect.model.case import Case, Change, Harm, changed, merged
 from hangbisect.model.machine import Machine
 from hangbisect.model.outcome import Outcome
 from hangbisect.model.workaround import Workaround, harm_of
-from hangbisect.ops.aten import tensor_tables
-from hangbisect.ops.families import ALIGNMENT, ATTENTION, Sizes, family_of
-from hangbisect.ops.stand_in import stand_in
+from hangbisect.ops.catalogue import choosing_case, family_of
+from hangbisect.ops.definitions.aten import tensor_tables
+from hangbisect.ops.families import ALIGNMENT, ATTENTION, Sizes
 from hangbisect.remedies import piece_sizes
 from hangbisect.remedies.methods import WIDER, Methods
 from hangbisect.remedies.trials import Trials
@@ -75,15 +75,15 @@ class _Hunt:
         self.start, self.trials = start, trials
         # A case that needs its very inputs says nothing by its sizes.
         self.has_data = bool(start.files) or any("values" in tensor for tensor in tensor_tables(start))
-        self.case = start if self.has_data else stand_in(start)
+        self.case = start if self.has_data else choosing_case(start)
         self.methods: Methods | None = None
         self.passes: list[Sizes] = []
         self.trusted: list[Sizes] = []
         if family := family_of(self.case):
             self.whole = family.sizes(self.case)
             if not self.has_data:
-                self.passes = piece_sizes.sizes_like(self.case, family, [*map(stand_in, passed)])
-                failures = piece_sizes.sizes_like(self.case, family, [*map(stand_in, failed), self.case])
+                self.passes = piece_sizes.sizes_like(self.case, family, [*map(choosing_case, passed)])
+                failures = piece_sizes.sizes_like(self.case, family, [*map(choosing_case, failed), self.case])
                 self.trusted = piece_sizes.largest_trusted(self.passes, failures)
             on_gpu = trials.machine.backend != "cpu"
             self.methods = Methods(self.case, family, self.trusted[:_MOST_PASSES_IN_A_FILE], on_gpu)

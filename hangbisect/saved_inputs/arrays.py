@@ -10,7 +10,7 @@ from functools import cached_property
 import msgspec
 
 from hangbisect.model.errors import UsageError
-from hangbisect.ops.aten import ITEM_BYTES
+from hangbisect.ops.definitions.aten import ITEM_BYTES
 
 # For `struct`. A bfloat16 is the upper half of a float32.
 _CODES = {"float16": "e", "bfloat16": "f", "float32": "f", "float64": "d", "complex64": "f", "complex128": "d"}

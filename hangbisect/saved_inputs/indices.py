@@ -8,7 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hangbisect.ops.aten import size_of, tensor_tables
+from hangbisect.ops.definitions.aten import tensor_tables
+from hangbisect.ops.shapes import size_of
 from hangbisect.saved_inputs.arrays import Array
 from hangbisect.saved_inputs.inputs import Inputs
 

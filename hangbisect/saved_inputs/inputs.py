@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 
 from hangbisect.model.case import Case
-from hangbisect.ops.aten import INPUTS_FILE, dim_in, size_of, tensor_tables
+from hangbisect.ops.definitions.aten import INPUTS_FILE, tensor_tables
+from hangbisect.ops.shapes import dim_in, size_of
 from hangbisect.ops.spec import DTYPES
 from hangbisect.saved_inputs.arrays import Array, file_of
 

@@ -1,7 +1,7 @@
 """Whether a failure that has been explained stands for another case's too, so that hangs can be spared."""
 
 from hangbisect.model.case import Case
-from hangbisect.model.outcome import Outcome, same_failure, without_numbers
+from hangbisect.model.outcome import Outcome, same_failure
 from hangbisect.ops.catalogue import OPS
 from hangbisect.ops.naming import op_name
 from hangbisect.search.conclusion import Conclusion
@@ -20,10 +20,10 @@ def predicts(known: Conclusion, case: Case) -> bool:
 def accounts_for(known: Conclusion, case: Case, outcome: Outcome) -> bool:
     """Whether this failure of `case` is the known one, so that following it would repeat the work."""
     failure = known.failure
-    if outcome.verdict == failure.verdict == "unsupported":
-        return without_numbers(outcome.message) == without_numbers(failure.message)
     if not same_failure(failure, outcome):
         return False
+    if outcome.verdict == "unsupported":
+        return True
     if not known.finished:
         # Nothing was shrunk. A message says what went wrong, where a hang or a wrong value says only the op.
         return outcome.verdict in ("error", "crash") or op_name(case) == op_name(known.finding.start)

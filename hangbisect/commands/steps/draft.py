@@ -16,7 +16,6 @@ from hangbisect.model.results import CaseResult, Counts, Finding, Fix, Result, T
 from hangbisect.search.conclusion import Conclusion
 from hangbisect.store.repros import Repros
 from hangbisect.store.result_files import write_result
-from hangbisect.version import VERSION
 
 Row = int | Literal["together"]
 
@@ -116,7 +115,6 @@ class ResultDraft:
             rows = {row: self._case_result(*known) for row, known in self._rows.items()}
             together = rows.pop("together", None)
             return Result(
-                version=VERSION,
                 run=str(self.path),
                 command=self.run.job.kind,
                 status=status,

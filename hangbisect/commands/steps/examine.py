@@ -182,6 +182,7 @@ def _with_outcome(row: CaseResult, outcome: Outcome) -> CaseResult:
         phase=outcome.phase,
         message=outcome.message,
         step=outcome.step,
+        shared=outcome.shared,
         op_seconds=outcome.op_seconds,
         tflops=tflops,
         gb_per_s=gb_per_s,

@@ -11,7 +11,7 @@ from hangbisect.diagnosis.recording import Unsaved
 from hangbisect.execution.case_runner import CaseRunner
 from hangbisect.model.outcome import same_failure
 from hangbisect.model.results import Finding
-from hangbisect.ops.recorded_aten import as_aten
+from hangbisect.ops.definitions.aten import as_aten
 from hangbisect.search.saved_values import ShrunkInputs, shrink_inputs
 from hangbisect.search.space import FULL_TIMEOUT, NO_SHORTCUT
 from hangbisect.store import attachments

@@ -12,7 +12,7 @@ from hangbisect.codegen import user_code
 from hangbisect.commands.steps.draft import ResultDraft
 from hangbisect.diagnosis import rank_table, recorded_cases
 from hangbisect.diagnosis.program_verdict import Failure, ProgramVerdict, judge_program
-from hangbisect.diagnosis.recording import Recording, read_files, read_folder
+from hangbisect.diagnosis.recording import Recording, read_files
 from hangbisect.diagnosis.stall import diagnose
 from hangbisect.execution.case_runner import CaseRunner, connected, ready_runner
 from hangbisect.execution.program_runner import ProgramRun, ProgramRunner, inherited_streams
@@ -23,6 +23,7 @@ from hangbisect.model.results import Stall, Trace, to_json
 from hangbisect.model.settings import Environment
 from hangbisect.readers import toml_list
 from hangbisect.store import folder
+from hangbisect.store.trace_records import read_trace
 from hangbisect.under_test.common.protocol import Snapshot
 
 _STANDING = "stall.json"
@@ -67,8 +68,8 @@ class TracedProgram:
     def run(self, case: Case, announcement: str = "") -> Traced:
         done = self._programs.run(case, announcement)
         self.draft.count({done.probe: done.outcome})
-        recording = read_folder(done.folder)
-        summary = judge_program(self.draft.run.job.program, recording, done.outcome, _last_standing(done.folder))
+        recording, outcome = read_trace(done.folder, done.outcome)
+        summary = judge_program(self.draft.run.job.program, recording, outcome, _last_standing(done.folder))
         return Traced(case, done, recording, summary)
 
     def show(self, traced: Traced) -> None:
