@@ -9,8 +9,8 @@ from hangbisect.model import switches
 from hangbisect.model.case import Hook, SwitchValue, merged
 from hangbisect.model.machine import Machine
 from hangbisect.model.workaround import Workaround
-from hangbisect.ops.families import BATCHED_PRODUCTS, PRODUCTS
 from hangbisect.ops.source import indented
+from hangbisect.under_test.common.trace_files import WORKAROUND_HEADING
 
 _WIDTH = 116
 # The functions that Python code may have replaced, by the op that they lead to.
@@ -20,26 +20,51 @@ _WRAPPERS = {
     "_softmax": ['torch, "softmax", wrapped_softmax', 'torch.nn.functional, "softmax", wrapped_softmax'],
     "scaled_dot_product_attention": ['torch.nn.functional, "scaled_dot_product_attention", wrapped_attention'],
 }
+# The order of several methods on one op, after any that is not named. Pieces must not grow again, padding and
+# cutting undo a layout, and the last four never reach the op's kernel on its device.
+_METHOD_ORDER = (
+    *("in_wider_dtype", "padded", "in_pieces", "contiguous", "laid_out"),
+    *("native_batch_norm", "math_attention", "from_simpler_ops", "on_cpu"),
+)
+_ATTENTION_BACKENDS = ("flash_sdp", "mem_efficient_sdp", "cudnn_sdp", "math_sdp")
+_MATMUL_TF32 = ("_set_float32_matmul_precision", "_set_cublas_allow_tf32", "_set_fp32_precision_setter cuda matmul")
+_CONV_TF32 = ("_set_cudnn_allow_tf32", "_set_fp32_precision_setter cuda conv")
+# By switch: each function of torch._C through which a program can set it, with any arguments that select it.
+_SETTERS = {
+    "threads": ("set_num_threads",),
+    "deterministic": ("_set_deterministic_algorithms",),
+    "cudnn.enabled": ("_set_cudnn_enabled",),
+    "cudnn.benchmark": ("_set_cudnn_benchmark",),
+    "cudnn.deterministic": ("_set_cudnn_deterministic",),
+    "cudnn.allow_tf32": _CONV_TF32,
+    "conv.fp32_precision": _CONV_TF32,
+    "mkldnn.enabled": ("_set_mkldnn_enabled",),
+    "matmul_precision": _MATMUL_TF32,
+    "matmul.fp32_precision": _MATMUL_TF32,
+    "cuda.matmul.allow_fp16_reduced_precision_reduction": ("_set_cublas_allow_fp16_reduced_precision_reduction",),
+    "cuda.matmul.allow_bf16_reduced_precision_reduction": ("_set_cublas_allow_bf16_reduced_precision_reduction",),
+    "cuda.matmul.allow_fp16_accumulation": ("_set_cublas_allow_fp16_accumulation",),
+    "blas": ("_set_blas_preferred_backend",),
+}
+_NO_COMPILED_CACHE = [
+    "# That cache would hand back a graph with the attention backend that was chosen in another run.",
+    'os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"',
+]
 _USE = """\
-# Put `import workaround` at the top of the program, or run it as:  python workaround.py -- COMMAND..."""
+# Put `import workaround` at the top of the program, or run it as:  python workaround.py -- COMMAND...
+# To keep it for every program of that Python:  python workaround.py --install  (or --uninstall)"""
 
 
 def workaround_text(workarounds: Sequence[Workaround], machine: Machine) -> str:
+    """Return the text of a workaround.py that applies all of these."""
     change = merged(workaround.change for workaround in workarounds)
     summary = "; ".join(f"{workaround.subject}, now {workaround.description}" for workaround in workarounds)
     card = machine.gpu if machine.backend != "cpu" else None
-    settings = _switch_lines(change.switches)
-    apply = [
-        "global torch",
-        "import torch",
-        "",
-        f"notice_changes({machine.torch!a}, {card!a})",
-        *(["set_switches()"] if settings else []),
-        *_hook_lines(workarounds, "cpu" if machine.backend == "cpu" else "cuda"),
-    ]
+    lines = [*_switch_lines(change.switches), *_hook_lines(workarounds, "cpu" if machine.backend == "cpu" else "cuda")]
+    if any("attention" in line for line in lines):
+        lines += _NO_COMPILED_CACHE
+    apply = ["global torch", "import torch", "", f"notice_changes({machine.torch!a}, {card!a})", *lines]
     functions = ["\n".join(["def apply():", *indented(apply)])]
-    if settings:
-        functions.append("\n".join(["def set_switches():", *indented(settings)]))
     last_line = _call("start", ["apply", sealed.literal(change.env), ascii(summary)])
     imports, definitions = needed_by("\n".join([*functions, last_line]))
     opening = "\n".join([*_heading(workarounds, machine), "", "from __future__ import annotations", "", *imports])
@@ -47,41 +72,44 @@ def workaround_text(workarounds: Sequence[Workaround], machine: Machine) -> str:
 
 
 def _heading(workarounds: Sequence[Workaround], machine: Machine) -> Iterator[str]:
-    yield "# Written by hangbisect; it needs only torch. It works around:\n#"
+    yield f"{WORKAROUND_HEADING}\n#"
     for workaround in workarounds:
         yield _comment(workaround.subject, "#   ")
         yield _comment(f"now {workaround.description}", "#       ")
     device = machine.cpu if machine.backend == "cpu" else machine.gpu
-    stack = (machine.torch and f"torch {machine.torch}", machine.runtime, device, machine.arch)
-    yield "#\n" + _comment(f"Seen on: {', '.join(filter(None, stack)) or 'a stack that is not known'}", "# ")
+    environment = (machine.torch and f"torch {machine.torch}", machine.runtime, device, machine.arch)
+    yield "#\n" + _comment(f"Seen on: {', '.join(filter(None, environment)) or 'a machine that is not known'}", "# ")
     yield _USE
 
 
 def _comment(text: str, margin: str) -> str:
-    """Escaping keeps a line break in a user's text from ending the comment."""
+    """Return the text as comment lines. Escaping keeps a line break in a user's text from ending the comment."""
     return textwrap.fill(ascii(text)[1:-1], _WIDTH, initial_indent=margin, subsequent_indent=margin)
 
 
 def _switch_lines(settings: Mapping[str, SwitchValue | None]) -> list[str]:
-    values = {name: switches.BY_NAME[name].default if value is None else value for name, value in settings.items()}
-    return switches.statements({name: value for name, value in values.items() if value is not None})
+    """Return the lines that set torch's switches, and then keep the program from setting them again."""
+    wanted = {name: switches.BY_NAME[name].default if value is None else value for name, value in settings.items()}
+    values = {name: value for name, value in wanted.items() if value is not None}
+    backends = [f"{name.removesuffix('_sdp')}={values.pop(name)}" for name in _ATTENTION_BACKENDS if name in values]
+    setters = dict.fromkeys(setter for name in values for setter in _SETTERS.get(name, ()))
+    lines = [*switches.statements(values), *(_call("hold_switch", [*map(ascii, s.split())]) for s in setters)]
+    return [*lines, _call("hold_attention_backends", backends)] if backends else lines
 
 
 def _hook_lines(workarounds: Sequence[Workaround], device: str) -> Iterator[str]:
-    hooks = [hook for workaround in workarounds for hook in workaround.hooks]
-    # Pieces are cut last, so that no other method takes them over their limits again.
-    for hook in sorted(hooks, key=lambda hook: "in_pieces" in hook.method):
-        for one in (hook, *_into_out(hook)):
-            when = [f"when={one.when}"] if one.when else []
-            yield _call("add_hook", [ascii(list(one.ops)), ascii(device), one.method, *when])
+    """Yield the lines that add the hooks. One that names no op is a statement, and is run as it is."""
+    hooks = list(dict.fromkeys(hook for workaround in workarounds for hook in workaround.hooks))
+    for hook in sorted(hooks, key=_place):
+        condition = [f"only_if={hook.when}"] if hook.when else []
+        yield _call("add_hook", [ascii(list(hook.ops)), ascii(device), hook.method, *condition]) if hook.ops else hook.method
     for op in dict.fromkeys(op for hook in hooks for op in hook.ops):
         yield from (f"wrap_if_replaced({arguments})" for arguments in _WRAPPERS.get(op, ()))
 
 
-def _into_out(hook: Hook) -> list[Hook]:
-    if hook.ops not in (PRODUCTS, BATCHED_PRODUCTS):
-        return []
-    return [Hook(tuple(f"{op}.out" for op in hook.ops), f"partial(into_out, method={hook.method})", hook.when)]
+def _place(hook: Hook) -> int:
+    """Return where a hook comes among those of its op. Each sees the calls that the ones before it make."""
+    return next((place for place, method in enumerate(_METHOD_ORDER) if method in hook.method), -1)
 
 
 def _call(function: str, arguments: Sequence[str]) -> str:

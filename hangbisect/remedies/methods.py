@@ -5,26 +5,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hangbisect.model.case import Case, Change, Harm, Hook, Patch, merged
-from hangbisect.ops.aten import tensor_tables
-from hangbisect.ops.families import ALIGNMENT, ATTENTION, CONVOLUTIONS, Family, Sizes
-from hangbisect.ops.matmul import LAYOUTS
+from hangbisect.ops.families import ALIGNMENT, ATTENTION, Family, Sizes
 from hangbisect.ops.spec import DTYPES
 
 WIDER = {"fp16": "fp32", "bf16": "fp32", "fp32": "fp64"}
 
-_BACKENDS = {"flash": "flash", "efficient": "mem_efficient", "cudnn": "cudnn", "math": "math"}
+_FUSED_BACKENDS = {"flash": "flash", "efficient": "mem_efficient", "cudnn": "cudnn"}  # and torch's names for them
 
 
 @dataclass(frozen=True)
 class Methods:
-    """The ways around one failing case. `passes` are the sizes of calls that are to be left alone."""
+    """The ways around one failing case. Each is None where it cannot serve that case."""
 
     case: Case
     family: Family
-    passes: Sequence[Sizes]
+    passes: Sequence[Sizes]  # the sizes of calls that are to be left alone
     on_gpu: bool
 
     def in_pieces(self, passing: Sizes) -> Change:
+        """Return the patch that cuts each call into pieces no larger than `passing`."""
         whole = self.family.sizes(self.case)
         cut = {axis: _aligned(size, whole[axis]) for axis, size in passing.items() if size < whole[axis]}
         most = cut | {axis: size for axis, size in passing.items() if axis not in cut}
@@ -33,80 +32,63 @@ class Methods:
             least = min((size for axis, size in cut.items() if axis != "batch"), default=math.inf)
             most = {axis: size if axis == "batch" else int(min(size, least)) for axis, size in most.items()}
         sizes = " and ".join(f"{size} {self.family.nouns.get(axis, axis)}" for axis, size in cut.items())
-        methods = ["bias_apart"] if self.family.ops == CONVOLUTIONS else []
-        methods.append(f"partial(in_pieces, axes={self.family.axes}, most={most})")
+        method = self._prepared(f"partial(in_pieces, axes={self.family.axes}, most={most})")
         passes = self.passes if passing in self.passes else [passing, *self.passes]
-        return self._made("pieces", f"in pieces of at most {sizes}", Harm.PIECES, methods, passes)
+        return self._patch("pieces", f"in pieces of at most {sizes}", Harm.PIECES, method, passes)
 
-    def padded(self, multiples: Sizes) -> Change:
+    def padded(self, multiples: Sizes) -> Change | None:
+        """Return the patch that pads these sizes of a product with zeros, up to their `multiples`."""
+        if not self.family.gemm_axes or not multiples.keys() <= {*self.family.gemm_axes, "batch"}:
+            return None
         sizes = (f"{multiple} {self.family.nouns.get(axis, axis)}" for axis, multiple in multiples.items())
         # In the backward pass each size of a product takes the place of another.
         every = dict.fromkeys(self.family.gemm_axes, max(multiples.values())) | multiples
-        methods = ["bias_apart"] if self.family.ops == CONVOLUTIONS else []
-        methods.append(f"partial(padded, axes={self.family.axes}, multiples={every})")
-        return self._made("padding", f"padded to a multiple of {' and of '.join(sizes)}", Harm.PADDING, methods, ())
+        method = self._prepared(f"partial(padded, axes={self.family.axes}, multiples={every})")
+        return self._patch("padding", f"padded to a multiple of {' and of '.join(sizes)}", Harm.PADDING, method, ())
 
     def laid_out(self, layout: str) -> Change | None:
-        innermost = None
-        if self.case.op in ("linear", "ffn"):  # the product takes the weight transposed
-            innermost = {"mat2": -2 if layout == "contiguous" else -1}
-        elif self.case.op == "matmul":
-            flips = next(flips for flips, name in LAYOUTS.items() if name == layout)
-            first, second = (-2 if flipped else -1 for flipped in flips)
-            method = f"partial(matrices_laid_out, first={first}, second={second})"
-            return self._made("layout", f"on copies laid out as {layout}", Harm.LAYOUT, [method], ())
-        elif layout == "channels-last":
-            innermost = {"input": 1, "weight": 1, "grad_output": 1}
-        elif layout != "contiguous":
-            return None
-        method = f"partial(laid_out, innermost={innermost})" if innermost else "contiguous"
-        return self._made("layout", f"on a {layout} copy", Harm.LAYOUT, [method], ())
+        """Return the patch that runs the op on copies in this layout."""
+        method = self.family.layouts.get(layout)
+        return self._patch("layout", f"on a {layout} copy", Harm.LAYOUT, method, ()) if method else None
 
     def in_dtype(self, dtype: str) -> Change | None:
-        own = self.case.choices["dtype"]
-        # An aten case's tensors name their dtype only where it is not the case's.
-        only_others = self.case.op == "aten" and all("dtype" in tensor for tensor in tensor_tables(self.case))
-        if self.case.op == "memcpy" or only_others:
+        """Return the patch that computes in the next wider dtype. Any other would lose digits or range."""
+        if not self.family.can_change_dtype or dtype != WIDER.get(self.case.choices["dtype"]):
             return None
-        if dtype not in (WIDER[own], "bf16" if own == "fp16" else None):
-            return None  # any other would cost too many digits, or too much range
-        harm = Harm.WIDER_DTYPE if dtype == WIDER[own] else Harm.COARSER_DTYPE
-        # Flash attention, which the program may insist on, has only half precision.
-        methods = ["partial(with_backends, math=True)"] if self.family.ops == ATTENTION else []
-        methods.append(f"partial(in_dtype, dtypes={substitutes(own, dtype)})")
-        return self._made("dtype", f"in {dtype}", harm, methods, self.passes)
+        method = f"partial(in_wider_dtype, wider={substitutes(self.case.choices['dtype'], dtype)})"
+        return self._patch("dtype", f"in {dtype}", Harm.WIDER_DTYPE, self._with_any_backend(method), self.passes)
 
     def with_backend(self, backend: str) -> Change | None:
-        if backend not in ("flash", "efficient", "math"):
+        """Return the patch that gives attention to this backend."""
+        description = f"with the {backend} backend"
+        if backend == "math":
+            hook = Hook(ATTENTION, "exactly(math_attention, may_be_random=True)", self._condition(self.passes))
+            return _change(Patch("backend", description, Harm.SIMPLER_OPS, (hook,)))
+        if backend not in ("flash", "efficient"):
             return None
-        # The math backend takes any mask or size that the other refuses.
-        enabled = {backend} if self.case.choices["backend"] == "math" else {backend, "math"}
-        switches = ", ".join(f"{theirs}={ours in enabled}" for ours, theirs in _BACKENDS.items())
-        harm = Harm.SIMPLER_OPS if backend == "math" else Harm.BACKEND
-        return self._made(
-            "backend", f"with the {backend} backend", harm, [f"partial(with_backends, {switches})"], self.passes
-        )
+        # Only switches can choose a fused backend, and all threads share them. So they are set once, for every call.
+        held = ", ".join(f"{theirs}={ours == backend}" for ours, theirs in _FUSED_BACKENDS.items())
+        return _change(Patch("backend", description, Harm.BACKEND, (Hook((), f"hold_attention_backends({held})"),)))
 
     def from_simpler_ops(self) -> Change:
-        return self._made(
-            "simpler ops", "put together from simpler ops", Harm.SIMPLER_OPS, ["from_simpler_ops"], self.passes
-        )
+        description = "put together from simpler ops"
+        return self._patch("simpler ops", description, Harm.SIMPLER_OPS, "from_simpler_ops", self.passes)
 
     def native_batch_norm(self) -> Change:
-        return self._made("backend", "with torch's own kernel", Harm.BACKEND, ["native_batch_norm"], ())
+        return self._patch("backend", "with torch's own kernel", Harm.BACKEND, "native_batch_norm", ())
 
     def bias_apart(self) -> Change:
-        ops, method = (
-            (CONVOLUTIONS, "bias_apart") if self.family.ops == CONVOLUTIONS else (("addmm",), "from_simpler_ops")
-        )
-        return self._made("bias", "with the bias added apart", Harm.LAYOUT, [method], self.passes, ops)
+        # torch takes a product with a bias apart into the product and a sum.
+        method, ops = ("bias_apart", ()) if self.family.before_cutting else ("from_simpler_ops", ("addmm",))
+        return self._patch("bias", "with the bias added apart", Harm.LAYOUT, method, self.passes, ops)
 
-    def on_cpu(self) -> Change:
-        methods = ["partial(with_backends, flash=True, math=True)"] if self.family.ops == ATTENTION else []
-        return self._made("cpu", "on the CPU", Harm.CPU, [*methods, "on_cpu"], self.passes)
+    def on_cpu(self) -> Change | None:
+        if not self.family.can_move_to_cpu:
+            return None
+        return self._patch("cpu", "on the CPU", Harm.CPU, self._with_any_backend("on_cpu"), self.passes)
 
     def for_cure(self, cure: Change) -> Change | None:
-        """The cure of a case, as what does the same to a program. None if nothing does."""
+        """Return the change that does to a program what `cure` does to the case, or None if there is none."""
         parts = [self._for_choice(name, value) for name, value in cure.choices.items()]
         if cure.env or cure.switches:
             parts.insert(0, Change(cure.env, {}, cure.switches))
@@ -127,30 +109,41 @@ class Methods:
                 return self.bias_apart()
         return None
 
-    def _made(
-        self,
-        name: str,
-        description: str,
-        harm: Harm,
-        methods: Sequence[str],
-        passes: Sequence[Sizes],
-        ops: tuple[str, ...] = (),
-    ) -> Change:
+    def _prepared(self, method: str) -> str:
+        """Return the method inside those that a call needs before it is cut or padded."""
+        for outer in reversed(self.family.before_cutting):
+            method = f"partial({outer}, method={method})"
+        return method
+
+    def _with_any_backend(self, method: str) -> str:
+        """Return the method, made to work where the program insists on a backend that needs a GPU or fp16."""
+        return f"partial(with_any_backend, method={method})" if self.family.ops == ATTENTION else method
+
+    def _condition(self, passes: Sequence[Sizes]) -> str | None:
+        """Return Python for which calls a method takes: the family's, unless they are no larger than a pass."""
         conditions = [self.family.condition] if self.on_gpu and self.family.condition else []
-        conditions += [f"beyond({list(passes)}, {self.family.axes}(op, a))"] if passes else []
-        when = f"lambda op, a: {' and '.join(conditions)}" if conditions else None
-        hooks = tuple(Hook(ops or self.family.ops, method, when) for method in methods)
-        return Change({}, {}, patches=(Patch(name, description, harm, hooks),))
+        conditions += [f"larger_than({list(passes)}, {self.family.axes}(op, args))"] if passes else []
+        return f"lambda op, args: {' and '.join(conditions)}".replace(", a)", ", args)") if conditions else None
+
+    def _patch(
+        self, name: str, description: str, harm: Harm, method: str, passes: Sequence[Sizes], ops: tuple[str, ...] = ()
+    ) -> Change:
+        hook = Hook(ops or self.family.ops, f"exactly({method})", self._condition(passes))
+        return _change(Patch(name, description, harm, (hook,)))
+
+
+def _change(patch: Patch) -> Change:
+    return Change({}, {}, patches=(patch,))
 
 
 def substitutes(own: str, dtype: str) -> str:
-    """Python for the table by which tensors of one dtype are cast to the other."""
+    """Return Python for the table by which tensors of one dtype are cast to the other."""
     if dtype == "fp64":
         return f"{{torch.{DTYPES[own]}: torch.float64, torch.complex64: torch.complex128}}"
     return f"{{torch.{DTYPES[own]}: torch.{DTYPES[dtype]}}}"
 
 
 def _aligned(size: int, whole: int) -> int:
-    """Kernels are faster at aligned sizes, so take one where that costs no further piece."""
+    """Return the size rounded down to an aligned one, at which kernels are faster, if that adds no piece."""
     aligned = size - size % ALIGNMENT
     return aligned if aligned and -(-whole // aligned) == -(-whole // size) else size

@@ -1,8 +1,11 @@
 """Working around an overflow: the true result does not fit its dtype, so it has to stay in a wider one."""
 
+from hangbisect.model.call import Call, tensors_in
 from hangbisect.model.case import Change, Harm, Hook, Patch
 from hangbisect.model.workaround import Workaround
 from hangbisect.ops.families import ATTENTION, BATCHED_PRODUCTS, CONVOLUTIONS, PRODUCTS
+from hangbisect.ops.shapes import find_dtype
+from hangbisect.ops.spec import DTYPES
 from hangbisect.remedies.methods import substitutes
 
 _NORMS = ("layer_norm", "group_norm", "rms_norm", "batch_norm", "instance_norm")
@@ -20,22 +23,40 @@ _REFUSING_MIXED_DTYPES = (
 )
 # These are made of the ops above, and a trace shows them whole under inference mode.
 _MADE_OF_THOSE = ("linear", "matmul", "einsum", "conv", "native_", "_native_", "_scaled_dot", "cudnn_", "miopen_")
+_CASTS = ("_to_copy", "to", "type_as")
+# Compiled code would read a wide result as if it were narrow.
+_NO_COMPILING = Hook((), 'os.environ["TORCHDYNAMO_DISABLE"] = "1"  # compiled code would misread the wider results')
 
 
-def overflow_workaround(op_name: str, dtype: str) -> Workaround:
-    """`op_name` is as in `aten.addmm.default`, and `dtype` is `fp16`, `bf16` or `fp32`.
+def overflow_workaround(call: Call | str, dtype: str = "") -> Workaround:
+    """Return the workaround for an overflow in this call.
 
     That op and the products give wide results, which the ops after them keep. The weights stay as they are.
     """
+    if isinstance(call, str):  # OLD CALL: goes once commands/fix.py passes the Call
+        call = Call(call, kwargs={"dtype": {"torch": dtype}})
+    dtype = _result_dtype(call)
     wider = "fp32" if dtype == "fp16" else "fp64"  # bf16 has the range of fp32
-    target = op_name.removeprefix("aten.")
+    target = call.op.removeprefix("aten.")
     name = target.partition(".")[0]
+    ops, casts, widened = _REFUSING_MIXED_DTYPES, [], "products, convolutions and norms"
+    if name in _CASTS:
+        casts = [Hook(("_to_copy",), f"partial(cast_unless_it_overflows, dtype=torch.{DTYPES[dtype]})")]
+        widened = f"casts that would overflow, {widened}"
     # An op that writes in place is as wide as the op that made its tensor.
-    covered = name in _REFUSING_MIXED_DTYPES or name.startswith(_MADE_OF_THOSE) or name.endswith("_")
-    ops = _REFUSING_MIXED_DTYPES if covered else (target, *_REFUSING_MIXED_DTYPES)
-    hook = Hook(ops, f"partial(kept_in_dtype, dtypes={substitutes(dtype, wider)})")
-    description = (
-        f"with the results of products, convolutions{'' if covered else f', {name}'} and norms kept in {wider}"
-    )
-    patch = Patch("overflow", description, Harm.WIDER_DTYPE, (hook,))
-    return Workaround(f"an overflow of {dtype} in {op_name}", Change({}, {}, patches=(patch,)))
+    elif not (name in ops or name.startswith(_MADE_OF_THOSE) or name.endswith("_")):
+        ops, widened = (target, *ops), f"{name}, {widened}"
+    hooks = (*casts, Hook(ops, f"partial(widened, wider={substitutes(dtype, wider)})"), _NO_COMPILING)
+    patch = Patch("overflow", f"with the results of {widened} kept in {wider}", Harm.WIDER_DTYPE, hooks)
+    return Workaround(f"an overflow of {dtype} in {call.op}", Change({}, {}, patches=(patch,)))
+
+
+def _result_dtype(call: Call) -> str:
+    """Return the dtype of the call's result: the one that it asks for, or else that of its first tensor."""
+    values = [*(call.args or ()), *call.kwargs.values()]
+    asked = [value["torch"] for value in values if isinstance(value, dict) and "torch" in value]
+    operands = list(tensors_in(values))
+    if call.op.startswith(("aten.type_as.", "aten.to.other")):
+        operands.reverse()
+    operands.sort(key=lambda tensor: not tensor["shape"])  # a single number counts last, as in torch
+    return next(filter(None, map(find_dtype, [*asked, *(tensor["dtype"] for tensor in operands)])), "fp16")

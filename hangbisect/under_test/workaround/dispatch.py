@@ -1,83 +1,154 @@
-"""Putting methods between autograd and an op's kernel. Other ops are not touched.
-
-A method is `method(call, op, a)`: it gives the result of `call(a)`, by calling `call` in some other way.
-"""
+"""Putting methods between autograd and an op's kernel. Other ops are not touched."""
 
 from __future__ import annotations
 
+import contextlib
 import sys
+import threading
 import warnings
 from functools import partial
-from typing import Any, Callable, Dict
+from typing import Any, Iterator
 
 import torch
 
-Arguments = Dict[str, Any]  # of one call of an op, by their names in its schema
-Call = Callable[[Arguments], Any]
-STRICT = False  # hangbisect sets this to verify the file: a call that may fail is then refused
+from .arguments import Arguments, Kernel, inputs_of, tensors
+from .exact import write_out
+
+STRICT = False  # hangbisect sets this to verify the file: a call that no method can take then raises
 
 
-def add_hook(names: list[str], device: str, method: Any, when: Any = None) -> None:
-    """From now on these ops go through `method` on this device, wherever `when(op, a)` holds."""
+def add_hook(names: list[str], device: str, method: Any, only_if: Any = None) -> None:
+    """Send these ops, and their out= forms, through `method` on this device, wherever `only_if(op, args)` holds.
+
+    `method(kernel, op, args)` returns what `kernel(args)` would, by another way. It returns NotImplemented if that
+    call needs no change, and raises NotImplementedError if it cannot give the op's own result.
+    """
     hooked = vars(torch).setdefault("_workarounds", {})  # shared with any other workaround.py
-    for name, _, overload in (name.partition(".") for name in names):
-        op = getattr(getattr(torch.ops.aten, name, None), overload or "default", None)
-        if op is not None:
-            if op not in hooked:
-                hooked[op] = []
-                intercept(op, device)
-            hooked[op].append((device, method, when))
+    for name, _, wanted in (name.partition(".") for name in names):
+        packet = getattr(torch.ops.aten, name, None)
+        forms = {form: getattr(packet, form) for form in (packet.overloads() if packet else ())}
+        if (wanted or "default") not in forms:
+            continue
+        alike = [form for form in forms.values() if inputs_of(form) == inputs_of(forms[wanted or "default"])]
+        op, *with_out = sorted(alike, key=lambda form: len(form._schema.arguments))
+        if op not in hooked:
+            hooked[op] = []
+            for form in [op] if is_composite(op, device) else [op, *with_out]:
+                intercept(form, op, device)
+        hooked[op].append((device, method, only_if))
 
 
-def tensors(a: Arguments) -> list[Any]:
-    values = (item for value in a.values() for item in (value if isinstance(value, list) else [value]))
-    return [value for value in values if isinstance(value, torch.Tensor)]
+def has_kernel(op: Any, key: Any) -> Any:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
-def with_methods(call: Call, op: Any, a: Arguments, first: int = 0) -> Any:
-    """Each method sees the calls that the one before it makes. Sparse, fake and other such tensors see none."""
-    methods, plain = torch._workarounds[op][first:], torch.Tensor.__torch_dispatch__
-    given = tensors(a) if methods else []
-    if all(type(t).__torch_dispatch__ is plain and t.layout is torch.strided and not t.is_nested for t in given):
-        for following, (device, method, when) in enumerate(methods, first + 1):
-            if any(getattr(t, "is_" + device) for t in given) and (when is None or when(op, a)):
-                return method(partial(with_methods, call, op, first=following), op, a)
-    return call(a)
+def is_composite(op: Any, device: str) -> bool:
+    """Whether torch makes this op of others, and so takes it apart before autograd sees it."""
+    return has_kernel(op, "CompositeImplicitAutograd") and not has_kernel(op, device.upper())
 
 
-def intercept(op: Any, device: str) -> None:
-    key, has_kernel = torch._C.DispatchKey, partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    defaults = {formal.name: formal.default_value for formal in op._schema.arguments}
-    operands = [formal.name for formal in op._schema.arguments if str(formal.type) == "Tensor"]
-    lower_keys = torch._C._dispatch_keyset_full_after(key.BackendSelect)
+def this_thread() -> dict[Any, bool]:
+    """Return the ops whose methods are running in this thread, and whether each may use its own kernel."""
+    return vars(vars(torch).setdefault("_workarounds_running", threading.local()))  # type: ignore[return-value]
 
-    def backend(keys: Any, a: Arguments, b: Arguments) -> Any:
-        if b is not a:  # a method may have moved the tensors
-            keys = torch._C.DispatchKeySet(key.CUDA if any(t.is_cuda for t in tensors(b)) else key.CPU)
-        if not any(isinstance(b[name], (int, float, complex)) for name in operands):
-            return op.redispatch(keys & lower_keys, **b)
-        own = (keys & lower_keys).remove(key.PythonDispatcher).highestPriorityTypeId()  # redispatch takes no number
-        shared = key.CompositeExplicitAutogradNonFunctional, key.CompositeExplicitAutograd
-        return op._op_dk(next(filter(has_kernel, (own, *shared, key.CompositeImplicitAutograd))), **b)
 
-    def composite(keys: Any, a: Arguments, b: Arguments) -> Any:
-        return op._op_dk(key.CompositeImplicitAutograd, **b)
+@contextlib.contextmanager
+def running(op: Any, may_use_kernel: bool = True) -> Iterator[None]:
+    """Keep a method's own uses of the op, such as a cast inside a cast, from coming back to it."""
+    ops = this_thread()
+    before = dict(ops)
+    ops[op.overloadpacket] = may_use_kernel
+    try:
+        yield
+    finally:
+        ops.clear()
+        ops.update(before)
 
-    def handle(beneath: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        a = {**defaults, **dict(zip(defaults, args)), **kwargs}
+
+def is_ordinary(op: Any, tensor: Any) -> bool:
+    """Whether methods may see this tensor. The compiler's count for attention, whose backend it chooses once."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor") and "product_attention" in op.name()
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def try_methods(kernel: Kernel, op: Any, args: Arguments, first: int = 0) -> Any:
+    """Return the result of the first method that acts, or NotImplemented. Its calls go through the later ones."""
+    methods, given, refusal = torch._workarounds.get(op, [])[first:], tensors(args), None
+    if not methods or not all(is_ordinary(op, t) for t in given):
+        return NotImplemented
+    for following, (device, method, only_if) in enumerate(methods, first + 1):
+        if any(t.device.type == device for t in given) and (only_if is None or only_if(op, args)):
+            try:
+                with running(op):
+                    result = method(partial(with_methods, kernel, op, first=following), op, args)
+            except NotImplementedError as error:
+                result, refusal = NotImplemented, error
+            if result is not NotImplemented:
+                return result
+    if STRICT and refusal and not first:
+        raise refusal
+    return NotImplemented
+
+
+def with_methods(kernel: Kernel, op: Any, args: Arguments, first: int = 0) -> Any:
+    result = try_methods(kernel, op, args, first)
+    return kernel(args) if result is NotImplemented else result
+
+
+def call_backend(op: Any, keys: Any, args: Arguments) -> Any:
+    """Run the op's own kernel."""
+    key = torch._C.DispatchKey
+    keys &= torch._C._dispatch_keyset_full_after(key.BackendSelect)
+    if not any(kind == "Tensor" and not torch.is_tensor(args[name]) for name, kind in inputs_of(op)):
+        return op.redispatch(keys, **args)
+    own = keys.remove(key.PythonDispatcher).highestPriorityTypeId()  # redispatch takes no number for a tensor
+    shared = key.CompositeExplicitAutogradNonFunctional, key.CompositeExplicitAutograd
+    return op._op_dk(next(filter(partial(has_kernel, op), (own, *shared, key.CompositeImplicitAutograd))), **args)
+
+
+def intercept(form: Any, op: Any, device: str) -> None:
+    """Register the kernel that leads `form`, which is `op` or an out= form of it, to the methods of `op`."""
+    key = torch._C.DispatchKey
+    defaults = {formal.name: formal.default_value for formal in form._schema.arguments}
+    outs = [formal.name for formal in form._schema.arguments if formal.is_out]
+
+    def backend(args: Arguments) -> Any:  # a method may have moved the tensors
+        on_gpu = any(t.is_cuda for t in tensors(args))
+        return call_backend(op, torch._C.DispatchKeySet(key.CUDA if on_gpu else key.CPU), args)
+
+    def composite(args: Arguments) -> Any:
+        return op._op_dk(key.CompositeImplicitAutograd, **args)
+
+    def by_methods(kernel: Kernel, args: Arguments) -> Any:
+        if op.overloadpacket in this_thread():
+            if not this_thread()[op.overloadpacket]:
+                raise NotImplementedError(f"torch cannot compute {op} without its own kernel")
+            return NotImplemented
+        if not outs:
+            return try_methods(kernel, op, args)
+        return write_out(partial(try_methods, kernel, op), form, op, args)
+
+    def handle(keys: Any, above_autograd: bool, positional: Any, named: Any) -> Any:
+        args = {**defaults, **dict(zip(defaults, positional)), **named}
+        beneath = contextlib.nullcontext if above_autograd else torch._C._AutoDispatchBelowADInplaceOrView
         with torch._C.DisableTorchFunction():
-            return with_methods(partial(beneath, keys, a), op, a)
+            with beneath():  # where our own copies bump no version counter
+                result = by_methods(composite if above_autograd else backend, args)
+            if result is not NotImplemented:
+                return result
+            return composite(args) if above_autograd else call_backend(form, keys, args)
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(above_autograd: bool, keys: Any, /, *positional: Any, **named: Any) -> Any:
         # The compiler would take these lines for the model's.
         may_compile = hasattr(sys.modules.get("torch._dynamo"), "disable")
-        return (uncompiled if may_compile else handle)(*args, **kwargs)
+        return (uncompiled if may_compile else handle)(keys, above_autograd, positional, named)
 
     uncompiled = torch._disable_dynamo(handle)
-    kernel.library = library = torch.library.Library("aten", "IMPL")  # type: ignore[attr-defined]
+    library = torch.library.Library("aten", "IMPL")
+    vars(torch).setdefault("_workarounds_libraries", []).append(library)  # a kernel goes when its library does
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel of torch's is overridden
-        library.impl(op, partial(kernel, backend), "BackendSelect", with_keyset=True)  # just above the kernel
-        if has_kernel(key.CompositeImplicitAutograd) and not has_kernel(device.upper()):
-            # An op that is made of others has come apart by then, except under inference mode.
-            library.impl(op, partial(kernel, composite), "Autograd" + device.upper(), with_keyset=True)
+        library.impl(form, partial(kernel, False), "BackendSelect", with_keyset=True)  # just above the kernel
+        if form is op and is_composite(op, device):
+            library.impl(op, partial(kernel, True), "Autograd" + device.upper(), with_keyset=True)

@@ -1,4 +1,4 @@
-"""The methods that change an op's sizes. `axes(op, a)` says what sizes a call has, and how each is cut."""
+"""The methods that change an op's sizes. `axes(op, args)` says what sizes a call has, and how each is cut."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .dispatch import STRICT, Arguments, Call
-from .same_size import each, on_copies
+from .arguments import Arguments, Kernel
+from .dispatch import STRICT
+from .same_size import on_copies
 
 
 class Axis(NamedTuple):
@@ -20,16 +21,17 @@ class Axis(NamedTuple):
     cut: Any = None  # what does the cutting, where `in_slices` does not
 
 
-def beyond(passes: list[dict[str, int]], axes: dict[str, Axis]) -> bool:
-    """Whether a call is larger, in some way, than each of those that were seen to pass."""
+def larger_than(passes: list[dict[str, int]], axes: dict[str, Axis]) -> bool:
+    """Whether a call is larger, along some axis, than each of those that were seen to pass."""
     return all(any(axis.size > sizes.get(name, 1) for name, axis in axes.items()) for sizes in passes)
 
 
-def in_pieces(call: Call, op: Any, a: Arguments, axes: Any, most: dict[str, int]) -> Any:
-    found: dict[str, Axis] = axes(op, a)
+def in_pieces(kernel: Kernel, op: Any, args: Arguments, axes: Any, most: dict[str, int]) -> Any:
+    """Run the op on pieces that are no larger than `most` along any axis, and join the results."""
+    found: dict[str, Axis] = axes(op, args)
     steps = {name: min(x.size, most.get(name, x.size)) if x.inputs else x.size for name, x in found.items()}
     if 0 in steps.values():
-        return call(a)
+        return NotImplemented
     if STRICT and any(steps[name] > most.get(name, steps[name]) for name in found):
         raise NotImplementedError(f"{op} cannot be cut down to {most}")
     # Where a size is too large and cannot be cut, others make up for it: first the one that cured the fault.
@@ -40,25 +42,27 @@ def in_pieces(call: Call, op: Any, a: Arguments, axes: Any, most: dict[str, int]
     for name in (name for name in (cured, *found) if name in found and found[name].inputs):
         while math.prod(steps.values()) > room and steps[name] > 1:
             steps[name] -= steps[name] // 2
-    cuts = [(axis, steps[name]) for name, axis in found.items() if steps[name] < axis.size]
-    if cuts and op.name() != "aten::copy_":
-        call = partial(on_copies, call, op, copy=without_gaps)
+    cuts = [(axis, steps[name]) for name, axis in found.items() if max(steps[name], axis.grain) < axis.size]
+    if not cuts:
+        return NotImplemented
+    if op.name() != "aten::copy_":
+        kernel = partial(on_copies, kernel, op, copy=without_gaps)
     for axis, step in cuts:
-        call = partial(axis.cut or in_slices, call, axis=axis, step=step)
-    return call(a)
+        kernel = partial(axis.cut or in_slices, kernel, axis=axis, step=step)
+    return kernel(args)
 
 
 def without_gaps(t: Any) -> Any:
-    """A slice keeps the strides of the whole, and a kernel may fail on those too."""
+    """Copy a slice that still has the strides of the whole, since a kernel may fail on those too."""
     return t.clone() if sum((n - 1) * stride for n, stride in zip(t.shape, t.stride())) >= t.numel() else t
 
 
-def share(value: Any, dim: int, start: int, count: int, size: int) -> Any:
-    """The part of an argument that goes with `count` of an axis's `size`."""
+def slice_of(value: Any, dim: int, start: int, count: int, size: int) -> Any:
+    """Return the part of an argument that goes with `count` of an axis's `size`, from `start` on."""
     if isinstance(value, list) and isinstance(value[0], int):  # a shape
         return [n * count // size if at == dim % len(value) else n for at, n in enumerate(value)]
     if isinstance(value, list):
-        return [share(item, dim, start, count, size) for item in value]
+        return [slice_of(item, dim, start, count, size) for item in value]
     if isinstance(value, int):
         return value * count // size
     if value is None or value.ndim < -dim or value.shape[dim] == 1:  # it is broadcast
@@ -66,39 +70,36 @@ def share(value: Any, dim: int, start: int, count: int, size: int) -> Any:
     return value.narrow(dim, value.shape[dim] * start // size, value.shape[dim] * count // size)
 
 
-def in_slices(call: Call, a: Arguments, axis: Axis, step: int, adjust: Any = None) -> Any:
-    """`adjust(piece, start)` gives a piece's arguments, where slicing them is not all."""
+def in_slices(kernel: Kernel, args: Arguments, axis: Axis, step: int, adjust: Any = None) -> Any:
+    """Run the op on slices of one axis. `adjust(piece, start)` changes a slice's other arguments to suit."""
     step, size = max(step - step % axis.grain, axis.grain), axis.size
+    cut = {name: dim for name, dim in (axis.inputs or {}).items() if name in args}
     wholes: dict[int, Any] = {}
     for start in range(0, size, step):
         count = min(step, size - start)
-        sliced = {
-            name: share(a[name], n, start, count, size) for name, n in (axis.inputs or {}).items() if name in a
-        }
-        piece = adjust({**a, **sliced}, start) if adjust else {**a, **sliced}
-        result = call(piece)
+        piece = {**args, **{name: slice_of(args[name], dim, start, count, size) for name, dim in cut.items()}}
+        result = kernel(adjust(piece, start) if adjust else piece)
         parts = result if isinstance(result, tuple) else (result,)
         for n, (part, dim) in enumerate(zip(parts, axis.outputs)):
-            if part is None or not part.numel():
+            if part is not None and part is piece.get("self"):  # it was changed in place
+                wholes[n] = args["self"]
+            elif part is None or (not part.numel() and part.ndim == 1):  # a result that was not asked for
                 wholes[n] = part
-            elif part is piece.get("self"):  # it was changed in place
-                wholes[n] = a["self"]
             elif dim is None:
-                wholes[n] = wholes[n].add_(part) if start else fit_to_sum(part)
+                wholes[n] = wholes[n].add_(part) if start else at_least_fp32(part)
             else:
                 if not start:
-                    wholes[n] = longer(part, dim, part.shape[dim] * size // count)
-                share(wholes[n], dim, start, count, size).copy_(part)
-    joined = [None if part is None else wholes[n].to(part.dtype) for n, part in enumerate(parts)]
-    return tuple(joined) if isinstance(result, tuple) else joined[0]
+                    wholes[n] = empty_like(part, dim, part.shape[dim] * size // count)
+                slice_of(wholes[n], dim, start, count, size).copy_(part)
+    return tuple(wholes.values()) if isinstance(result, tuple) else wholes[0]
 
 
-def fit_to_sum(t: Any) -> Any:
+def at_least_fp32(t: Any) -> Any:
     return t.float() if t.dtype in (torch.float16, torch.bfloat16) else t
 
 
-def longer(t: Any, dim: int, length: int) -> Any:
-    """An empty tensor that lies in memory as `t` does."""
+def empty_like(t: Any, dim: int, length: int) -> Any:
+    """Return an empty tensor that lies in memory as `t` does, with another length along `dim`."""
     shape = list(t.shape)
     shape[dim] = length
     order = range(t.ndim) if t.is_contiguous() else sorted(range(t.ndim), key=lambda n: -t.stride(n))
@@ -109,26 +110,28 @@ def zero_padded(t: Any, dim: int, before: int, behind: int) -> Any:
     return torch.constant_pad_nd(t, [0, 0] * (t.ndim - 1 - dim % t.ndim) + [before, behind])
 
 
-def padded(call: Call, op: Any, a: Arguments, axes: Any, multiples: dict[str, int]) -> Any:
-    for name, axis in axes(op, a).items():
+def padded(kernel: Kernel, op: Any, args: Arguments, axes: Any, multiples: dict[str, int]) -> Any:
+    """Run the op with these axes padded with zeros to their `multiples`, and crop the result."""
+    padding = kernel
+    for name, axis in axes(op, args).items():
         extra = -axis.size % multiples.get(name, 1)
-        if extra and axis.inputs and axis.grain == 1 and "groups" not in axis.inputs:
-            call = partial(with_zeros, call, axis=axis, extra=extra)
-    return call(a)
+        if extra and axis.inputs and "groups" not in axis.inputs:
+            padding = partial(with_zeros, padding, axis=axis, extra=extra)
+    return NotImplemented if padding is kernel else padding(args)
 
 
-def with_zeros(call: Call, a: Arguments, axis: Axis, extra: int) -> Any:
+def with_zeros(kernel: Kernel, args: Arguments, axis: Axis, extra: int) -> Any:
     def grown(value: Any, dim: int) -> Any:
         if not isinstance(value, torch.Tensor):
-            return share(value, dim, 0, axis.size + extra, axis.size)
-        fits = value.ndim >= -dim and value.shape[dim] == axis.size
-        return zero_padded(value, dim, 0, extra) if fits else value
+            return slice_of(value, dim, 0, axis.size + extra, axis.size)
+        has_axis = value.ndim >= -dim and value.shape[dim] == axis.size
+        return zero_padded(value, dim, 0, extra) if has_axis else value
 
-    def cropped(part: Any) -> Any:
-        dim = next(dims)
-        return part if part is None or dim is None else part.narrow(dim, 0, axis.size).contiguous()
+    def cropped(part: Any, dim: int | None) -> Any:
+        return part if part is None or dim is None else part.narrow(dim, 0, axis.size).clone()
 
-    dims = iter(axis.outputs)
-    return each(
-        cropped, call({**a, **{name: grown(a[name], n) for name, n in (axis.inputs or {}).items() if name in a}})
-    )
+    larger = {name: grown(args[name], dim) for name, dim in (axis.inputs or {}).items() if name in args}
+    result = kernel({**args, **larger})
+    if isinstance(result, tuple):
+        return tuple(map(cropped, result, axis.outputs))
+    return cropped(result, axis.outputs[0])

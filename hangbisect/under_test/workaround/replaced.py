@@ -3,61 +3,66 @@
 from __future__ import annotations
 
 import inspect
-from functools import partial
 from typing import Any
 
 import torch
 
-from .dispatch import Arguments, with_methods
+from .arguments import Arguments
+from .dispatch import try_methods
 
 
-def wrap_if_replaced(owner: Any, name: str, wrapper: Any) -> None:
+def wrap_if_replaced(owner: Any, name: str, by_methods: Any) -> None:
+    """If `owner.name` is not torch's own, try `by_methods(function, ...)` before each call of it."""
     function = getattr(owner, name)
+
+    def wrapper(*positional: Any, **named: Any) -> Any:
+        result = by_methods(function, *positional, **named)
+        return function(*positional, **named) if result is NotImplemented else result
+
     path = getattr(getattr(function, "__code__", None), "co_filename", "")
     if not inspect.isbuiltin(function) and path != torch.nn.functional.__file__:
-        setattr(owner, name, partial(wrapper, function))
+        setattr(owner, name, wrapper)
 
 
 def wrapped_linear(linear: Any, input: Any, weight: Any, bias: Any = None) -> Any:
-    def call(b: Arguments) -> Any:
-        if b is a:
-            return linear(input, weight, bias)
-        return linear(b["mat1"][None], b["mat2"].t(), b["self"] if b["beta"] else None)[0]
+    def kernel(args: Arguments) -> Any:
+        left = args["self" if bias is None else "mat1"]
+        return linear(left[None], args["mat2"].t(), args["self"] if args.get("beta") else None)[0]
 
-    a = {"self": bias, "mat1": input.reshape(-1, weight.shape[-1]), "mat2": weight.t(), "beta": 1, "alpha": 1}
-    return with_methods(call, torch.ops.aten.addmm.default, a).reshape(*input.shape[:-1], *weight.shape[:-1])
-
-
-def wrapped_softmax(softmax: Any, input: Any, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
-    a = {"self": input, "dim": dim, "half_to_float": False}
-    return with_methods(lambda b: softmax(b["self"], dim, *args, **kwargs), torch.ops.aten._softmax.default, a)
-
-
-def wrapped_conv2d(conv2d: Any, *args: Any, **kwargs: Any) -> Any:
-    def call(b: Arguments) -> Any:
-        return conv2d(*args, **kwargs) if b is a else conv2d(*(b[name] for name in named))
-
-    named: Arguments = {
-        "input": None,
-        "weight": None,
-        "bias": None,
-        "stride": 1,
-        "padding": 0,
-        "dilation": 1,
-        "groups": 1,
-    }
-    a = {**named, **dict(zip(named, args)), **kwargs, "transposed": False, "output_padding": [0]}
-    if isinstance(a["padding"], str) or a["input"].ndim != 4:
-        return call(a)
-    a.update({name: [a[name]] * 2 for name in ("stride", "padding", "dilation") if isinstance(a[name], int)})
-    return with_methods(call, torch.ops.aten.convolution.default, a)
+    if weight.ndim != 2 or not input.numel():
+        return NotImplemented
+    rows = input.reshape(-1, input.shape[-1])
+    if bias is None:
+        result = try_methods(kernel, torch.ops.aten.mm.default, {"self": rows, "mat2": weight.t()})
+    else:
+        args = {"self": bias, "mat1": rows, "mat2": weight.t(), "beta": 1, "alpha": 1}
+        result = try_methods(kernel, torch.ops.aten.addmm.default, args)
+    return result if result is NotImplemented else result.reshape(*input.shape[:-1], len(weight))
 
 
-def wrapped_attention(attention: Any, *args: Any, **kwargs: Any) -> Any:
-    def call(b: Arguments) -> Any:
-        options = {name: b[name] for name in list(b)[3:] if b[name] is not named.get(name)}
-        return attention(b["query"], b["key"], b["value"], **options)
+def wrapped_softmax(softmax: Any, input: Any, dim: Any = None, *positional: Any, **named: Any) -> Any:
+    if dim is None or positional or named.get("dtype") or "out" in named:
+        return NotImplemented
+    args = {"self": input, "dim": dim, "half_to_float": False}
+    return try_methods(lambda changed: softmax(changed["self"], dim, **named), torch.ops.aten._softmax.default, args)
+
+
+def wrapped_conv2d(conv2d: Any, *positional: Any, **named: Any) -> Any:
+    defaults: Arguments = dict.fromkeys(("input", "weight", "bias"))
+    defaults.update(stride=1, padding=0, dilation=1, groups=1)
+    args = {**defaults, **dict(zip(defaults, positional)), **named, "transposed": False, "output_padding": [0, 0]}
+    if isinstance(args["padding"], str) or args["input"].ndim != 4:
+        return NotImplemented
+    args.update({name: [args[name]] * 2 for name in ("stride", "padding", "dilation") if isinstance(args[name], int)})
+    op = torch.ops.aten.convolution.default
+    return try_methods(lambda changed: conv2d(*(changed[name] for name in defaults)), op, args)
+
+
+def wrapped_attention(attention: Any, *positional: Any, **named: Any) -> Any:
+    def kernel(args: Arguments) -> Any:
+        options = {name: args[name] for name in list(args)[3:] if args[name] is not defaults.get(name)}
+        return attention(args["query"], args["key"], args["value"], **options)
 
     op = torch.ops.aten.scaled_dot_product_attention.default
-    named = {formal.name: formal.default_value for formal in op._schema.arguments}
-    return with_methods(call, op, {**named, **dict(zip(named, args)), **kwargs})
+    defaults = {formal.name: formal.default_value for formal in op._schema.arguments}
+    return try_methods(kernel, op, {**defaults, **dict(zip(defaults, positional)), **named})

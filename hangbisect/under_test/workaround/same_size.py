@@ -2,112 +2,111 @@
 
 from __future__ import annotations
 
-import threading
+import contextlib
+import re
 from typing import Any, Callable
 
 import torch
 
-from .dispatch import STRICT, Arguments, Call, tensors
+from .arguments import Arguments, Kernel, call_by_name, each, inputs_of, tensors, written_names
+from .dispatch import running
+from .exact import expected_result
 
-BACKEND_LOCK = threading.RLock()  # the choice of a backend is global
+DEFINED_BY_DTYPE = (  # these ops read a dtype's limits, steps or bits, or jump at a number that it rounds
+    "nan_to_num|nextafter|logit|pinv|matrix_rank|lstsq|quant|hist|round|floor_divide|remainder|fmod|threshold"
+    "|shrink|hardtanh_backward|isclose|hash|_amp_|copy|grid_sampler|margin|_fused_"
+)
 
 
-def each(change: Callable[[Any], Any], value: Any) -> Any:
-    return type(value)(map(change, value)) if type(value) in (list, tuple) else change(value)
-
-
-def on_copies(call: Call, op: Any, a: Arguments, copy: Callable[[Any], Any]) -> Any:
+def on_copies(kernel: Kernel, op: Any, args: Arguments, copy: Callable[[Any], Any]) -> Any:
     """Call the op on `copy` of each tensor. What it writes to a copy goes back to the original."""
-    b = {name: each(lambda t: copy(t) if isinstance(t, torch.Tensor) else t, value) for name, value in a.items()}
-    result, originals = call(b), {}
-    for formal in op._schema.arguments:
-        # Batch norms update their statistics without saying so in the schema.
-        if (formal.alias_info and formal.alias_info.is_write) or formal.name.startswith("running_"):
-            for original, written in zip(tensors({"": a[formal.name]}), tensors({"": b[formal.name]})):
-                if written is not original:
-                    (original.resize_(written.shape) if formal.is_out else original).copy_(written)
-                    originals[id(written)] = original
+    copies = each(copy, args)
+    result, originals = kernel(copies), {}
+    for name in written_names(op):
+        for original, written in zip(tensors(args[name]), tensors(copies[name])):
+            if written is not original:
+                (original.data if name.startswith("running_") else original).copy_(written)
+                originals[id(written)] = original
     return each(lambda t: originals.get(id(t), t), result)
 
 
-def contiguous(call: Call, op: Any, a: Arguments) -> Any:
-    return on_copies(call, op, a, torch.Tensor.contiguous)
+def contiguous(kernel: Kernel, op: Any, args: Arguments) -> Any:
+    if all(t.is_contiguous() for t in tensors(args)):
+        return NotImplemented
+    if "as_strided" in op.name():
+        raise NotImplementedError(f"{op} reads its input's strides")
+    return on_copies(kernel, op, args, torch.Tensor.contiguous)
 
 
-def laid_out(call: Call, op: Any, a: Arguments, innermost: dict[str, int]) -> Any:
-    """`innermost` has, for each argument, the axis whose values are to lie side by side in memory."""
-    moved = {name: a[name].movedim(n, -1).contiguous().movedim(-1, n) for name, n in innermost.items() if name in a}
-    return each(lambda t: t if t is None else t.contiguous(), call({**a, **moved}))
+def laid_out(kernel: Kernel, op: Any, args: Arguments, innermost: dict[str, int]) -> Any:
+    """Call the op on copies in which, for each argument in `innermost`, that axis lies side by side in memory."""
+    turned = {name: args[name].movedim(dim, -1) for name, dim in innermost.items() if name in args}
+    if all(t.is_contiguous() for t in turned.values()):
+        return NotImplemented
+    return kernel({**args, **{name: t.contiguous().movedim(-1, innermost[name]) for name, t in turned.items()}})
 
 
-def kept_in_dtype(call: Call, op: Any, a: Arguments, dtypes: dict[Any, Any]) -> Any:
-    """Each of the `dtypes` gives way to its substitute, in the result too."""
-    if not any(t.ndim and t.is_floating_point() for t in tensors(a)):
-        return call(a)  # such as a kernel that casts a number
-    b = {name: dtypes.get(value, value) if isinstance(value, torch.dtype) else value for name, value in a.items()}
-    if b.get("half_to_float"):
-        b["half_to_float"] = a["self"].dtype not in dtypes
-    return on_copies(call, op, b, lambda t: t.to(dtypes.get(t.dtype, t.dtype)))
+def widened(kernel: Kernel, op: Any, args: Arguments, wider: dict[Any, Any]) -> Any:
+    """Call the op with each dtype in `wider` replaced. The result is left wide."""
+    if not any(t.dtype in wider for t in tensors(args)):
+        return NotImplemented
+    dtypes = {name: wider.get(value, value) for name, value in args.items() if isinstance(value, torch.dtype)}
+    args = {**args, **dtypes, **({"half_to_float": False} if "half_to_float" in args else {})}
+    return on_copies(kernel, op, args, lambda t: t.to(wider.get(t.dtype, t.dtype)))
 
 
-def in_dtype(call: Call, op: Any, a: Arguments, dtypes: dict[Any, Any]) -> Any:
-    """As `kept_in_dtype`, but the result has the dtype that the program expects."""
-    given = {t.dtype for t in tensors(a) if t.ndim}
-    asked = a.get("dtype") or a.get("input_dtype") or (torch.float32 if a.get("half_to_float") else None)
-    promoted = torch.Tag.pointwise in op.tags or op.name() == "aten::cat"
-    if not {*given, asked} & dtypes.keys():
-        return call(a)
-    back = {dtypes[own]: own for own in ([asked] if asked else [*dtypes, *given]) if own in dtypes}
-
-    def cast_back(t: Any) -> Any:
-        return t.to(back[t.dtype]) if isinstance(t, torch.Tensor) and t.dtype in back else t
-
-    result = kept_in_dtype(call, op, a, dtypes)
-    if promoted and given & back.keys():
-        return result
-    if "_norm" in op.name() and isinstance(result, tuple):
-        return (cast_back(result[0]), *result[1:])  # the statistics need their digits
-    return each(cast_back, result)
+def in_wider_dtype(kernel: Kernel, op: Any, args: Arguments, wider: dict[Any, Any]) -> Any:
+    """Compute in a wider dtype, if that only makes the op more exact. `exactly` rounds the result."""
+    if not any(t.dtype in wider for t in tensors(args)):
+        return NotImplemented
+    expected = expected_result(op, args)
+    has_number = any(kind in ("number", "Tensor") and not torch.is_tensor(args[name]) for name, kind in inputs_of(op))
+    is_mixed = has_number or len({t.dtype for t in tensors(args)}) > 1
+    compares = not any(t.is_floating_point() or t.is_complex() for t in tensors(expected))
+    has_own_rounding = args.get("rounding_mode") or args.get("eps", 0) is None
+    if expected is None or (compares and is_mixed) or has_own_rounding or re.search(DEFINED_BY_DTYPE, op.name()):
+        raise NotImplementedError(f"{op} may mean something else in another dtype")
+    return widened(kernel, op, args, wider)
 
 
-def on_cpu(call: Call, op: Any, a: Arguments) -> Any:
-    """In fp32, since a CPU is slow in half precision, or lacks the kernel."""
-    device = next(t.device for t in tensors(a) if t.is_cuda)
-    halves = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
-    result = on_copies(lambda b: in_dtype(call, op, b, halves), op, a, torch.Tensor.cpu)
-    return each(lambda t: t.to(device) if isinstance(t, torch.Tensor) else t, result)
+def cast_unless_it_overflows(kernel: Kernel, op: Any, args: Arguments, dtype: Any) -> Any:
+    """Skip a cast to `dtype` that would turn finite values into inf. Autograd needs its own casts."""
+    source, is_backward = args["self"], torch._C._current_graph_task_id() != -1
+    if args["dtype"] != dtype or not source.is_floating_point() or is_backward:
+        return NotImplemented
+    result = kernel(args)
+    return kernel({**args, "dtype": source.dtype}) if result.isinf().sum() > source.isinf().sum().item() else result
 
 
-def from_simpler_ops(call: Call, op: Any, a: Arguments) -> Any:
-    """As torch.compile takes the op apart, so its own kernel is never run."""
+def on_cpu(kernel: Kernel, op: Any, args: Arguments) -> Any:
+    """Run the op on the CPU, in fp32 where it may: a CPU is slow in half precision, or lacks the kernel."""
+    # These move data themselves, or hand their backward pass buffers that only the same device can read.
+    if args.get("device") or re.search("::copy_|as_strided|log_sigmoid|ctc_loss|embedding_bag", op.name()):
+        raise NotImplementedError(f"{op} depends on its device")
+
+    def in_fp32_or_as_it_is(moved: Arguments) -> Any:
+        result = NotImplemented
+        with contextlib.suppress(NotImplementedError):
+            result = in_wider_dtype(kernel, op, moved, {torch.float16: torch.float32, torch.bfloat16: torch.float32})
+        return kernel(moved) if result is NotImplemented else result
+
+    result = on_copies(in_fp32_or_as_it_is, op, args, torch.Tensor.cpu)
+    if expected_result(op, args) is not None:
+        return result  # which `exactly` moves back
+    device = next((t.device for t in tensors(args) if not t.is_cpu), "cpu")
+    return each(lambda t: t.to(device), result)
+
+
+def from_simpler_ops(kernel: Kernel, op: Any, args: Arguments) -> Any:
+    """Take the op apart as torch.compile does, so that its own kernel is never run."""
     decomposition = torch._decomp.decomposition_table.get(op)
-    if decomposition is None and STRICT:
-        raise NotImplementedError(f"torch cannot take {op} apart")
     if decomposition is None:
-        return call(a)
-    named = {formal.name: a[formal.name] for formal in op._schema.arguments if formal.kwarg_only}
-    result = decomposition(*(value for name, value in a.items() if name not in named), **named)
-    return each(lambda t: t.contiguous() if isinstance(t, torch.Tensor) and "normalized_shape" in a else t, result)
+        raise NotImplementedError(f"torch cannot take {op} apart")
+    with running(op, may_use_kernel=False), torch._C._DisableAutocast():
+        return call_by_name(decomposition, op, args)
 
 
-def native_batch_norm(call: Call, op: Any, a: Arguments) -> Any:
-    return torch.native_batch_norm(*list(a.values())[:-1])[0] if a["input"].numel() else call(a)
-
-
-def with_backends(call: Call, op: Any, a: Arguments, **enabled: bool) -> Any:
-    """These backends of attention are on or off for this call, whatever the program chose."""
-    cuda = torch.backends.cuda
-    with BACKEND_LOCK:
-        before = {name: getattr(cuda, f"{name}_sdp_enabled")() for name in enabled}
-        try:
-            for name, value in enabled.items():
-                getattr(cuda, f"enable_{name}_sdp")(value)
-            return call(a)
-        finally:
-            for name, value in before.items():
-                getattr(cuda, f"enable_{name}_sdp")(value)
-
-
-def after(call: Call, op: Any, a: Arguments, prepare: Callable[[], None]) -> Any:
-    prepare()
-    return call(a)
+def native_batch_norm(kernel: Kernel, op: Any, args: Arguments) -> Any:
+    """Use torch's own kernel, and not cuDNN's or MIOpen's."""
+    *operands, _cudnn_enabled = args.values()
+    return torch.native_batch_norm(*operands)[0] if args["input"].numel() else NotImplemented

@@ -4,32 +4,40 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import shutil
-import signal
 import sys
-import tempfile
 from types import SimpleNamespace
 from typing import Any, Callable, NoReturn
 
 import torch
 
+from .holding import hold_flags
+from .install import install_or_uninstall
+
 
 def start(apply: Callable[[], None], flags: dict[str, str | None], summary: str) -> None:
+    """Set the flags now, and call `apply` once the program has imported torch."""
+    if __name__ == "__main__" and sys.argv[1:] in (["--install"], ["--uninstall"]):
+        return install_or_uninstall(sys.argv[1])
     if __name__ == "sitecustomize":
         run_next_sitecustomize()
     for name, value in flags.items():
         if os.environ.get(name) != value and "torch" in sys.modules:
             say_once(f"it may be too late to change {name}: import workaround before torch")
-        os.environ.pop(name, None)
-        os.environ.update({} if value is None else {name: value})
-    say_once(f"active: {summary}")
+    if flags:
+        hold_flags(flags)
+    active = vars(sys).setdefault("hangbisect_workarounds", {})  # each one's file, by its summary
+    active[summary] = __file__
+    if __name__.startswith("hangbisect_workaround_"):  # installed: a Python without torch hears nothing of it
+        after_torch_import(lambda: say_once(f"active: {summary} (installed as {__file__})"))
+    else:
+        say_once(f"active: {summary}")
     if __name__ == "__main__":
         run_command(sys.argv[2:] if sys.argv[1:2] == ["--"] else sys.argv[1:])
-    after_torch_import(apply)
+    return after_torch_import(apply)
 
 
 def say_once(message: str) -> None:
-    """Child processes inherit the note of what has been said."""
+    """Print a message, unless this process or one that started it has done so."""
     said = os.environ.get("WORKAROUND_SAID", "")
     if message not in said:
         os.environ["WORKAROUND_SAID"] = said + message
@@ -37,9 +45,13 @@ def say_once(message: str) -> None:
 
 
 def run_command(command: list[str]) -> NoReturn:
-    """Every Python that the command starts finds a copy of this file as its sitecustomize."""
+    """Run the command, so that every Python that it starts finds a copy of this file as its sitecustomize."""
+    import shutil
+    import signal
+    import tempfile
+
     if not command:
-        sys.exit("usage: python workaround.py -- COMMAND...")
+        sys.exit("usage: python workaround.py -- COMMAND... | --install | --uninstall")
     folder = os.path.abspath(__file__) + ".startup"
     if os.pathsep in folder or not os.access(os.path.dirname(folder), os.W_OK):
         folder = tempfile.mkdtemp()
@@ -66,7 +78,7 @@ def run_next_sitecustomize() -> None:
 
 
 def after_torch_import(apply: Callable[[], object]) -> None:
-    """Importing torch here would come before the program's own flags, and slow every other Python."""
+    """Call `apply` when torch has been imported. To import it here would slow a Python that has no use for it."""
 
     def find_spec(name: str, *_: object) -> Any:
         if name != "torch" or finder not in sys.meta_path:
@@ -87,6 +99,8 @@ def after_torch_import(apply: Callable[[], object]) -> None:
 
 
 def notice_changes(version: str | None, card: str | None) -> None:
+    """Say so if torch or the card is not the one that this file was written for."""
+
     def look_at_cards() -> None:
         if card not in map(torch.cuda.get_device_name, range(torch.cuda.device_count())):
             say_once(f"it may no longer be needed: it was written for another card, {card}")

@@ -1,0 +1,130 @@
+"""What every method owes the program: the op's own dtypes, strides, aliasing, out= and random numbers."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+import torch
+
+from .arguments import Arguments, Kernel, call_by_name, inputs_of, tensors, written_names
+
+
+def exactly(method: Any, may_be_random: bool = False) -> Any:
+    """Return the method, made to give results in the op's own form, and to refuse calls where that is in doubt."""
+
+    def exact_method(kernel: Kernel, op: Any, args: Arguments) -> Any:
+        is_random = torch.Tag.nondeterministic_seeded in op.tags and args.get("dropout_p") != 0
+        if is_random and not may_be_random:
+            raise NotImplementedError(f"{op} would draw other random numbers")
+        if any(value.alias_info and not value.alias_info.is_write for value in op._schema.returns):
+            raise NotImplementedError(f"{op} may return a view")
+        refuse_overlap(op, args)
+        expected = expected_result(op, args)
+        result = method(kernel, op, args)
+        if result is NotImplemented or expected is None or any(value.alias_info for value in op._schema.returns):
+            return result
+        return conformed(result, expected, tensors(args))
+
+    return exact_method
+
+
+def refuse_overlap(op: Any, args: Arguments) -> None:
+    """Leave it to torch if the op writes to memory that it also reads: its check would miss that in pieces."""
+
+    def span(t: Any) -> range:
+        last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride()))
+        return range(t.data_ptr(), t.data_ptr() + (last + 1) * t.element_size() if t.numel() else 0)
+
+    for name in written_names(op):
+        for target in tensors(args[name]):
+            if any(size > 1 and stride == 0 for size, stride in zip(target.shape, target.stride())):
+                raise NotImplementedError(f"{op} writes to an expanded tensor")
+            for other in tensors([value for other_name, value in args.items() if other_name != name]):
+                ours, theirs = span(target), span(other)
+                is_same = (ours, target.shape, target.stride()) == (theirs, other.shape, other.stride())
+                is_harmless = is_same and torch.Tag.pointwise in op.tags
+                if max(ours.start, theirs.start) < min(ours.stop, theirs.stop) and not is_harmless:
+                    raise NotImplementedError(f"{op} writes to memory that it reads")
+
+
+def expected_result(op: Any, args: Arguments) -> Any:
+    """Return the op's result without its values, as torch.compile expects it. None if its size depends on them."""
+
+    def described(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return "tensor", tuple(value.shape), value.stride(), value.dtype, value.device
+        return ("list", *map(described, value)) if isinstance(value, (list, tuple)) else (type(value), value)
+
+    if any(type(t).__name__ in ("FakeTensor", "FunctionalTensor") for t in tensors(args)):  # it is being compiled
+        with torch.fx.experimental.proxy_tensor.disable_proxy_modes_tracing(), torch.no_grad():
+            return call_by_name(op, op, args)
+    backends = torch.backends
+    settings = (  # that the result's form depends on
+        *(getattr(backends.cuda, f"{name}_sdp_enabled")() for name in ("flash", "mem_efficient", "cudnn", "math")),
+        *(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")),
+        backends.cudnn.enabled,
+        backends.mkldnn.enabled,
+    )
+    result = fake_result(op, tuple(described(args[name]) for name, _ in inputs_of(op)), settings)
+    if isinstance(result, str):
+        raise NotImplementedError(f"torch cannot say what {op} returns: {result}")
+    return result
+
+
+@functools.lru_cache(4096)
+def fake_result(op: Any, described: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
+    """Run the op on fake tensors, which launches no kernel. Return the result, or the error's text."""
+    from torch._subclasses import fake_tensor
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    def made(kind: Any, *facts: Any) -> Any:
+        if kind == "tensor":
+            return torch.empty_strided(facts[0], facts[1], dtype=facts[2], device=facts[3])
+        return [made(*item) for item in facts] if kind == "list" else facts[0]
+
+    try:
+        with _disable_current_modes(), fake_tensor.FakeTensorMode(allow_fallback_kernels=False):
+            return call_by_name(op, op, {name: made(*value) for (name, _), value in zip(inputs_of(op), described)})
+    except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
+        return None
+    except Exception as error:
+        return str(error).partition("\n")[0]
+
+
+def conformed(result: Any, expected: Any, inputs: list[Any]) -> Any:
+    """Return the result with the expected dtypes, strides and devices, in memory of its own."""
+    if isinstance(result, (tuple, list)):
+        return type(result)(conformed(part, model, inputs) for part, model in zip(result, expected))
+    if not isinstance(result, torch.Tensor) or expected is None:
+        return result
+    if result.shape != expected.shape:
+        raise NotImplementedError(f"a result has the shape {result.shape}, and {expected.shape} was expected")
+    form = (expected.dtype, expected.device, expected.stride(), 0)
+    is_right = (result.dtype, result.device, result.stride(), result.storage_offset()) == form
+    if is_right and not any(torch._C._is_alias_of(result, t) for t in inputs):
+        return result
+    right = result.new_empty_strided(result.shape, expected.stride(), dtype=expected.dtype, device=expected.device)
+    return right.copy_(result)
+
+
+def write_out(compute: Callable[[Arguments], Any], form: Any, op: Any, args: Arguments) -> Any:
+    """Serve a call with out= by `compute`, which takes the other arguments. NotImplemented leaves it to torch."""
+    inputs = {name: args[name] for name, _ in inputs_of(op)}
+    outs = [value for name, value in args.items() if name not in inputs]
+    try:
+        refuse_overlap(form, args)
+        expected = tensors(expected_result(op, inputs))
+    except NotImplementedError:
+        return NotImplemented
+    if [(t.dtype, t.device) for t in expected] != [(t.dtype, t.device) for t in tensors(outs)]:
+        return NotImplemented  # the op may compute in the dtype of its out=
+    result = compute(inputs)
+    if result is NotImplemented:
+        return result
+    for out, part in zip(tensors(outs), tensors(result)):
+        if out.shape != part.shape:
+            torch._prims_common.wrappers._maybe_resize_out(out, part.shape)  # which warns as torch does
+            out.as_strided_(part.shape, part.stride())
+        out.copy_(part)
+    return (outs[0] if len(outs) == 1 else tuple(outs)) if form._schema.returns else None

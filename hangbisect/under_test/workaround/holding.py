@@ -1,0 +1,68 @@
+"""Keeping flags and torch's switches as we set them, even if the program sets them again."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from typing import Any
+
+import torch
+
+
+def hold_flags(flags: dict[str, str | None]) -> None:
+    """Set these environment variables (None unsets one), and ignore any later change to them."""
+
+    def unless_held(function: Any, at: int) -> Any:
+        return lambda *args: None if os.environ.encodekey(os.fsdecode(args[at])) in held else function(*args)
+
+    def clear(environ: Any) -> None:  # the usual one would go on until all are gone
+        for name in list(environ):
+            del environ[name]
+
+    held = set(map(os.environ.encodekey, flags))
+    for name, value in flags.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
+    environ_class: Any = type(os.environ)
+    environ_class.__setitem__ = unless_held(environ_class.__setitem__, at=1)
+    environ_class.__delitem__ = unless_held(environ_class.__delitem__, at=1)
+    environ_class.clear = clear
+    for name in {"putenv", "unsetenv"} & vars(os).keys():
+        setattr(os, name, unless_held(getattr(os, name), at=0))
+
+
+def hold_switch(setter_name: str, *about: Any) -> None:
+    """Make this function of torch._C ignore every call whose arguments begin with `about`."""
+    setter: Any = getattr(torch._C, setter_name, None)
+
+    def held(*args: Any, **named: Any) -> Any:
+        return None if args[: len(about)] == about else setter(*args, **named)
+
+    for module in (torch, torch._C):
+        if hasattr(module, setter_name):
+            setattr(module, setter_name, held)
+    for backend in (torch.backends.cudnn, torch.backends.mkldnn):  # their attributes keep the function itself
+        for attribute in vars(type(backend)).values():
+            if setter and getattr(attribute, "setter", None) is setter:
+                attribute.setter = held
+
+
+def hold_attention_backends(**held: bool) -> None:
+    """Keep these backends on or off. Where the program asks for one that is off, others take its place."""
+    names = [name for name in ("flash", "mem_efficient", "cudnn", "math") if hasattr(torch._C, f"_set_sdp_use_{name}")]
+    setters = {name: getattr(torch._C, f"_set_sdp_use_{name}") for name in names}
+    wanted = {name: getattr(torch._C, f"_get_{name}_sdp_enabled")() for name in names}
+
+    def choose(**choice: bool) -> None:
+        wanted.update(choice)
+        enabled = {**wanted, **held}
+        if not any(enabled.values()):
+            enabled = {**dict.fromkeys(names, True), **held}
+        elif any(wanted[name] and not enabled[name] for name in names):
+            enabled = {**wanted, "math": True, **held}  # which takes any call
+        for name, setter in setters.items():
+            setter(enabled[name])
+
+    for name in names:
+        setattr(torch._C, f"_set_sdp_use_{name}", partial(lambda name, value: choose(**{name: value}), name))
+    choose()

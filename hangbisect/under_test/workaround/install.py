@@ -1,0 +1,41 @@
+"""Keeping the file in a Python's environment, so that every program there has it."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+
+def install_or_uninstall(option: str) -> None:
+    """Put a copy of this file into site-packages, with a .pth file that imports it, or take both out.
+
+    The copy's name comes from its text, so several workarounds can be installed, and each copy can remove itself.
+    """
+    import hashlib
+    import site
+    import sysconfig
+    from pathlib import Path
+
+    text = Path(__file__).read_bytes()
+    name = "hangbisect_workaround_" + hashlib.sha256(text).hexdigest()[:8]
+    folders = [Path(sysconfig.get_path("purelib"))]
+    if site.ENABLE_USER_SITE:
+        folders.append(Path(site.getusersitepackages()))
+    try:
+        if option == "--uninstall":
+            found = [path for folder in folders for path in sorted(folder.glob(name + ".*"))]  # the .pth first
+            for path in found + [path for folder in folders for path in folder.glob(f"__pycache__/{name}.*")]:
+                path.unlink()
+            print(f"Removed from {found[0].parent}" if found else f"It is not installed for {sys.executable}")
+            for other in (path for folder in folders for path in folder.glob("hangbisect_workaround_*.py")):
+                print(f'Another is installed. To remove it: "{sys.executable}" "{other}" --uninstall')
+            return
+        if sys.flags.no_site:
+            sys.exit("workaround.py: this Python reads no .pth files. If it has a ._pth file, add `import site` to that")
+        folder = next((folder for folder in folders if os.access(folder, os.W_OK)), folders[-1])
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.py").write_bytes(text)
+        (folder / f"{name}.pth").write_text(f"import {name}\n")
+        print(f'Installed for {sys.executable}. To remove it: "{sys.executable}" "{folder / name}.py" --uninstall')
+    except OSError as error:
+        sys.exit(f"workaround.py: cannot change {error.filename}: {error.strerror}")
