@@ -13,7 +13,7 @@ from hangbisect.codegen.workaround_file import workaround_text
 from hangbisect.model.case import Case, Change
 from hangbisect.model.machine import Machine
 from hangbisect.model.workaround import Workaround
-from hangbisect.ops.families import family_of
+from hangbisect.ops.catalogue import family_of
 from hangbisect.remedies.methods import Methods
 
 CPU = Machine(device="cpu")
