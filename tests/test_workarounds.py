@@ -27,6 +27,7 @@ from workaround_cases import (
 
 from hangbisect import make_case
 from hangbisect.codegen.workaround_file import workaround_text
+from hangbisect.model.call import Call
 from hangbisect.model.case import Change
 from hangbisect.model.workaround import Workaround
 from hangbisect.remedies.overflow import overflow_workaround
@@ -86,6 +87,7 @@ ATTENTION_CALLS = [
     "F.scaled_dot_product_attention, *(r(3, 9, 8) for _ in 'qkv'), torch.randn(9, 9)",
 ]
 SMALL_LINEAR, SMALL_CONV = make_case("linear", "9x9", tokens=9), make_case("conv", "2x4x9x9")
+HALF = {"shape": [16], "dtype": "float16"}
 BATCH = tensor("d0", "d1", 4, 4)
 
 
@@ -170,7 +172,7 @@ def at_most(*sizes, at=0):
         ),
     ],
 )
-def test_other_calls_give_what_a_healthy_stack_gives(forked, workarounds, setup, calls):
+def test_other_calls_give_what_a_healthy_torch_gives(forked, workarounds, setup, calls):
     text = file_for(workarounds, CPU)
     out, error = forked(AS_IF_HEALTHY.format(calls=calls, setup=setup), text)
     assert error == "", out
@@ -201,7 +203,7 @@ with torch.no_grad():
     assert forked(setup + app, file_for([pieces_of(LINEAR, columns=64)], CPU))[1] == ""
 
 
-def test_an_overflow_is_mended_by_staying_wide(forked):
+def test_an_overflow_is_fixed_by_staying_wide(forked):
     app = """
         import torch
         torch.manual_seed(0)
@@ -217,7 +219,7 @@ def test_an_overflow_is_mended_by_staying_wide(forked):
         assert torch.allclose(y, want)
         assert all(weight.grad.isfinite().all() for weight in net.parameters())
     """
-    assert forked(app, workaround_text([overflow_workaround("aten.addmm.default", "fp16")], CPU))[1] == ""
+    assert forked(app, workaround_text([overflow_workaround(Call("aten.addmm.default", args=[HALF]))], CPU))[1] == ""
 
 
 def test_a_switch_that_the_program_sets_is_set_again_and_a_new_torch_is_noticed(forked):

@@ -22,7 +22,7 @@ FLAG = Change({"HSA_ENABLE_SDMA": "0"}, {})
 USELESS_FLAGS = [Change({name: "1"}, {}) for name in ("HSA_XNACK", "AMD_LOG_LEVEL")]
 
 FORKING_HOST = """
-import contextlib, io, json, os, runpy, signal, sys, traceback, torch
+import contextlib, io, json, os, runpy, signal, sys, traceback, torch, torch._dynamo
 torch.set_num_threads(1)
 for line in sys.stdin:
     if os.fork():

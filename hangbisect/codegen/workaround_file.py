@@ -62,7 +62,7 @@ def workaround_text(workarounds: Sequence[Workaround], machine: Machine) -> str:
     card = machine.gpu if machine.backend != "cpu" else None
     lines = [*_switch_lines(change.switches), *_hook_lines(workarounds, "cpu" if machine.backend == "cpu" else "cuda")]
     if any("attention" in line for line in lines):
-        lines += _NO_COMPILED_CACHE
+        lines = [*_NO_COMPILED_CACHE, *lines]
     apply = ["global torch", "import torch", "", f"notice_changes({machine.torch!a}, {card!a})", *lines]
     functions = ["\n".join(["def apply():", *indented(apply)])]
     last_line = _call("start", ["apply", sealed.literal(change.env), ascii(summary)])

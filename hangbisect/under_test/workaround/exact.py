@@ -26,6 +26,8 @@ def exactly(method: Any, may_be_random: bool = False) -> Any:
             return result
         return conformed(result, expected, tensors(args))
 
+    # The first use imports much of torch. Inside an op that would look like a hang, and hold a lock across a fork.
+    fake_result(torch.ops.aten.neg.default, (("tensor", (1,), (1,), torch.float32, "cpu"),), ())
     return exact_method
 
 
