@@ -197,7 +197,12 @@ def changes_for(record, device, chance):
     cut = [axis for axis in family.cuttable if whole[axis] > 1]
     cut = chance.sample(cut, min(len(cut), chance.randint(1, 2)))
     changes = {
-        "pieces": cut and methods.in_pieces(whole | {axis: whole[axis] // 3 + 1 for axis in cut if whole[axis] > 2} | {axis: 1 for axis in cut if whole[axis] == 2}),
+        "pieces": cut
+        and methods.in_pieces(
+            whole
+            | {axis: whole[axis] // 3 + 1 for axis in cut if whole[axis] > 2}
+            | {axis: 1 for axis in cut if whole[axis] == 2}
+        ),
         "padding": family.gemm_axes and methods.padded(dict.fromkeys(family.gemm_axes, 8)),
         "layout": family.layouts and methods.laid_out(chance.choice(sorted(family.layouts))),
         "dtype": methods.in_dtype(WIDER.get(case.choices.get("dtype"), "")),

@@ -219,7 +219,9 @@ def test_an_overflow_is_fixed_by_staying_wide(forked):
         assert torch.allclose(y, want)
         assert all(weight.grad.isfinite().all() for weight in net.parameters())
     """
-    assert forked(app, workaround_text([overflow_workaround(Call("aten.addmm.default", args=[HALF]))], CPU))[1] == ""
+    assert (
+        forked(app, workaround_text([overflow_workaround(Call("aten.addmm.default", args=[HALF]))], CPU))[1] == ""
+    )
 
 
 def test_a_switch_that_the_program_sets_is_set_again_and_a_new_torch_is_noticed(forked):

@@ -60,7 +60,10 @@ def workaround_text(workarounds: Sequence[Workaround], machine: Machine) -> str:
     change = merged(workaround.change for workaround in workarounds)
     summary = "; ".join(f"{workaround.subject}, now {workaround.description}" for workaround in workarounds)
     card = machine.gpu if machine.backend != "cpu" else None
-    lines = [*_switch_lines(change.switches), *_hook_lines(workarounds, "cpu" if machine.backend == "cpu" else "cuda")]
+    lines = [
+        *_switch_lines(change.switches),
+        *_hook_lines(workarounds, "cpu" if machine.backend == "cpu" else "cuda"),
+    ]
     if any("attention" in line for line in lines):
         lines = [*_NO_COMPILED_CACHE, *lines]
     apply = ["global torch", "import torch", "", f"notice_changes({machine.torch!a}, {card!a})", *lines]
@@ -78,7 +81,9 @@ def _heading(workarounds: Sequence[Workaround], machine: Machine) -> Iterator[st
         yield _comment(f"now {workaround.description}", "#       ")
     device = machine.cpu if machine.backend == "cpu" else machine.gpu
     environment = (machine.torch and f"torch {machine.torch}", machine.runtime, device, machine.arch)
-    yield "#\n" + _comment(f"Seen on: {', '.join(filter(None, environment)) or 'a machine that is not known'}", "# ")
+    yield "#\n" + _comment(
+        f"Seen on: {', '.join(filter(None, environment)) or 'a machine that is not known'}", "# "
+    )
     yield _USE
 
 
@@ -102,7 +107,11 @@ def _hook_lines(workarounds: Sequence[Workaround], device: str) -> Iterator[str]
     hooks = list(dict.fromkeys(hook for workaround in workarounds for hook in workaround.hooks))
     for hook in sorted(hooks, key=_place):
         condition = [f"only_if={hook.when}"] if hook.when else []
-        yield _call("add_hook", [ascii(list(hook.ops)), ascii(device), hook.method, *condition]) if hook.ops else hook.method
+        yield (
+            _call("add_hook", [ascii(list(hook.ops)), ascii(device), hook.method, *condition])
+            if hook.ops
+            else hook.method
+        )
     for op in dict.fromkeys(op for hook in hooks for op in hook.ops):
         yield from (f"wrap_if_replaced({arguments})" for arguments in _WRAPPERS.get(op, ()))
 

@@ -126,7 +126,13 @@ class Methods:
         return f"lambda op, args: {' and '.join(conditions)}".replace(", a)", ", args)") if conditions else None
 
     def _patch(
-        self, name: str, description: str, harm: Harm, method: str, passes: Sequence[Sizes], ops: tuple[str, ...] = ()
+        self,
+        name: str,
+        description: str,
+        harm: Harm,
+        method: str,
+        passes: Sequence[Sizes],
+        ops: tuple[str, ...] = (),
     ) -> Change:
         hook = Hook(ops or self.family.ops, f"exactly({method})", self._condition(passes))
         return _change(Patch(name, description, harm, (hook,)))

@@ -35,7 +35,9 @@ def math_attention(kernel: Kernel, op: Any, args: Arguments) -> Any:
 
 def with_any_backend(kernel: Kernel, op: Any, args: Arguments, method: Any) -> Any:
     """Apply a method whose calls the fused backends may refuse. If the program allows only those, use math."""
-    return method(kernel if torch.backends.cuda.math_sdp_enabled() else partial(math_attention, kernel, op), op, args)
+    return method(
+        kernel if torch.backends.cuda.math_sdp_enabled() else partial(math_attention, kernel, op), op, args
+    )
 
 
 def attention_axes(op: Any, args: Arguments) -> dict[str, Axis]:
@@ -43,7 +45,9 @@ def attention_axes(op: Any, args: Arguments) -> dict[str, Axis]:
         def cut(kernel: Kernel, *_: Any) -> Any:
             return in_slices(kernel, whole, axis, step, adjust=causal_as_mask)
 
-        return with_any_backend(kernel, op, whole, cut) if whole["is_causal"] else cut(kernel)  # flash takes no mask
+        return (
+            with_any_backend(kernel, op, whole, cut) if whole["is_causal"] else cut(kernel)
+        )  # flash takes no mask
 
     inputs = ("query", "key", "value", "attn_mask")
     batch, heads, queries, width = (1, 1, *args["query"].shape)[-4:]

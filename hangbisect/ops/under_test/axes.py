@@ -21,7 +21,9 @@ def factors(args: Arguments) -> list[str]:
 def matrix_axes(op: Any, args: Arguments) -> dict[str, Axis]:
     left, right = factors(args)
     bias = [] if left == "self" else ["self"]
-    add_bias_once = partial(in_slices, adjust=lambda piece, start: {**piece, "beta": 0} if start and bias else piece)
+    add_bias_once = partial(
+        in_slices, adjust=lambda piece, start: {**piece, "beta": 0} if start and bias else piece
+    )
     return {
         "inner": Axis(args[left].shape[-1], {left: -1, right: -2}, (None,), cut=add_bias_once),
         "columns": Axis(args[right].shape[-1], dict.fromkeys([right, *bias], -1), (-1,)),

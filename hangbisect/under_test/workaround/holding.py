@@ -49,7 +49,9 @@ def hold_switch(setter_name: str, *about: Any) -> None:
 
 def hold_attention_backends(**held: bool) -> None:
     """Keep these backends on or off. Where the program asks for one that is off, others take its place."""
-    names = [name for name in ("flash", "mem_efficient", "cudnn", "math") if hasattr(torch._C, f"_set_sdp_use_{name}")]
+    names = [
+        name for name in ("flash", "mem_efficient", "cudnn", "math") if hasattr(torch._C, f"_set_sdp_use_{name}")
+    ]
     setters = {name: getattr(torch._C, f"_set_sdp_use_{name}") for name in names}
     wanted = {name: getattr(torch._C, f"_get_{name}_sdp_enabled")() for name in names}
 

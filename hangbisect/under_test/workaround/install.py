@@ -31,7 +31,9 @@ def install_or_uninstall(option: str) -> None:
                 print(f'Another is installed. To remove it: "{sys.executable}" "{other}" --uninstall')
             return
         if sys.flags.no_site:
-            sys.exit("workaround.py: this Python reads no .pth files. If it has a ._pth file, add `import site` to that")
+            sys.exit(
+                "workaround.py: this Python reads no .pth files. If it has a ._pth file, add `import site` to that"
+            )
         folder = next((folder for folder in folders if os.access(folder, os.W_OK)), folders[-1])
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{name}.py").write_bytes(text)

@@ -44,7 +44,9 @@ def wrapped_softmax(softmax: Any, input: Any, dim: Any = None, *positional: Any,
     if dim is None or positional or named.get("dtype") or "out" in named:
         return NotImplemented
     args = {"self": input, "dim": dim, "half_to_float": False}
-    return try_methods(lambda changed: softmax(changed["self"], dim, **named), torch.ops.aten._softmax.default, args)
+    return try_methods(
+        lambda changed: softmax(changed["self"], dim, **named), torch.ops.aten._softmax.default, args
+    )
 
 
 def wrapped_conv2d(conv2d: Any, *positional: Any, **named: Any) -> Any:
@@ -53,7 +55,9 @@ def wrapped_conv2d(conv2d: Any, *positional: Any, **named: Any) -> Any:
     args = {**defaults, **dict(zip(defaults, positional)), **named, "transposed": False, "output_padding": [0, 0]}
     if isinstance(args["padding"], str) or args["input"].ndim != 4:
         return NotImplemented
-    args.update({name: [args[name]] * 2 for name in ("stride", "padding", "dilation") if isinstance(args[name], int)})
+    args.update(
+        {name: [args[name]] * 2 for name in ("stride", "padding", "dilation") if isinstance(args[name], int)}
+    )
     op = torch.ops.aten.convolution.default
     return try_methods(lambda changed: conv2d(*(changed[name] for name in defaults)), op, args)
 

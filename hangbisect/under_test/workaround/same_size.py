@@ -60,7 +60,9 @@ def in_wider_dtype(kernel: Kernel, op: Any, args: Arguments, wider: dict[Any, An
     if not any(t.dtype in wider for t in tensors(args)):
         return NotImplemented
     expected = expected_result(op, args)
-    has_number = any(kind in ("number", "Tensor") and not torch.is_tensor(args[name]) for name, kind in inputs_of(op))
+    has_number = any(
+        kind in ("number", "Tensor") and not torch.is_tensor(args[name]) for name, kind in inputs_of(op)
+    )
     is_mixed = has_number or len({t.dtype for t in tensors(args)}) > 1
     compares = not any(t.is_floating_point() or t.is_complex() for t in tensors(expected))
     has_own_rounding = args.get("rounding_mode") or args.get("eps", 0) is None
@@ -87,7 +89,9 @@ def on_cpu(kernel: Kernel, op: Any, args: Arguments) -> Any:
     def in_fp32_or_as_it_is(moved: Arguments) -> Any:
         result = NotImplemented
         with contextlib.suppress(NotImplementedError):
-            result = in_wider_dtype(kernel, op, moved, {torch.float16: torch.float32, torch.bfloat16: torch.float32})
+            result = in_wider_dtype(
+                kernel, op, moved, {torch.float16: torch.float32, torch.bfloat16: torch.float32}
+            )
         return kernel(moved) if result is NotImplemented else result
 
     result = on_copies(in_fp32_or_as_it_is, op, args, torch.Tensor.cpu)
