@@ -22,7 +22,7 @@ FLAG = Change({"HSA_ENABLE_SDMA": "0"}, {})
 USELESS_FLAGS = [Change({name: "1"}, {}) for name in ("HSA_XNACK", "AMD_LOG_LEVEL")]
 
 FORKING_HOST = """
-import contextlib, io, json, os, runpy, signal, sys, traceback, torch, torch._dynamo
+import contextlib, json, os, runpy, signal, sys, tempfile, traceback, torch, torch._dynamo
 torch.set_num_threads(1)
 for line in sys.stdin:
     if os.fork():
@@ -31,7 +31,7 @@ for line in sys.stdin:
             print(json.dumps(["", f"ended with status {status}"]), flush=True)
         continue
     signal.alarm(200)
-    script, out, error = line.strip(), io.StringIO(), ""
+    script, out, error = line.strip(), tempfile.TemporaryFile("w+"), ""
     sys.path.insert(0, os.path.dirname(script))
     sys.dont_write_bytecode = True
     try:
@@ -39,7 +39,8 @@ for line in sys.stdin:
             runpy.run_path(script, run_name="__main__")
     except Exception:
         error = traceback.format_exc()
-    print(json.dumps([out.getvalue(), error]), flush=True)
+    out.seek(0)
+    print(json.dumps([out.read(), error]), flush=True)
     os._exit(0)
 """
 
