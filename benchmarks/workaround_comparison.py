@@ -22,7 +22,7 @@ from hangbisect.under_test.tracer.arguments import encoded
 LAYOUTS = ("as given", "gaps", "reversed", "channels last")
 # These launch nothing, or return memory that nobody has written.
 NO_VALUES = re.compile(r"empty|resize|^aten::(set_|is_|sym_|_unsafe_view|_local_scalar|lift)")
-# torch leaves the sign of an eigenvector open, and the choice among equal values. Only the other results are defined.
+# By op, the results that torch leaves open: the sign of an eigenvector, or the choice among equal values.
 UNSPECIFIED_RESULTS = {
     r"linalg_svd|::svd": (0, 2),
     r"linalg_eigh?$|::(topk|kthvalue|mode)|::(nan)?median\.dim|::sort($|\.values$)": (1,),
@@ -161,8 +161,8 @@ def peak(t):
 def difference(got, want, exact, inputs):
     """Describe the first difference beyond rounding, or return None. `exact()` gives the call in float64.
 
-    Rounding is a few steps of the dtype at the largest value that went in or came out. Where the op itself is further
-    than that from float64, the workaround may be a few times as far.
+    Rounding is a few steps of the dtype at the largest value that went in or came out. Where the op itself is
+    further than that from float64, the workaround may be a few times as far.
     """
     floats = [t for t in inputs if t.is_floating_point() or t.is_complex()]
     for name in {**want, **got}:
@@ -219,7 +219,7 @@ def changes_for(record, device, chance):
 
 @contextlib.contextmanager
 def applied(change, device):
-    """Run the text of workaround.py, and take its kernels out afterwards. Yields the calls in which a method acted."""
+    """Run the text of workaround.py, and take its kernels out afterwards. Yield the ops on which methods act."""
     machine = Machine(device="cpu") if device == "cpu" else Machine(device="cuda:0", cuda=torch.version.cuda or "")
     names, acted = {"__name__": "workaround", "__file__": "workaround.py"}, []
     exec(compiled(workaround_text([Workaround("a comparison", change)], machine)), names)

@@ -9,7 +9,6 @@ very text of workaround.py for each method, alone and stacked. A comparison coun
 
 import argparse
 import contextlib
-import functools
 import io
 import itertools
 import random
@@ -30,7 +29,7 @@ def differences_of(index, device, count, seed):
 
     from benchmarks.workaround_comparison import compare, recorded_calls
 
-    torch.backends.cudnn.allow_tf32 = False  # or fp32 has the rounding of fp16
+    torch._C._set_cudnn_allow_tf32(False)  # or fp32 has the rounding of fp16
     info, counts, lines, seen = op_db[index], Counter(), [], set()
     for dtype in (getattr(torch, name) for name in (*DTYPES, "int64")):
         if not info.supports_dtype(dtype, device):
@@ -66,10 +65,14 @@ def main():
     random.Random(options.seed).shuffle(chosen)
 
     counts, differences, done, lost = Counter(), 0, 0, 0
-    run = functools.partial(workers.run, differences_of)
-    for index, answer in workers.map(
-        lambda index: run(index, options.device, options.samples, options.seed), chosen, began + options.seconds
-    ):
+
+    def run(index):
+        try:
+            return workers.run(differences_of, index, options.device, options.samples, options.seed)
+        except Exception as error:
+            return str(error.__cause__ or error)[-800:]
+
+    for index, answer in workers.map(run, chosen, began + options.seconds):
         if isinstance(answer, str):
             print(f"LOST {names[index]}: {answer}", flush=True)
             lost += 1

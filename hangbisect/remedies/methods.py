@@ -66,7 +66,7 @@ class Methods:
             return _change(Patch("backend", description, Harm.SIMPLER_OPS, (hook,)))
         if backend not in ("flash", "efficient"):
             return None
-        # Only switches can choose a fused backend, and all threads share them. So they are set once, for every call.
+        # Only switches can choose a fused backend, and all threads share them. So they are set once.
         held = ", ".join(f"{theirs}={ours == backend}" for ours, theirs in _FUSED_BACKENDS.items())
         return _change(Patch("backend", description, Harm.BACKEND, (Hook((), f"hold_attention_backends({held})"),)))
 

@@ -76,7 +76,7 @@ def shape_axes(args: Arguments, cuts: dict[int, Axis]) -> dict[str, Axis]:
 
 
 def batch_axes(args: Arguments, free: Iterable[int], reduced: Iterable[int] = ()) -> dict[str, Axis]:
-    """Return the axes of an op that treats each place along the `free` ones apart. Its results lack the `reduced`."""
+    """Return the axes of an op whose `free` axes are like a batch. Its results lack the `reduced` ones."""
     rank, cuts = max(t.ndim for t in tensors(args)), {}
     widest = {name: value for name, value in args.items() if any(t.ndim == rank for t in tensors(value))}
     for n in free:
@@ -107,7 +107,7 @@ def dim_axes(op: Any, args: Arguments) -> dict[str, Axis]:
 
 
 def trailing_axes(op: Any, args: Arguments, count: int = 0) -> dict[str, Axis]:
-    """Return the axes of an op that works on the last `count`, as a pool does. Pads and layer norms say how many."""
+    """Return the axes of an op that works on the last `count`, as a pool does. Pads and norms say how many."""
     count = count or len(args.get("normalized_shape", ())) or len(args["pad"]) // 2
     return batch_axes(args, range(max(t.ndim for t in tensors(args)) - count))
 

@@ -47,8 +47,8 @@ def bias_apart(kernel: Kernel, op: Any, args: Arguments, method: Any = None) -> 
 def in_tiles(kernel: Kernel, args: Arguments, axis: Any, step: int) -> Any:
     """Run the convolution on tiles of one side of the image.
 
-    Each place on the coarse side (the result's, unless transposed) goes with a window on the fine side. So the coarse
-    side is cut in slices, and the fine side in their windows, which overlap.
+    Each place on the coarse side (the result's, unless transposed) goes with a window on the fine side. So the
+    coarse side is cut in slices, and the fine side in their windows, which overlap.
     """
     dim, transposed, backward = axis.inputs["input"], args["transposed"], "grad_output" in args
     window = {name: (list(args[name]) * 3)[: args["input"].ndim - 2] for name in ("padding", "output_padding")}
