@@ -7,6 +7,7 @@ from hangbisect.commands.steps.replay import replays
 from hangbisect.commands.steps.saved_data import replay_on_saved_inputs
 from hangbisect.commands.steps.traced_program import Traced, TracedProgram, traced_program
 from hangbisect.diagnosis import frames, recorded_cases, suspect
+from hangbisect.diagnosis.program_verdict import error_key
 from hangbisect.model import messages
 from hangbisect.model.call import Call, spelled_call
 from hangbisect.model.errors import Untestable
@@ -34,7 +35,8 @@ def trace(draft: ResultDraft, index: int, environment: Environment, *, shrink: b
         run.stop.check()
         if replay:
             _replay_suspect(program, traced, shrink=shrink)
-            for call in traced.judged.survived[:_MOST_CAUGHT_SEARCHED]:
+            others = [call for call in traced.judged.survived if not _is_like(call, traced.judged.suspect)]
+            for call in others[:_MOST_CAUGHT_SEARCHED]:
                 _replay_caught(program, traced, call, shrink=shrink)
         if run.settings.flags and not any(finding.complete for finding in draft.result("running").findings):
             program.amend(
@@ -42,21 +44,25 @@ def trace(draft: ResultDraft, index: int, environment: Environment, *, shrink: b
             )
 
 
+def _is_like(call: Call, other: Call | None) -> bool:
+    return other is not None and error_key(call) == error_key(other)
+
+
 def require_an_op(program: TracedProgram, traced: Traced) -> None:
-    """A program that has not come as far as an op says nothing of the GPU."""
-    recording, outcome = traced.recording, traced.outcome
+    """Raise Untestable if the program raised an error before its first op, which says nothing of the GPU."""
+    recording, summary = traced.recording, traced.judged.trace
     recent = (call for calls in recording.rings.values() for call in calls)
     if recording.cases or recording.ranks or any(map(suspect.is_an_op, recent)):
         return
     if not recording.rings:
         program.draft.run.observer.note(_UNTRACED)
-    if outcome.verdict == "error":
+    if summary.verdict == "error":
         program.amend(verdict=None)
-        raise Untestable(f"the program failed before any torch op of it was seen ({outcome.message})")
+        raise Untestable(f"the program failed before any torch op of it was seen ({summary.message})")
 
 
 def worth_replaying(verdict: Verdict | None, message: str) -> bool:
-    """An overflow is no kernel's fault, and what was only slow would be as slow again."""
+    """Return whether a replay could show more. An overflow is no kernel's fault, and what was slow stays slow."""
     return verdict in ("hang", "crash", "error", "wrong") or (
         verdict == "unsupported" and messages.a_flag_may_cure(message)
     )
@@ -105,7 +111,7 @@ def _why_no_replay(call: Call) -> str:
 
 
 def unreplayed_finding(traced: Traced, call: Call, verdict: Verdict, *, offer_saving: bool) -> Finding:
-    """Its case is the program, since that is all that was seen to fail."""
+    """Return the finding for a failure that no replay showed. Its case is the whole program."""
     outcome, summary = traced.outcome, traced.judged.trace
     if recorded_cases.replays_of(call, traced.recording):
         note = "No replay of the op showed it: the failure needs more than shapes."

@@ -19,7 +19,7 @@ def without_ours(frames: Sequence[str]) -> tuple[str, ...]:
 
 
 def of_its_own(frames: Sequence[str]) -> tuple[str, ...]:
-    """A forked worker still has its parent's frames below its own."""
+    """Return a stack without our frames, and without those that a forked worker inherited from its parent."""
     stack = without_ours(frames)
     return stack[: next((depth for depth, frame in enumerate(stack) if _START_OF_A_CHILD.search(frame)), None)]
 
@@ -29,8 +29,13 @@ def is_users(frame: str) -> bool:
 
 
 def short(frame: str) -> str:
-    """From the package's name, or from the working folder."""
+    """Shorten the path, so that it starts at the package's name or in the working folder."""
     here = os.getcwd().rstrip("/") + "/"
     home = os.path.expanduser("~").rstrip("/") + "/"
     inside = _INSTALLED.sub("", frame)
     return inside.removeprefix(here).removeprefix(here.replace(home, "~/", 1))
+
+
+def at(line: str | None) -> str:
+    """Return " at app.py:7" for the end of a sentence, or nothing if the line is not known."""
+    return f" at {short(line)}" if line else ""

@@ -1,11 +1,12 @@
-"""One run of a traced program, as the `trace` of a result."""
+"""The one verdict on a run of a program, drawn from its exit status, processes, threads, ops and checks."""
 
 import re
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from hangbisect.diagnosis import frames, rank_table, suspect
+from hangbisect.diagnosis import endings, frames, inner_failures, rank_table, suspect
+from hangbisect.diagnosis.failure import Failure
 from hangbisect.diagnosis.recording import Recording, Reference, Value
 from hangbisect.diagnosis.stall import diagnose, unseen_work
 from hangbisect.model import messages
@@ -13,6 +14,8 @@ from hangbisect.model.call import Call, spelled_call, spelled_op
 from hangbisect.model.outcome import Outcome, Verdict, without_numbers
 from hangbisect.model.results import Checked, Stall, Trace, TracedOp
 from hangbisect.under_test.common import trace_files
+
+__all__ = ["Failure", "ProgramVerdict", "error_key", "judge_program"]
 
 _LAST_OPS = 12
 _MOST_CAUGHT = 20
@@ -24,101 +27,166 @@ _OTHER_PATH_UNDER_TRACE = re.compile(
 
 
 @dataclass(frozen=True)
-class Failure:
-    verdict: Verdict
-    message: str
-    call: Call | None
-
-
-@dataclass(frozen=True)
 class ProgramVerdict:
-    trace: Trace
-    suspect: Call | None
-    survived: tuple[
-        Call, ...
-    ]  # GPU errors that it caught, and crashes of its children: one for each op and message
-    value: Value | None  # the bad value that is the verdict
+    """What one run of a program showed.
 
-    @property
-    def failure(self) -> Failure | None:
-        """A program that catches the GPU's error, or loses a worker, has not done its work either."""
-        if self.trace.verdict and self.trace.verdict != "pass":
-            return Failure(self.trace.verdict, self.trace.message, self.suspect)
-        return next((Failure("error", call.error or "", call) for call in self.survived), None)
+    trace: the run as the result shows it. Its verdict is None if the user stopped it before anything failed.
+    failure: what a remedy has to cure. None only for a true pass, or for a run that the user stopped with nothing
+        failing or stuck. It is the trace's own failure, unless that names no op and came after a fault that does.
+    suspect: the op that `trace.suspect` names.
+    survived: the ops with a GPU error, a crash or no end that did not end the program, one for each op and
+        message. The first may be the suspect too.
+    in_flight: the op that had been running for unusually long when the user stopped the program. Unless
+        something had failed before, it is the suspect, and `failure` is a hang that never reached its deadline.
+    value: the bad value that `--check` found, if that is the verdict.
+    """
+
+    trace: Trace
+    failure: Failure | None
+    suspect: Call | None
+    survived: tuple[Call, ...]
+    in_flight: Call | None
+    value: Value | None
 
 
 def judge_program(
-    program: tuple[str, ...], recording: Recording, outcome: Outcome, last_standing: Stall | None
+    program: tuple[str, ...], recording: Recording, outcome: Outcome, last_stall: Stall | None = None
 ) -> ProgramVerdict:
-    blamed = suspect.suspect_of(recording, outcome)
-    stall = diagnose(outcome.snapshot, recording, blamed) if outcome.snapshot else last_standing
-    verdict, message = _ending(recording, outcome, blamed)
-    notes = []
+    """Return the verdict on one run. For a run that was not traced, `recording` is empty.
+
+    `last_stall` is where the program stood when it was last looked at, in a silence or at Ctrl-C.
+    """
+    is_stopped = outcome.stopped_for == "user"
+    ending = _failure_at_the_end(recording, outcome)
+    faults = _survived_faults(recording, outcome, ending)
+    shown, notes = _first_failure(recording, outcome, ending, faults)
     value = suspect.bad_value(recording)
-    if value and value.kind != "wrong" and (blamed or outcome.timed_out):
-        notes.append(f"Before that, {spelled_call(value.call)} at {value.call.own_line}: {value.words}.")
+    if value and value.kind != "wrong" and shown and (shown.call or outcome.timed_out):
+        notes.append(f"Before that, {spelled_call(value.call)} at {value.call.own_line}: {value.message}.")
         value = None
     if value:
-        notes += [f"After that, the program failed: {message}."] * outcome.failed
-        blamed = replace(value.call, pid=value.pid, began=value.time)
-        verdict, message = _VERDICT_OF_A_VALUE[value.kind], value.words
-    if blamed and _OTHER_PATH_UNDER_TRACE.search(blamed.op) and not value:
-        notes.append(
-            "Under trace torch may run another kernel for this op, so untraced the program may fail in another way."
-        )
-    if blamed and outcome.fatal:
-        notes.append("After a power cut the suspect is a guess: the last op that is known to have begun.")
-    crashes = suspect.outlived_crashes(recording, outcome)
-    caught = [*crashes, *_caught(recording, blamed)]
+        notes = [f"After that, the program failed: {shown.message}."] if shown else []
+        call = replace(value.call, pid=value.pid, began=value.time)
+        shown = Failure(_VERDICT_OF_A_VALUE[value.kind], value.message, call)
+    elif shown:
+        notes += _doubts(shown, outcome)
+
+    in_flight = suspect.in_flight_at_ctrl_c(recording) if is_stopped else None
+    blamed = shown.call if shown else in_flight
+    survived = {error_key(fault.call): fault.call for fault in faults if fault.call}
     trace = Trace(
         program=program,
-        verdict=verdict,
-        message=message,
+        verdict=shown.verdict if shown else None if is_stopped else "pass",
+        message=shown.message if shown else outcome.message,
         suspect=_traced(blamed, recording) if blamed else None,
         last_ops=tuple(_traced(call, recording) for call in _last_ops(recording, outcome, blamed)),
-        stall=stall,
+        stall=diagnose(outcome.snapshot, recording, ending and ending.call) if outcome.snapshot else last_stall,
         ranks=rank_table.rows(recording),
-        caught=tuple(_traced(call, recording) for call in caught[:_MOST_CAUGHT]),
+        caught=tuple(_traced(call, recording) for call in _caught(recording, ending, faults)[:_MOST_CAUGHT]),
         checked=_checked(recording, value),
         kernel_log=outcome.kernel_log,
         notes=tuple(notes),
     )
-    searched = [call for call in caught if call in crashes or messages.is_gpu_error(call.error or "")]
-    distinct = {(call.op, without_numbers(call.error or "")): call for call in searched}
-    return ProgramVerdict(trace, blamed, tuple(distinct.values()), value)
+    failure = shown if blamed else next((fault for fault in faults if fault.call), shown)
+    if in_flight and not failure:
+        failure = Failure("hang", f"it was stopped in {spelled_op(in_flight.op)}, which had not ended", in_flight)
+    return ProgramVerdict(trace, failure, blamed, tuple(survived.values()), in_flight, value)
 
 
-def _ending(recording: Recording, outcome: Outcome, blamed: Call | None) -> tuple[Verdict | None, str]:
-    if outcome.stopped_for == "user":
-        return None, outcome.message
-    pid = suspect.first_to_fail(recording) if outcome.status else None
-    message = (blamed and blamed.error) or outcome.message
-    if pid is not None and pid != suspect.main_pid(recording) and outcome.verdict != "hang":
-        rank, words = recording.rank_of(pid), suspect.last_words(recording, pid)
-        who = f"process {pid}" if rank is None else f"rank {rank}"
-        message = f"{who} died: {words}" if words else f"{who} was the first to end, and said nothing"
-    if outcome.status and not blamed and (differing := rank_table.disagreement(recording)):
+def error_key(call: Call) -> tuple[str, str]:
+    """Return what two failed calls share if they are one fault: the op, and the message without its numbers."""
+    return call.op, without_numbers(call.error or "")
+
+
+def _failure_at_the_end(recording: Recording, outcome: Outcome) -> Failure | None:
+    """Return the failure that the exit status or a deadline shows."""
+    if outcome.passed or outcome.stopped_for == "user":
+        return None
+    call = suspect.suspect_of(recording, outcome)
+    pid = endings.first_to_fail(recording) if outcome.status else None
+    verdict, message = outcome.verdict, (call and call.error) or outcome.message
+    if pid is not None and verdict == "error" and endings.crash_reason(recording, pid):
+        verdict = "crash"  # which a shell or a parent passed on as an exit code
+    if pid is not None and pid != endings.main_pid(recording) and verdict != "hang":
+        who, cause = endings.process_name(recording, pid), endings.cause_of_death(recording, pid)
+        message = f"{who} died: {cause}" if cause else f"{who} was the first to end, and said nothing"
+    if outcome.status and not call and (differing := rank_table.disagreement(recording)):
         message += f"; {differing[0]}"
-    if pid is not None and not blamed and (line := suspect.crashed_at(recording, pid)):
-        message += f" at {frames.short(line)}"
-    is_out_of_memory = outcome.verdict == "error" and messages.OUT_OF_MEMORY.search(message)
-    return "oom" if is_out_of_memory else outcome.verdict, message
+    if pid is not None and not call:
+        message += frames.at(endings.crashed_at(recording, pid))
+    return Failure("oom" if verdict == "error" and messages.OUT_OF_MEMORY.search(message) else verdict, message, call)
 
 
-def _caught(recording: Recording, blamed: Call | None) -> list[Call]:
-    """One for each op, line and message, the GPU's first."""
-    distinct = {(c.op, c.lines, without_numbers(c.error or "")): c for c in suspect.raised_calls(recording)}
-    if blamed:
-        distinct.pop((blamed.op, blamed.lines, without_numbers(blamed.error or "")), None)
-    fatal = {suspect.last_words(recording, call.pid) for call in distinct.values()}
-    caught = (call for call in distinct.values() if call.error not in fatal)
-    return sorted(caught, key=lambda call: not messages.is_gpu_error(call.error or ""))
+def _survived_faults(recording: Recording, outcome: Outcome, ending: Failure | None) -> list[Failure]:
+    """Return the GPU errors, crashes and stuck ops other than the one that ended the program, oldest first."""
+    # When a run is stopped, its processes are ended wherever they are.
+    ran_to_its_end = outcome.stopped_for is None and not outcome.fatal
+    faults = inner_failures.faults(recording, with_unfinished_ops=ran_to_its_end)
+    last = ending.call if ending else None
+    return [fault for fault in faults if not (last and fault.call and _is_a_repeat(fault.call, last))]
+
+
+def _is_a_repeat(call: Call, other: Call) -> bool:
+    """Return whether it is the same call, or failed in the same way at the same line."""
+    is_same_call = (call.pid, call.began) == (other.pid, other.began)
+    return is_same_call or (call.lines, error_key(call)) == (other.lines, error_key(other))
+
+
+def _first_failure(
+    recording: Recording, outcome: Outcome, ending: Failure | None, faults: list[Failure]
+) -> tuple[Failure | None, list[str]]:
+    """Return the failure that the result leads with, and notes on how the program ended after it."""
+    printed = [Failure(*outcome.printed_failure, None)] if outcome.printed_failure else []
+    if outcome.stopped_for == "user":
+        return next(iter([*faults, *printed]), None), []
+    if ending is None:
+        first = next(iter([*faults, *inner_failures.other_errors(recording), *printed]), None)
+        return first, ["The command's exit code was 0 all the same."] if first else []
+    if ending.call or outcome.timed_out or outcome.fatal:
+        return ending, []
+    # An exception of the program's own may have nothing to do with a GPU error that it caught before.
+    death = endings.uncaught_error(recording, endings.first_to_fail(recording))
+    has_own_error = death is not None and not endings.OF_A_CHILD.search(death.with_causes)
+    causes = [fault for fault in faults if fault.call and not (has_own_error and fault.verdict == "error")]
+    if causes:
+        return causes[0], [f"After that, the program ended with {_status(outcome)}."]
+    return ending, []
+
+
+def _status(outcome: Outcome) -> str:
+    status = outcome.status or 0
+    return messages.signal_name(-status) if status < 0 else f"exit code {status}"
+
+
+def _doubts(failure: Failure, outcome: Outcome) -> list[str]:
+    """Return notes on what the suspect does not prove."""
+    call, notes = failure.call, []
+    if call and messages.may_be_a_bad_index(call.op, failure.message):
+        notes.append("Most likely an index is out of range: that is how a GPU reports one. --save-inputs tells.")
+    if call and _OTHER_PATH_UNDER_TRACE.search(call.op):
+        notes.append(
+            "Under trace torch may run another kernel for this op, so untraced the program may fail in another way."
+        )
+    if call and outcome.fatal:
+        notes.append("After a power cut the suspect is a guess: the last op that is known to have begun.")
+    return notes
+
+
+def _caught(recording: Recording, ending: Failure | None, faults: list[Failure]) -> list[Call]:
+    """Return the failed ops that the program outlived, one for each op, line and message, the GPU's first."""
+    raised = suspect.raised_calls(recording)
+    fatal = {endings.cause_of_death(recording, pid) for pid in {call.pid for call in raised}}
+    last = ending.call if ending else None
+    caught = [call for call in raised if call.error not in fatal and not (last and _is_a_repeat(call, last))]
+    calls = [*(fault.call for fault in faults if fault.call), *caught]
+    return list({(call.lines, error_key(call)): call for call in calls}.values())
 
 
 def _last_ops(recording: Recording, outcome: Outcome, blamed: Call | None) -> list[Call]:
+    """Return the last ops of the process that failed, up to the suspect."""
     if blamed is None:
         latest = max(recording.rings.values(), key=lambda calls: calls[-1].began if calls else 0, default=())
-        failed = suspect.first_to_fail(recording) if outcome.status else None
+        failed = endings.first_to_fail(recording) if outcome.status else None
         calls = recording.rings.get(failed or 0, latest)
         return [call for call in calls if call.launches][-_LAST_OPS:]
     known = recording.rings.get(blamed.pid, recording.cases)

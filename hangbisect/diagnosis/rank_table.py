@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from hangbisect.diagnosis import frames, suspect
+from hangbisect.diagnosis import endings, frames
 from hangbisect.diagnosis.recording import Ended, Recording
 from hangbisect.model.results import LastCollective, RankRow
 from hangbisect.under_test.common.protocol import ProcessStacks
@@ -16,13 +16,13 @@ def rows(recording: Recording) -> tuple[RankRow, ...]:
 
 
 def _row(number: int, rank: Rank, recording: Recording) -> RankRow:
-    words = suspect.last_words(recording, rank.pid)
+    cause = endings.cause_of_death(recording, rank.pid)
     if not rank.collectives:
-        return RankRow(number, 0, None, words)
+        return RankRow(number, 0, None, cause)
     last = rank.collectives[-1]
     # A rank may die before it has noticed the end of its last.
-    pending = last.pending and not words and all(event.pid != rank.pid for event in recording.events(Ended))
-    return RankRow(number, last.number, LastCollective(last.op, last.shape, _line(last), pending), words)
+    pending = last.pending and not cause and all(event.pid != rank.pid for event in recording.events(Ended))
+    return RankRow(number, last.number, LastCollective(last.op, last.shape, _line(last), pending), cause)
 
 
 def _line(collective: Collective) -> str | None:
@@ -80,7 +80,7 @@ def _waiting_for(
         return f"{waits}: that rank is not on this machine", _line(first)
     pid, other = ranks[late].pid, ranks[late].waits_in
     if gone:
-        return f"{waits}: it has ended ({suspect.last_words(recording, pid) or 'without a word'})", _line(first)
+        return f"{waits}: it has ended ({endings.cause_of_death(recording, pid) or 'with no message'})", _line(first)
     if other and not is_outside_torch(alive[pid]):
         which = "its own" if other.op in ("send", "recv") else "another group's"
         return f"{waits}: it waits in {which} {_named(other)}", _line(first)

@@ -1,8 +1,9 @@
 """What the tracer recorded, read from its files."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -25,18 +26,61 @@ class Began(_Event, frozen=True):
     forked_beside: tuple[str, ...]  # the other threads of its parent
 
 
+class EndingsLogged(_Event, frozen=True):
+    """This Python, and its forks, log the signals that they send and the start of their exit."""
+
+
+class Exiting(_Event, frozen=True):
+    """The process has begun an orderly exit."""
+
+
 class Ended(_Event, frozen=True):
-    pass
+    """The supervisor has seen that the process is gone."""
 
 
-class Died(_Event, frozen=True):
-    """Of an exception."""
+class Signalled(_Event, frozen=True):
+    """The process has sent a signal."""
 
-    words: str
-    whole: str  # with its causes
+    target: int  # a pid, or minus a process group
+
+
+class Reaped(_Event, frozen=True):
+    """The process has waited for a child that did not exit with 0."""
+
+    child: int
+    wait_status: int
+
+
+class UncaughtError(_Event, frozen=True, rename={"message": "words", "with_causes": "whole"}):
+    message: str
+    with_causes: str
+    while_handling: str = ""  # the exceptions in whose handlers it was raised
+    lines: tuple[str, ...] = ()  # of its traceback, innermost first
+
+
+class Died(UncaughtError, frozen=True):
+    """An exception has ended the process."""
+
+    is_worker: bool = False  # of `multiprocessing`
+
+
+class ThreadDied(UncaughtError, frozen=True):
+    """An exception has ended a thread other than the main one."""
+
+    name: str = ""
+    ident: int = 0
+
+
+class Interrupted(_Event, frozen=True):
+    """Ctrl-C has ended an op."""
+
+    call: Call
+    began: float
 
 
 class Raised(_Event, frozen=True):
+    """An op has raised an exception, which the program may have caught."""
+
     call: Call
     error: str
 
@@ -48,8 +92,10 @@ class Completed(_Event, frozen=True):
 
 
 class Value(_Event, frozen=True):
+    """`--check` has found a bad value."""
+
     kind: Literal["wrong", "overflow", "undefined"]
-    words: str
+    message: str = msgspec.field(name="words")
     call: Call
     fits: tuple[str, ...] = ()
 
@@ -63,7 +109,8 @@ class Unsaved(_Event, frozen=True):
     why: str
 
 
-Event = Began | Ended | Died | Raised | Completed | Value | Reference | Unsaved
+_ProcessEvent = Began | EndingsLogged | Exiting | Ended | Signalled | Reaped | Died | ThreadDied
+Event = _ProcessEvent | Interrupted | Raised | Completed | Value | Reference | Unsaved
 _Kind = TypeVar("_Kind", bound=Event)
 
 
@@ -75,17 +122,34 @@ class Program(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Recording:
-    cases: tuple[Call, ...]  # each distinct one, in the order in which it first ran
-    rings: Mapping[int, tuple[Call, ...]]  # each process's last ops, oldest first
-    ranks: Mapping[int, Rank]
-    dumps: Mapping[int, str]  # faulthandler's
-    program: Program
-    all_events: tuple[Event, ...]
+    """All that the tracer recorded of one run. It is empty for a program that was not traced."""
+
+    cases: tuple[Call, ...] = ()  # each distinct one, in the order in which it first ran
+    rings: Mapping[int, tuple[Call, ...]] = field(default_factory=dict)  # each process's last ops, oldest first
+    ranks: Mapping[int, Rank] = field(default_factory=dict)
+    dumps: Mapping[int, str] = field(default_factory=dict)  # faulthandler's
+    program: Program = field(default_factory=Program)
+    all_events: tuple[Event, ...] = ()
+    exit_codes: Mapping[int, int] = field(default_factory=dict)  # as processes saved their own
 
     def events(self, kind: type[_Kind]) -> list[_Kind]:
-        return [event for event in self.all_events if isinstance(event, kind)]
+        """Return the events of one kind, oldest first."""
+        return list(self._events_by_kind.get(kind, ()))
+
+    @functools.cached_property
+    def _events_by_kind(self) -> dict[type, list[Any]]:
+        grouped: dict[type, list[Any]] = {}
+        for event in self.all_events:
+            grouped.setdefault(type(event), []).append(event)
+        return grouped
+
+    @property
+    def last_time(self) -> float:
+        """The time of the latest event."""
+        return max((event.time for event in self.all_events), default=0.0)
 
     def rank_of(self, pid: int) -> int | None:
+        """Return the rank of a process: the one that it joined as, or else the one that its launcher gave it."""
         joined = next((number for number, rank in self.ranks.items() if rank.pid == pid), None)
         began = {event.pid: event for event in self.events(Began)}
         if joined is not None or pid not in began:
@@ -105,7 +169,7 @@ def read_folder(folder: Path) -> Recording:
 
 
 def read_files(files: Mapping[str, bytes]) -> Recording:
-    """A power cut may have torn any of them, so what cannot be read is passed over."""
+    """Decode the tracer's files, given by name. What cannot be read is skipped, since a power cut tears files."""
 
     def by_pid(prefix: str) -> dict[int, bytes]:
         named = ((name.removeprefix(prefix), data) for name, data in files.items() if name.startswith(prefix))
@@ -123,6 +187,7 @@ def read_files(files: Mapping[str, bytes]) -> Recording:
         tuple(
             _decoded(b"\n".join([files.get(trace_files.EVENTS, b""), *by_pid(trace_files.VALUES).values()]), Event)
         ),
+        {pid: data[0] for pid, data in by_pid("status-").items() if data},
     )
 
 

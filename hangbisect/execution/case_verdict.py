@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from hangbisect.model import messages
 from hangbisect.model.machine import Machine
+from hangbisect.model.messages import signal_name
 from hangbisect.model.outcome import STARTUP_PHASES, KernelLog, Outcome, Process, Verdict, same_failure
 from hangbisect.under_test.common.protocol import CLOCKS, PATIENCE, Observation
 
@@ -23,10 +24,16 @@ _WHY_STOPPED = {
     "silence": "no op ended in {:.3g} s",
     "time": "it had not ended after {:.3g} s",
 }
-_LAST_WORDS = re.compile(r"^.*(?:fault|error|assert|abort|exception|what\(\)).*$", re.IGNORECASE | re.MULTILINE)
+_ERROR_LINE = re.compile(r"^.*(?:fault|error|assert|abort|exception|what\(\)).*$", re.IGNORECASE | re.MULTILINE)
 # Only a cold start prints the warnings of `import torch`, and a fork has to read the same.
 _WARNINGS = re.compile(r"^(?:\S.*:\d+: \w*Warning: .*(?:\n  .*)?|\[W.*)$", re.MULTILINE)
-_DUMP = "Fatal Python error: "
+_RECOVERED = re.compile(r"warn|fall(?:ing|s)? ?back|rocblaslt error|^[WE]\d{4} |: [WE] \S+\.cc:", re.IGNORECASE)
+# As faulthandler, C++, a shell and torch's launchers tell of one.
+_CRASH_REPORT = re.compile(
+    r"^Fatal Python error: .*|^terminate called after .*|^(?:\S.*: +\d+ +)?(?:Segmentation fault|Aborted|Bus error"
+    r"|Illegal instruction)(?: +\(core dumped\).*|  .*)?$|(?:terminated with|killed by) signal:? (?:SIG(?:SEGV|ABRT)|Segm|Abort).*",
+    re.MULTILINE,
+)
 _TRACEBACK = "Traceback (most recent call last):"
 _OUR_FRAMES = re.compile(
     r'^  File "(?:<frozen runpy>|<string>|.*/(?:runpy|hangbisect_remote/supervisor/host)\.py)".*\n(?:    .*\n)*',
@@ -41,16 +48,19 @@ _SEGFAULT = (-signal.SIGSEGV, 128 + signal.SIGSEGV)  # the second is how a shell
 class Expectation:
     timeout: float
     slow_after: float | None = None
-    # These two are explained in scripts/kinds.py.
+    # These two are explained in codegen/kinds.py.
     judged_by_exit_code: bool = False
     errors_of_its_own: tuple[str, ...] | None = None
 
 
 def judge(seen: Observation, expected: Expectation) -> Outcome:
+    """Return the outcome of one script or command, from what the supervisor saw of it."""
     verdict, message = _verdict(seen, expected)
     common = Outcome(
         verdict, seconds=round(seen.seconds, 4), wall=round(seen.wall, 4), forked=seen.forked, shared=seen.shared
     )
+    if expected.judged_by_exit_code and verdict in ("pass", "interrupted"):
+        common = replace(common, printed_failure=_printed_failure(seen.stderr))
     if verdict == "pass":
         return replace(common, op_seconds=seen.op_seconds)
     timed_out = seen.stopped_for not in (None, "user")
@@ -77,14 +87,13 @@ def judge(seen: Observation, expected: Expectation) -> Outcome:
 
 
 def on_this_machine(outcome: Outcome, machine: Machine) -> Outcome:
-    """The outcome once the machine's facts and its kernel's log are taken into account."""
+    """Return the outcome once the machine's facts and its kernel's log are taken into account."""
     message = outcome.message
     if not outcome.failed or outcome.verdict in ("hang", "slow") or messages.is_programs_error(message):
         return outcome
     if reset := _first_line(messages.GPU_RESET, "\n".join(outcome.kernel_log.lines if outcome.kernel_log else ())):
         return replace(outcome, verdict="hang", message=f"{message}; the kernel logged: {reset}")
-    is_hip = machine.backend == "rocm" or re.search(r"\bHIP\b|hipError", message)
-    if is_hip and messages.LAUNCH_FAILURE.search(message):
+    if messages.LAUNCH_FAILURE.search(message) and (machine.backend == "rocm" or messages.is_gpu_reset(message)):
         return replace(outcome, verdict="hang", message=f"{message}, which is how HIP reports a GPU reset")
     is_silent_segfault = outcome.status in _SEGFAULT and not messages.is_gpu_error(message)
     if is_silent_segfault and machine.backend == "rocm" and (lack := machine.missing_code):
@@ -98,7 +107,7 @@ def _as(kind: type[_Struct], seen: object) -> _Struct | None:
 
 def _verdict(seen: Observation, expected: Expectation) -> tuple[Verdict, str]:
     if seen.stopped_for == "user":
-        return "unsupported", "it was stopped by the user"
+        return "interrupted", "it was stopped by the user"
     said = _said(seen.stderr)
     # After a fault or a reset a process may never end, and is then stopped for what had already happened.
     if (seen.status or seen.stopped_for == "deadline") and (trouble := _gpu_trouble(said, seen.status)):
@@ -122,18 +131,18 @@ def _verdict(seen: Observation, expected: Expectation) -> tuple[Verdict, str]:
 
 
 def _said(stderr: str) -> str:
-    """What it printed itself, less the lines that say nothing of why it failed."""
-    lines = _WARNINGS.sub("", stderr.partition(_DUMP)[0]).splitlines()
-    return "\n".join(line for line in lines if not messages.CORE_DUMP.search(line))
+    """Return what it printed itself, less the lines that say nothing of why it failed."""
+    lines = _WARNINGS.sub("", stderr.partition(messages.FATAL_ERROR)[0]).splitlines()
+    return "\n".join(line for line in lines if not messages.COREmessages.FATAL_ERROR.search(line))
 
 
 def _first_line(pattern: re.Pattern[str], said: str) -> str | None:
-    """An indented line is a traceback's quotation of the source."""
+    """Return the first line that matches, but not an indented one, which is a traceback's quotation of source."""
     return next((line.strip() for line in said.splitlines() if line[:2] != "  " and pattern.search(line)), None)
 
 
 def _gpu_trouble(said: str, status: int | None) -> tuple[Verdict, str] | None:
-    """What the GPU's runtime reported is the cause of whatever came after, such as a segfault at exit."""
+    """Return the failure that the GPU's runtime printed. It explains what came after, such as a segfault at exit."""
     if hang := _first_line(messages.GPU_HANG, said):
         return "hang", hang
     causes = (messages.GPU_FAULT, messages.QUEUE_ERROR, messages.LAUNCH_FAILURE)
@@ -148,14 +157,33 @@ def _gpu_trouble(said: str, status: int | None) -> tuple[Verdict, str] | None:
     return "crash", f"{signal_name(-status)}: {line}" if status else line
 
 
+def _printed_failure(stderr: str) -> tuple[Verdict, str] | None:
+    """Return a GPU error or a crash that stderr shows, though the exit status does not."""
+    said = _said(stderr)
+    if hang := _first_line(messages.GPU_HANG, said):
+        return "hang", hang[:_LONGEST_MESSAGE]
+    errors = (line.strip() for line in said.splitlines() if _is_a_gpu_failure(line))
+    if error := next(errors, None):
+        return "error", error[:_LONGEST_MESSAGE]
+    crash = _CRASH_REPORT.search(stderr)
+    return ("crash", f"a process crashed: {crash[0].strip()}"[:_LONGEST_MESSAGE]) if crash else None
+
+
+def _is_a_gpu_failure(line: str) -> bool:
+    """Return whether the line reports one. A library's warning may quote an error that it recovered from."""
+    if line.startswith("  ") or not messages.is_gpu_error(line):
+        return False
+    return bool(messages.GPU_FAULT.search(line)) or not _RECOVERED.search(line)
+
+
 def _failure(seen: Observation, status: int, said: str, expected: Expectation) -> tuple[Verdict, str]:
     if no_code := _no_code(said, status):
         return "unsupported", no_code
     if seen.oom_killed:
         return "oom", "the kernel killed it for lack of memory"
     if status < 0:
-        last_words = _LAST_WORDS.findall(said)[-1:]
-        return "crash", ": ".join([signal_name(-status), *map(str.strip, last_words)])
+        last_error_line = _ERROR_LINE.findall(said)[-1:]
+        return "crash", ": ".join([signal_name(-status), *map(str.strip, last_error_line)])
     message = _last_error(said) or f"exit code {status}"
     return _error_verdict(seen, expected, message), message.removeprefix("AssertionError: ")
 
@@ -189,12 +217,8 @@ def _error_verdict(seen: Observation, expected: Expectation, message: str) -> Ve
     return "error" if is_its_own else "unsupported"
 
 
-def signal_name(signum: int) -> str:
-    return signal.Signals(signum).name if signum in set(signal.Signals) else f"signal {signum}"
-
-
 def _last_error(said: str) -> str:
-    """The exception of the last traceback, or else the last line."""
+    """Return the exception of the last traceback, or else the last line."""
     _, traceback, after = said.rpartition(_TRACEBACK)
     lines = [line for line in after.splitlines() if line.strip()]
     if traceback:
@@ -203,9 +227,9 @@ def _last_error(said: str) -> str:
 
 
 def stack_in(stderr: str) -> str:
-    """faulthandler's dumps or the last traceback, less the warm host's own frames."""
-    start = stderr.find(_DUMP) if _DUMP in stderr else stderr.rfind(_TRACEBACK)
+    """Return faulthandler's dumps or the last traceback, less the warm host's own frames."""
+    start = stderr.find(messages.FATAL_ERROR) if messages.FATAL_ERROR in stderr else stderr.rfind(_TRACEBACK)
     if start < 0:
         return ""
-    stack = re.sub(rf"^(?:{_DUMP}|Extension modules: ).*\n*", "", stderr[start:], flags=re.MULTILINE)
+    stack = re.sub(rf"^(?:{messages.FATAL_ERROR}|Extension modules: ).*\n*", "", stderr[start:], flags=re.MULTILINE)
     return _OUR_FRAMES.sub("", stack).strip()[:_LONGEST_STACK]

@@ -24,7 +24,8 @@ class Call(msgspec.Struct, frozen=True):
     forward_lines: tuple[str, ...] = ()
     after: tuple[str, ...] = ()  # for unseen work: the line of the last op before it
     behind: bool = False  # it was queued behind a collective, and not waited for
-    thread: int | None = None
+    thread: int | None = None  # as threading.get_ident() gives it
+    tid: int | None = None  # the kernel's number for that thread, which for the main one is the pid
     # Not in the record itself:
     pid: int = 0
     number: int = 0
@@ -34,12 +35,12 @@ class Call(msgspec.Struct, frozen=True):
 
     @property
     def line(self) -> str | None:
-        """A GPU's backward pass has no line of its own."""
+        """The innermost line that called it. An op of a GPU's backward pass has that of its forward call."""
         return next(iter(self.lines or self.forward_lines), None)
 
     @property
     def own_line(self) -> str | None:
-        """The outermost that was recorded, which is the user's own if any is."""
+        """The outermost line that was recorded, which is the user's own if any is."""
         return next(reversed(self.lines or self.forward_lines), None)
 
 
@@ -58,13 +59,13 @@ def device_of(call: Call) -> str:
 
 
 def spelled_op(op: str) -> str:
-    """An op that is not aten's is spelled as its author did, such as `sage::attn`."""
+    """Return an op's name for a reader. One that is not aten's is spelled as its author did: `sage::attn`."""
     recorded = re.fullmatch(r"(?!aten\.)(\w+)\.(\w+\.\w+)", op)
     return f"{recorded[1]}::{recorded[2].removesuffix('.default')}" if recorded else op
 
 
 def spelled_call(call: Call) -> str:
-    """The call for a reader, such as `aten.cumsum.default(float32[4, 300], 1)`."""
+    """Return the call for a reader, such as `aten.cumsum.default(float32[4, 300], 1)`."""
     if call.args is None:
         return spelled_op(call.op)
     named = (f"{name}={_spelled(value)}" for name, value in call.kwargs.items())

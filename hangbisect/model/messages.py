@@ -1,6 +1,9 @@
 """What the messages of GPU runtimes, their libraries, their drivers and torch mean."""
 
 import re
+import signal
+
+FATAL_ERROR = "Fatal Python error: "  # how faulthandler begins its report of a crash
 
 GPU_HANG = re.compile(r"GPU Hang|the launch timed out")
 # HIP raises this after a reset. CUDA raises it for a bad kernel too.
@@ -9,7 +12,7 @@ GPU_FAULT = re.compile(
     r"[Mm]emory access fault|Memory Fault Error|HSA_STATUS_ERROR_MEMORY_(?:FAULT|APERTURE_VIOLATION)"
     r"|illegal memory access|ErrorIllegalAddress|(?:error|\]): misaligned address"
 )
-# The runtime's own words for what a kernel did. The exception that may follow is only a launch failure.
+# The runtime's own message about what a kernel did. The exception that may follow is only a launch failure.
 QUEUE_ERROR = re.compile(r"[Aa]borting with error ?: HSA_STATUS_ERROR")
 CORE_DUMP = re.compile(r"GPU core ?dump")
 # In the kernel's log. NVIDIA's are its timeouts, and a card that has left the bus.
@@ -56,6 +59,17 @@ WRONG_CALL = re.compile(
     r"|Given normalized_shape=|Dimension out of range|have the same dtype|dtypes match|[Ee]xpected scalar type"
     r"|type \(\S+\) should be the same|to be on the same device"
 )
+# The exceptions of a typo, a missing package and a missing file, at the start of a message or of a quoted one.
+_MISTAKE = re.compile(
+    r"(?:^|died: )(?:(?:Name|UnboundLocal|Attribute|Type|Key|Syntax|Indentation|Tab|Import|ModuleNotFound"
+    r"|FileNotFound|IsADirectory|NotADirectory)Error\b|\S+: (?:can't open file|No module named))"
+)
+# How a kernel's failed check of its inputs shows. ROCm's builds of torch abort the queue, and print no assertion.
+_FAILED_KERNEL_CHECK = re.compile(rf"device-side assert|HSA_STATUS_ERROR_EXCEPTION|{LAUNCH_FAILURE.pattern}")
+_TAKES_INDICES = re.compile(
+    r"aten\._?(?:unsafe_)?(?:index|embedding|gather|scatter|take|put|nll_loss|multi(?:label)?_margin_loss"
+    r"|max_unpool|one_hot)"
+)
 _FROM_THE_GPU = (_NAMES_THE_GPU, GPU_HANG, LAUNCH_FAILURE, GPU_FAULT, NO_CODE, _NOT_SUPPORTED)
 
 
@@ -69,6 +83,26 @@ def is_gpu_error(message: str) -> bool:
     return any(pattern.search(message) for pattern in _FROM_THE_GPU) and not OUT_OF_MEMORY.search(message)
 
 
+def is_gpu_reset(message: str) -> bool:
+    """Whether the runtime says that the GPU hung. After a reset, HIP raises a launch failure."""
+    is_hip = re.search(r"\bHIP\b|hipError", message)
+    return bool(GPU_HANG.search(message) or (is_hip and LAUNCH_FAILURE.search(message)))
+
+
 def is_programs_error(message: str) -> bool:
-    """Whether it is an exception that no trouble of the GPU's turns into, such as a missing file."""
+    """Whether it is a kind of exception that the GPU's software never raises, such as a ValueError."""
     return bool(re.match(r"(?!Runtime|Assertion)\w+Error\b", message)) and not is_gpu_error(message)
+
+
+def is_programs_mistake(message: str) -> bool:
+    """Whether it reports a typo, an import error, a missing file, or tensors that do not match."""
+    return bool(_MISTAKE.search(message) or WRONG_CALL.search(message)) and not is_gpu_error(message)
+
+
+def may_be_a_bad_index(op: str, message: str) -> bool:
+    """Whether this op takes indices, and failed as a GPU does when one of them is out of range."""
+    return bool(_TAKES_INDICES.match(op) and _FAILED_KERNEL_CHECK.search(message))
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

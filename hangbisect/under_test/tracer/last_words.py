@@ -1,55 +1,166 @@
-"""The exception that ends a process, as an event."""
+"""Recording how each process and thread of the program ends, since its exit status shows only one of them."""
 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
+import os
 import sys
+import threading
+import time
+import traceback
 from typing import Any, Callable
 
-from ..common import secrets, trace_files
+from ..common import ring, secrets, trace_files
 
-_LONGEST = 4000
+_LONGEST_TEXT = 4000
+_MOST_LINES = 30
+# The supervisor ends the wait sooner, at the op's deadline. This bounds it if the supervisor has gone.
+_LONGEST_WAIT_AT_EXIT = 600.0
 
 
 class LastWords:
     def __init__(self, folder: str) -> None:
-        self.before: Callable[[BaseException], None] = lambda error: None
+        self.before: Callable[[BaseException], None] = lambda error: None  # sees an uncaught error's first cause
         self._folder = folder
-        self._said: BaseException | None = None
-        print_it = sys.excepthook
-
-        def hook(kind: Any, error: BaseException, traceback: Any) -> None:
-            self._say(error)
-            print_it(kind, error, traceback)
-
-        sys.excepthook = hook
-        atexit.register(lambda: self._say(getattr(sys, "last_value", None)))  # if the program replaced the hook
+        self._logged: BaseException | None = None
+        self._is_worker = False
+        self._log("endingslogged")
+        self._hook_exceptions()
+        self._hook_signals_and_waits()
+        atexit.register(self._at_exit)
 
     def hear_workers(self, module: Any) -> None:
-        """A process of `multiprocessing` prints its exception by itself, and torch's turn theirs into an exit."""
-        real = module.BaseProcess.run
+        """Record how processes of `multiprocessing` end. They call neither `sys.excepthook` nor exit handlers."""
+        real = module.BaseProcess._bootstrap
 
-        @functools.wraps(real)
-        def run(process: Any) -> None:
+        def run(real_run: Callable[[], None]) -> None:
             try:
-                real(process)
+                real_run()
             except BaseException as error:
-                self._say(error.__context__ if isinstance(error, SystemExit) and error.code else error)
+                # torch's workers turn their exception into an exit.
+                self._log_death(error.__context__ if isinstance(error, SystemExit) and error.code else error)
                 raise
 
-        module.BaseProcess.run = run
+        @functools.wraps(real)
+        def bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
+            self._is_worker = True
+            process.run = functools.partial(run, process.run)  # which a subclass may have overridden
+            status = real(process, *args, **kwargs)
+            self._log("exiting")
+            self._await_ops_in_flight()
+            return status
 
-    def _say(self, error: BaseException | None) -> None:
-        if not isinstance(error, Exception) or error is self._said:
-            return
-        self._said = error
-        causes: list[BaseException] = [error]
-        while causes[-1].__cause__ and causes[-1].__cause__ not in causes:
-            causes.append(causes[-1].__cause__)
+        module.BaseProcess._bootstrap = bootstrap
+
+    def _log(self, event: str, **fields: Any) -> None:
+        with contextlib.suppress(Exception):  # it may be called while Python takes its modules apart
+            trace_files.log_event(self._folder, event, needed=False, **fields)
+
+    def _hook_exceptions(self) -> None:
+        print_for_process, print_for_thread = sys.excepthook, threading.excepthook
+
+        def on_process_error(kind: Any, error: BaseException, frames: Any) -> None:
+            self._log_death(error)
+            print_for_process(kind, error, frames)
+
+        def on_thread_error(uncaught: Any) -> None:
+            if isinstance(uncaught.exc_value, Exception):
+                thread = {"name": getattr(uncaught.thread, "name", ""), "ident": threading.get_ident()}
+                self._log("threaddied", **thread, **self._described(uncaught.exc_value))
+            print_for_thread(uncaught)
+
+        sys.excepthook, threading.excepthook = on_process_error, on_thread_error
+
+    def _hook_signals_and_waits(self) -> None:
+        """Record which processes the program ends on purpose, and the bad statuses that it collects."""
+
+        def logging_signals(send: Callable[[int, int], None], sign: int) -> Callable[[int, int], None]:
+            @functools.wraps(send)
+            def send_and_log(target: int, number: int) -> None:
+                if number and isinstance(target, int):
+                    self._log("signalled", target=sign * target)
+                send(target, number)
+
+            return send_and_log
+
+        real_wait = os.waitpid
+
+        @functools.wraps(real_wait)
+        def wait_and_log(pid: int, options: int) -> tuple[int, int]:
+            child, status = real_wait(pid, options)
+            if child and status:
+                self._log("reaped", child=child, wait_status=status)
+            return child, status
+
+        hooks = {"kill": logging_signals(os.kill, 1), "killpg": logging_signals(os.killpg, -1)}
+        for name, hook in {**hooks, "waitpid": wait_and_log}.items():
+            hook.__module__ = "os"  # so that it can still be pickled, by name
+            setattr(os, name, hook)
+
+    def _at_exit(self) -> None:
+        self._log_death(getattr(sys, "last_value", None))  # in case the program has replaced the hook
+        self._log("exiting")
+        self._await_ops_in_flight()
+        if "torch" in sys.modules and not self._is_worker:
+            with contextlib.suppress(ImportError, AttributeError):  # no ctypes, or no glibc
+                from ..os import exit_status
+
+                exit_status.save_at_exit(os.path.join(self._folder, f"status-{os.getpid()}"))
+
+    def _await_ops_in_flight(self) -> None:
+        """Let the ops that daemon threads are in come to their end, or to their deadline.
+
+        Nothing else tells an op that is stuck from one that the exit merely cuts short.
+        """
+        give_up_at = time.monotonic() + _LONGEST_WAIT_AT_EXIT
+        awaited = self._ops_in_flight() if threading.active_count() > 1 else set()
+        while awaited and time.monotonic() < give_up_at:
+            time.sleep(0.02)
+            awaited &= self._ops_in_flight()
+
+    def _ops_in_flight(self) -> set[int]:
+        """Return the numbers of this process's ops that have a deadline and have not ended."""
+        path = os.path.join(self._folder, f"{trace_files.OPS}{os.getpid()}")
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            slots = ring.slots(file.read(), only=ring.IN_FLIGHT)
+            return {slot.number for slot in slots if "behind" not in slot.record}
+        return set()
+
+    def _log_death(self, error: BaseException | None) -> None:
+        if isinstance(error, Exception) and error is not self._logged:
+            self._logged = error
+            trace_files.log_event(self._folder, "died", is_worker=self._is_worker, **self._described(error))
+
+    def _described(self, error: BaseException) -> dict[str, Any]:
+        """Return the fields of an event about an uncaught exception."""
+        causes = _chain(error, lambda link: link.__cause__)
         self.before(causes[-1])
+        handled = _chain(causes[-1], lambda link: link.__cause__ or link.__context__)[1:]
+        lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)]
         hide = secrets.of_this_process().hide
-        texts = [hide(f"{type(cause).__name__}: {cause}").strip() for cause in causes]
-        # An error that quotes a worker's traceback has the worker's own at its end.
-        whole = "\n".join(text[: _LONGEST // 2] + text[_LONGEST // 2 :][-_LONGEST // 2 :] for text in texts)
-        trace_files.log_event(self._folder, "died", words=texts[0].partition("\n")[0][:500], whole=whole)
+        return {
+            "words": _text(error).partition("\n")[0][:500],
+            "whole": "\n".join(map(_text, causes)),
+            "while_handling": "\n".join(map(_text, handled)),
+            "lines": [hide(line) for line in reversed(lines[-_MOST_LINES:])],
+        }
+
+
+def _chain(error: BaseException, previous: Callable[[BaseException], BaseException | None]) -> list[BaseException]:
+    chain = [error]
+    while (link := previous(chain[-1])) is not None and link not in chain:
+        chain.append(link)
+    return chain
+
+
+def _text(error: BaseException) -> str:
+    """Return its type and message. A long one keeps both ends: a worker's own error follows its traceback."""
+    try:
+        message = str(error)
+    except Exception:  # the program's own __str__
+        message = ""
+    text = secrets.of_this_process().hide(f"{type(error).__name__}: {message}").strip()
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else text[:half] + text[-half:]

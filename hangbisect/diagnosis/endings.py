@@ -1,0 +1,120 @@
+"""How each process of a traced program ended: of an exception, by a signal, or with an exit code."""
+
+import os
+import re
+import signal
+
+from hangbisect.diagnosis import frames
+from hangbisect.diagnosis.recording import Began, Died, Ended, Exiting, Reaped, Recording, Signalled
+from hangbisect.model.messages import FATAL_ERROR, signal_name
+
+# What a parent says when a child has failed, and what a process says when the one it talks to has gone.
+OF_A_CHILD = re.compile(
+    "ChildFailed|Process(Exited|Raised)|CalledProcessError|BrokenProcessPool|killed by signal|exited unexpectedly"
+)
+OF_A_PEER = re.compile(
+    r"Connection (closed|reset)|Broken pipe|remote process exited|Timed out wait|SignalException|DistNetwork"
+)
+_REQUESTS_TO_STOP = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE)
+
+
+def main_pid(recording: Recording) -> int | None:
+    """Return the program's first Python."""
+    return next((event.pid for event in recording.events(Began)), None)
+
+
+def process_name(recording: Recording, pid: int) -> str:
+    rank = recording.rank_of(pid)
+    return f"process {pid}" if rank is None else f"rank {rank}"
+
+
+def uncaught_error(recording: Recording, pid: int | None) -> Died | None:
+    return next((death for death in reversed(recording.events(Died)) if death.pid == pid), None)
+
+
+def exit_status(recording: Recording, pid: int) -> int | None:
+    """Return its exit code, or minus the signal, if it or its parent recorded that."""
+    reaped = (event for event in recording.events(Reaped) if event.child == pid)
+    statuses = (
+        os.waitstatus_to_exitcode(event.wait_status) for event in reaped if not os.WIFSTOPPED(event.wait_status)
+    )
+    return next(statuses, recording.exit_codes.get(pid))
+
+
+def crash_reason(recording: Recording, pid: int) -> str | None:
+    """Return what killed the process, such as `Segmentation fault`, unless the program ended it on purpose."""
+    _, has_dumped, dump = recording.dumps.get(pid, "").rpartition(FATAL_ERROR)
+    if has_dumped:
+        return dump.partition("\n")[0]
+    number = -(exit_status(recording, pid) or 0)
+    if number <= 0 or number in _REQUESTS_TO_STOP or signalled_at(recording, pid) is not None:
+        return None
+    return f"killed by {signal_name(number)}"
+
+
+def cause_of_death(recording: Recording, pid: int) -> str | None:
+    """Return the crash or the exception that ended the process, in one line."""
+    death = uncaught_error(recording, pid)
+    return crash_reason(recording, pid) or (death.message if death else None)
+
+
+def crashed_at(recording: Recording, pid: int) -> str | None:
+    """Return the user's own line in the thread that crashed."""
+    dump = recording.dumps.get(pid, "").rpartition(FATAL_ERROR)[2]
+    stack = dump.partition("Current thread")[2].partition("\n\n")[0]
+    lines = (f"{path}:{number}" for path, number in re.findall(r'File "(.*)", line (\d+)', stack))
+    return next(filter(frames.is_users, lines), None)
+
+
+def signalled_at(recording: Recording, pid: int) -> float | None:
+    """Return when the program last signalled this process, or a process group that it may be in."""
+    family = lineage(recording, pid)
+    times = (
+        event.time
+        for event in recording.events(Signalled)
+        if (event.target == pid and event.pid != pid) or event.target == 0 or -event.target in family
+    )
+    return max(times, default=None)
+
+
+def lineage(recording: Recording, pid: int) -> list[int]:
+    """Return the process and its ancestors, as far as the first that is no traced Python."""
+    parents = {event.pid: event.parent for event in recording.events(Began)}
+    family = [pid]
+    while family[-1] in parents and parents[family[-1]] not in family:
+        family.append(parents[family[-1]])
+    return family
+
+
+def exiting_at(recording: Recording, pid: int) -> float | None:
+    """Return when the process began an orderly exit, if it did."""
+    return next((event.time for event in recording.events(Exiting) if event.pid == pid), None)
+
+
+def ended_at(recording: Recording, pid: int) -> float | None:
+    """Return when the process was seen to be gone. None if it outlived the program."""
+    return next((event.time for event in recording.events(Ended) if event.pid == pid), None)
+
+
+def first_to_fail(recording: Recording) -> int | None:
+    """Return the process that made a failed program fail. Others may have died because it did."""
+    deaths, main = recording.events(Died), main_pid(recording)
+    of_main = uncaught_error(recording, main)
+    if of_main and not OF_A_CHILD.search(of_main.with_causes):
+        return main
+    if main is not None and crash_reason(recording, main):
+        return main
+    if not recording.ranks and not of_main and recording.rings.get(main or 0):
+        return main  # it ran ops itself and left in silence, so it may have recovered from a child's failure
+    own = [d.pid for d in deaths if not OF_A_CHILD.search(d.with_causes) and not OF_A_PEER.search(d.with_causes)]
+    silent_ranks = {rank.pid for rank in recording.ranks.values()} - {death.pid for death in deaths}
+    vanished = [event.pid for event in recording.events(Ended) if event.pid in silent_ranks]
+    return next(iter([*own, *crashed(recording), *vanished]), main)
+
+
+def crashed(recording: Recording) -> list[int]:
+    """Return the Python processes that crashed or were killed from outside."""
+    dumped = {pid for pid, dump in recording.dumps.items() if FATAL_ERROR in dump}
+    reaped = {event.child for event in recording.events(Reaped) if os.WIFSIGNALED(event.wait_status)}
+    pythons = {event.pid for event in recording.events(Began)}
+    return [pid for pid in sorted(dumped | (reaped & pythons)) if crash_reason(recording, pid)]

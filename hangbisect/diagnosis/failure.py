@@ -1,0 +1,24 @@
+"""One failure of a program."""
+
+from dataclasses import dataclass
+
+from hangbisect.model import messages
+from hangbisect.model.call import Call
+from hangbisect.model.outcome import Verdict
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What went wrong. `call` is the op that it happened in, if that is known."""
+
+    verdict: Verdict
+    message: str
+    call: Call | None
+
+    @property
+    def is_programs_mistake(self) -> bool:
+        """Whether no remedy could cure it: a typo, an import error, a missing file, or mismatched tensors.
+
+        A failed `assert`, a failed test and any other failing exit may come from a wrong result, so they are not.
+        """
+        return self.verdict == "error" and messages.is_programs_mistake(self.message)
