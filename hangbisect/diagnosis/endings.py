@@ -67,14 +67,20 @@ def crashed_at(recording: Recording, pid: int) -> str | None:
 
 
 def signalled_at(recording: Recording, pid: int) -> float | None:
-    """Return when the program last signalled this process, or a process group that it may be in."""
-    family = lineage(recording, pid)
-    times = (
-        event.time
-        for event in recording.events(Signalled)
-        if (event.target == pid and event.pid != pid) or event.target == 0 or -event.target in family
-    )
-    return max(times, default=None)
+    """Return when the program last sent this process a signal to end it."""
+    return max((event.time for event in _signals_to_end(recording, pid)), default=None)
+
+
+def was_asked_to_stop(recording: Recording, pid: int) -> bool:
+    """Return whether the program sent it a signal such as SIGTERM, as a pool does when it is shut down."""
+    return any(event.number in _REQUESTS_TO_STOP for event in _signals_to_end(recording, pid))
+
+
+def _signals_to_end(recording: Recording, pid: int) -> list[Signalled]:
+    """Return those that another process sent to it, or to a process group that it may be in."""
+    signals = [e for e in recording.events(Signalled) if e.number in (*_REQUESTS_TO_STOP, signal.SIGKILL)]
+    targets = {0, pid, *(-leader for leader in lineage(recording, pid))} if signals else set()
+    return [event for event in signals if event.target in targets and event.pid != pid]
 
 
 def lineage(recording: Recording, pid: int) -> list[int]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 _INSTALLED = re.compile(r"^.*/(?:site|dist)-packages/|^.*/lib(?:64)?/python[\d.]+t?/")
 _OURS = re.compile(r"/hangbisect_remote/|/hangbisect-\w+/probe/shared\.py")
 _START_OF_A_CHILD = re.compile(r"multiprocessing/process\.py:\d+ in _bootstrap$")
+_PLUMBING = re.compile(r"-packages/torch/|/lib(?:64)?/python[\d.]+t?/(?!(?:site|dist)-packages/)|^<frozen")
 _NOT_THE_USERS = re.compile(r"^<(?:frozen|eval_with_key)|/bin/[^/.]+:|/torchinductor_")
 
 
@@ -26,6 +27,11 @@ def of_its_own(frames: Sequence[str]) -> tuple[str, ...]:
 
 def is_users(frame: str) -> bool:
     return not (_INSTALLED.match(frame) or _OURS.search(frame) or _NOT_THE_USERS.search(frame))
+
+
+def is_plumbing(frame: str) -> bool:
+    """Return whether the frame is torch's or Python's own, which says how a thread waits but not what for."""
+    return bool(_PLUMBING.search(frame))
 
 
 def short(frame: str) -> str:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from hangbisect.diagnosis import endings, frames, suspect
 from hangbisect.diagnosis.failure import Failure
-from hangbisect.diagnosis.recording import Began, Died, EndingsLogged, Recording, ThreadDied, UncaughtError
+from hangbisect.diagnosis.recording import Began, Died, EndingsLogged, Recording, ThreadDied, UncaughtError, WorkerBegan
 from hangbisect.model import messages
 from hangbisect.model.call import Call
 from hangbisect.model.outcome import Verdict
@@ -116,7 +116,7 @@ def _counts(death: UncaughtError, recording: Recording) -> bool:
     if isinstance(death, ThreadDied):
         ran_ops = any(call.thread == death.ident for call in recording.rings.get(pid, ()))
         return ran_ops or any(map(frames.is_users, death.lines))  # and not a library's download or telemetry
-    return (isinstance(death, Died) and death.is_worker) or _was_launched_to_work(pid, recording)
+    return _is_a_worker(pid, recording) or _was_launched_to_work(pid, recording)
 
 
 def _was_launched_to_work(pid: int, recording: Recording) -> bool:
@@ -133,7 +133,13 @@ def _was_launched_to_work(pid: int, recording: Recording) -> bool:
 def _is_a_helper(pid: int, recording: Recording) -> bool:
     """Return whether it is a command that the program proper ran, and whose failure is for that to judge."""
     is_forked = all(event.pid != pid for event in recording.events(EndingsLogged))
-    return not is_forked and any(_has_run_an_op(other, recording) for other in endings.lineage(recording, pid)[1:])
+    if is_forked or _is_a_worker(pid, recording):
+        return False
+    return any(_has_run_an_op(other, recording) for other in endings.lineage(recording, pid)[1:])
+
+
+def _is_a_worker(pid: int, recording: Recording) -> bool:
+    return any(event.pid == pid for event in recording.events(WorkerBegan))
 
 
 def _has_run_an_op(pid: int, recording: Recording) -> bool:

@@ -71,7 +71,7 @@ def judge_program(
     elif shown:
         notes += _doubts(shown, outcome)
 
-    in_flight = suspect.in_flight_at_ctrl_c(recording) if is_stopped else None
+    in_flight = suspect.in_flight_at_ctrl_c(recording, outcome) if is_stopped else None
     blamed = shown.call if shown else in_flight
     survived = {error_key(fault.call): fault.call for fault in faults if fault.call}
     trace = Trace(
@@ -84,7 +84,7 @@ def judge_program(
         ranks=rank_table.rows(recording),
         caught=tuple(_traced(call, recording) for call in _caught(recording, ending, faults)[:_MOST_CAUGHT]),
         checked=_checked(recording, value),
-        kernel_log=outcome.kernel_log,
+        kernel_log=None if value or not shown else outcome.kernel_log,
         notes=tuple(notes),
     )
     failure = shown if blamed else next((fault for fault in faults if fault.call), shown)

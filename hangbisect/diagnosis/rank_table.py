@@ -1,4 +1,4 @@
-"""The ranks of a distributed program: their table, and in words who waits for whom."""
+"""The ranks of a distributed program: their table, and who waits for whom."""
 
 from collections.abc import Callable, Mapping
 
@@ -8,7 +8,7 @@ from hangbisect.model.results import LastCollective, RankRow
 from hangbisect.under_test.common.protocol import ProcessStacks
 from hangbisect.under_test.common.ranks import Collective, Rank, absent_from, first_difference, is_outside_torch
 
-Stands = Callable[[ProcessStacks], tuple[str, str | None]]
+MainActivity = Callable[[ProcessStacks], tuple[str, str | None]]
 
 
 def rows(recording: Recording) -> tuple[RankRow, ...]:
@@ -36,6 +36,7 @@ def _named(collective: Collective) -> str:
 
 
 def disagreement(recording: Recording) -> tuple[str, str | None] | None:
+    """Return a sentence on the first collective that the ranks began differently, and its line."""
     turn = first_difference(recording.ranks)
     if turn is None:
         return None
@@ -47,10 +48,10 @@ def disagreement(recording: Recording) -> tuple[str, str | None] | None:
     )
 
 
-def standoff(
-    recording: Recording, alive: Mapping[int, ProcessStacks], stands: Stands
+def who_waits(
+    recording: Recording, alive: Mapping[int, ProcessStacks], main_activity: MainActivity
 ) -> tuple[str, str | None] | None:
-    """None unless a live rank waits in a collective."""
+    """Return which rank waits for which, and the line. None unless a live rank waits in a collective."""
     ranks = recording.ranks
     has_lost_one = any(rank.pid not in alive for rank in ranks.values())
     may_wait = {pid for pid, process in alive.items() if has_lost_one or not is_outside_torch(process)}
@@ -62,7 +63,7 @@ def standoff(
     first = min(waiting, key=lambda collective: collective.began)
     absent = absent_from(first, ranks)
     if absent:
-        return _waiting_for(first, absent, recording, alive, stands)
+        return _waiting_for(first, absent, recording, alive, main_activity)
     if first.op in ("send", "recv"):
         return None
     who = f"all {len(waiting)} ranks are" if len(waiting) == len(first.members) else f"rank {first.rank} is"
@@ -70,7 +71,7 @@ def standoff(
 
 
 def _waiting_for(
-    first: Collective, absent: list[int], recording: Recording, alive: Mapping[int, ProcessStacks], stands: Stands
+    first: Collective, absent: list[int], recording: Recording, alive: Mapping[int, ProcessStacks], main_activity: MainActivity
 ) -> tuple[str, str | None]:
     ranks = recording.ranks
     gone = [number for number in absent if number in ranks and ranks[number].pid not in alive]
@@ -84,5 +85,5 @@ def _waiting_for(
     if other and not is_outside_torch(alive[pid]):
         which = "its own" if other.op in ("send", "recv") else "another group's"
         return f"{waits}: it waits in {which} {_named(other)}", _line(first)
-    where, line = stands(alive[pid])
+    where, line = main_activity(alive[pid])
     return f"{waits}: it {where}", line or _line(first)

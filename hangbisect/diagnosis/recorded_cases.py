@@ -23,7 +23,7 @@ def _known(call: Call) -> Case | None:
 
 
 def _on_device(calls: Iterable[Call], device: str) -> list[Call]:
-    """A GPU program's work on the CPU is no test of the GPU."""
+    """Return the calls that ran a kernel on this kind of device. Work on the CPU is no test of the GPU."""
     return [call for call in calls if call.launches and (device_of(call) == "cpu") == (device == "cpu")]
 
 
@@ -38,18 +38,18 @@ def distinct_entries(recording: Recording) -> list[Entry]:
 
 
 def as_in_the_program(case: Case, call: Call, recording: Recording) -> Case:
-    """With the flags and the switches that the program had."""
+    """Return the case with the flags and the switches that the program had."""
     known = {name: value for name, value in call.switches.items() if name in switches.BY_NAME}
     return replace(case, env=recording.program.flags, switches=known)
 
 
 def replays_of(call: Call, recording: Recording) -> list[Case]:
-    """As one of our own ops, which has more axes and choices, and as the very op that was recorded."""
+    """Return the cases that replay a call: one of our own ops, which has more axes, and the recorded op itself."""
     return [as_in_the_program(case, call, recording) for case in (_known(call), as_aten(call)) if case]
 
 
 def leading_up_to(call: Call, recording: Recording) -> list[Case]:
-    """The ops that its process ran last before it, after the distinct cases from before those."""
+    """Return the cases before a call: its process's last ops, preceded by the distinct cases from before those."""
     recent = [known for known in recording.rings.get(call.pid, ()) if known.began < call.began and not known.error]
     since = recent[0].began if recent else call.began
     earlier = [known for known in recording.cases if known.began < since][-_MOST_EARLIER_CASES:]

@@ -30,6 +30,10 @@ class EndingsLogged(_Event, frozen=True):
     """This Python, and its forks, log the signals that they send and the start of their exit."""
 
 
+class WorkerBegan(_Event, frozen=True):
+    """The process is a worker of `multiprocessing`."""
+
+
 class Exiting(_Event, frozen=True):
     """The process has begun an orderly exit."""
 
@@ -42,6 +46,7 @@ class Signalled(_Event, frozen=True):
     """The process has sent a signal."""
 
     target: int  # a pid, or minus a process group
+    number: int
 
 
 class Reaped(_Event, frozen=True):
@@ -56,12 +61,11 @@ class UncaughtError(_Event, frozen=True, rename={"message": "words", "with_cause
     with_causes: str
     while_handling: str = ""  # the exceptions in whose handlers it was raised
     lines: tuple[str, ...] = ()  # of its traceback, innermost first
+    functions: tuple[str, ...] = ()  # that those lines are in
 
 
 class Died(UncaughtError, frozen=True):
     """An exception has ended the process."""
-
-    is_worker: bool = False  # of `multiprocessing`
 
 
 class ThreadDied(UncaughtError, frozen=True):
@@ -69,13 +73,6 @@ class ThreadDied(UncaughtError, frozen=True):
 
     name: str = ""
     ident: int = 0
-
-
-class Interrupted(_Event, frozen=True):
-    """Ctrl-C has ended an op."""
-
-    call: Call
-    began: float
 
 
 class Raised(_Event, frozen=True):
@@ -109,8 +106,8 @@ class Unsaved(_Event, frozen=True):
     why: str
 
 
-_ProcessEvent = Began | EndingsLogged | Exiting | Ended | Signalled | Reaped | Died | ThreadDied
-Event = _ProcessEvent | Interrupted | Raised | Completed | Value | Reference | Unsaved
+_ProcessEvent = Began | EndingsLogged | WorkerBegan | Exiting | Ended | Signalled | Reaped | Died | ThreadDied
+Event = _ProcessEvent | Raised | Completed | Value | Reference | Unsaved
 _Kind = TypeVar("_Kind", bound=Event)
 
 

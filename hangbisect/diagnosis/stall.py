@@ -1,4 +1,4 @@
-"""Where a program stands, in one sentence and one line, with every process and thread behind it."""
+"""What a stalled program is waiting for, in one sentence and one line."""
 
 import dataclasses
 import re
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hangbisect.diagnosis import frames, rank_table, suspect, waits
+from hangbisect.diagnosis import dead_workers, frames, rank_stacks, rank_table, suspect, waits
 from hangbisect.diagnosis.recording import Began, Recording
 from hangbisect.diagnosis.waits import Doing, Interest
 from hangbisect.model.call import Call, spelled_call
@@ -39,19 +39,29 @@ class _Candidate(NamedTuple):
         return self.thread is self.process.threads[0]
 
 
-def diagnose(snapshot: Snapshot, recording: Recording, stuck_op: Call | None = None) -> Stall:
+def diagnose(snapshot: Snapshot, recording: Recording | None = None, stuck_op: Call | None = None) -> Stall:
+    """Say what a stalled program is waiting for. Without a recording, the stacks are all that is used."""
+    recording = recording or Recording()
     processes = tuple(_with_role(process, recording, snapshot) for process in snapshot.processes)
     summary, line = (
         (stuck_op and _of_an_op(stuck_op, processes, recording))
-        or rank_table.standoff(recording, {p.pid: p for p in processes}, _stands)
+        or _of_collectives(processes, recording)
         or _of_a_loop(snapshot, recording, processes)
         or _of_threads(processes, recording)
     )
     return Stall(summary, line, processes, snapshot.problem, round(snapshot.silent_for, 1))
 
 
+def _of_collectives(processes: tuple[ProcessStacks, ...], recording: Recording) -> tuple[str, str | None] | None:
+    found = rank_table.who_waits(recording, {process.pid: process for process in processes}, _main_activity)
+    if found and rank_stacks.share_the_users_line(processes) and (differing := rank_stacks.difference(processes)):
+        return f"{found[0]}; {differing[0]}", found[1]
+    return found
+
+
 def _with_role(process: ProcessStacks, recording: Recording, snapshot: Snapshot) -> ProcessStacks:
-    rank, stack = recording.rank_of(process.pid), frames.of_its_own(process.threads[0].python)
+    rank = process.rank if process.rank is not None else recording.rank_of(process.pid)
+    stack = frames.of_its_own(process.threads[0].python)
     known = (role for pattern, role in _ROLES if any(re.search(pattern, frame) for frame in stack))
     plain = "program" if process is snapshot.processes[0] else "child"
     plain = "compiler" if _COMPILERS.search(process.name) else plain
@@ -67,14 +77,14 @@ def _who(process: ProcessStacks) -> str:
     return process.role if process.rank is not None else f"{process.role} {process.pid}"
 
 
-def _at(line: str | None) -> str:
-    return f" at {frames.short(line)}" if line else ""
-
-
-def _stands(process: ProcessStacks) -> tuple[str, str | None]:
-    """What its main thread does, and the line."""
+def _main_activity(process: ProcessStacks) -> tuple[str, str | None]:
+    """Return what its main thread does, and the line."""
     doing = waits.doing(process.threads[0], is_main=True)
-    return f"{doing.verb}{_at(doing.line)}{doing.stage}", doing.line
+    return _activity(doing), doing.line
+
+
+def _activity(doing: Doing) -> str:
+    return f"{doing.verb}{frames.at(doing.line)}{doing.stage}"
 
 
 def _of_an_op(
@@ -83,12 +93,12 @@ def _of_an_op(
     process = next((process for process in processes if process.pid == call.pid), None)
     who = _who(process) if process else "the program"
     if call.op == trace_files.IMPORT:
-        line = _stands(process)[1] if process else None
-        return f"{who} is stuck at import of torch{_at(line)}", line
+        line = _main_activity(process)[1] if process else None
+        return f"{who} is stuck at import of torch{frames.at(line)}", line
     if call.op == trace_files.UNSEEN:
         return f"{who} waits for {unseen_work(call)}", call.own_line
     return (
-        f"{who} is stuck in {spelled_call(call)}{_at(call.own_line)}{_fork_note(call.pid, recording)}",
+        f"{who} is stuck in {spelled_call(call)}{frames.at(call.own_line)}{_fork_note(call.pid, recording)}",
         call.own_line,
     )
 
@@ -121,22 +131,22 @@ def _of_a_loop(
     if side_thread is None:
         return f"{_who(process)} {running}", line
     # It may be a mere monitor, beside a main thread that is stuck.
-    main, (stands, main_line) = waits.doing(process.threads[0], is_main=True), _stands(process)
+    main, (activity, main_line) = waits.doing(process.threads[0], is_main=True), _main_activity(process)
     if main.interest >= Interest.LOCKED:
-        return f"{_who(process)} {stands}; its thread {side_thread.name} {running}", main_line
-    return f"thread {side_thread.name} of {_who(process)} {running}; the main thread {stands}", line
+        return f"{_who(process)} {activity}; its thread {side_thread.name} {running}", main_line
+    return f"thread {side_thread.name} of {_who(process)} {running}; the main thread {activity}", line
 
 
 def _running(calls: tuple[Call, ...]) -> tuple[str, str | None]:
     period = _period([(call.op, call.lines) for call in calls])
     if period is None:
-        return f"is still running ops, the last{_at(calls[-1].own_line)}", calls[-1].own_line
+        return f"is still running ops, the last{frames.at(calls[-1].own_line)}", calls[-1].own_line
     line = Counter(call.own_line for call in calls[-period:]).most_common(1)[0][0]
-    return f"is in a loop that repeats the same {'op' if period == 1 else f'{period} ops'}{_at(line)}", line
+    return f"is in a loop that repeats the same {'op' if period == 1 else f'{period} ops'}{frames.at(line)}", line
 
 
 def _period(steps: list[tuple[str, tuple[str, ...]]]) -> int | None:
-    """The least length at which the later half of the record repeats itself."""
+    """Return the least length at which the later half of the record repeats itself."""
     recent = steps[len(steps) // 2 :]
     lengths = range(1, len(steps) // _LEAST_ROUNDS_OF_A_LOOP + 1)
     return next((length for length in lengths if recent[length:] == recent[:-length]), None)
@@ -151,26 +161,41 @@ def _candidates(processes: tuple[ProcessStacks, ...]) -> Iterator[_Candidate]:
 
 
 def _of_threads(processes: tuple[ProcessStacks, ...], recording: Recording) -> tuple[str, str | None]:
-    alive = {process.pid for process in processes}
-    flying = [call for pid in alive for call in recording.rings.get(pid, ()) if call.state == ring.IN_FLIGHT]
+    """Name the thread most likely to be the cause, or the death or the ranks that explain the others' wait."""
     candidates = list(_candidates(processes))
     if not candidates:
         return "no process of the program could be seen", None
     first = max(candidates, key=lambda c: (c.doing.interest, c.doing.is_users_line, c.is_main_thread))
-    doing = first.doing
-    alike = [c for c in candidates if c is not first and (c.doing, c.process.role) == (doing, first.process.role)]
-    who = _who(first.process) if first.is_main_thread else f"thread {first.thread.name} of {_who(first.process)}"
-    op = next(
-        (call for call in flying if call.pid == first.process.pid and call.thread == first.thread.ident), None
-    )
-    verb = f"is in {op.op}" if op and suspect.is_an_op(op) else doing.verb
-    summary = f"{who}{f' (and {len(alike)} more)' if alike else ''} {verb}{_at(doing.line)}{doing.stage}"
-    if doing.interest == Interest.LOCKED:
-        summary += _fork_note(first.process.pid, recording)
-    if doing.interest == Interest.IN_THE_DRIVER and not op:
-        last = recording.rings.get(first.process.pid, ())[-1:]
-        summary += "".join(f"; its last op had ended{_at(call.own_line)}" for call in last if call.own_line)
     main = next((c for c in candidates if c.doing.is_users_line or c.doing.stage), first)
+    death = dead_workers.latest_death(processes, recording)
+    only_waits = first.doing.interest <= Interest.WAITS
+    if death and only_waits:
+        return f"{death.description}; {_name_of(main)} {_activity(main.doing)}", death.line or main.doing.line
+    ranks = rank_stacks.same_place(processes) or rank_stacks.difference(processes)
+    if ranks and only_waits:
+        return ranks
+    summary, line = _of_one_thread(first, main, candidates, recording)
+    return "; ".join(filter(None, [summary, death and death.description, ranks and ranks[0]])), line
+
+
+def _name_of(candidate: _Candidate) -> str:
+    who = _who(candidate.process)
+    return who if candidate.is_main_thread else f"thread {candidate.thread.name} of {who}"
+
+
+def _of_one_thread(
+    first: _Candidate, main: _Candidate, candidates: list[_Candidate], recording: Recording
+) -> tuple[str, str | None]:
+    doing, pid = first.doing, first.process.pid
+    alike = [c for c in candidates if c is not first and (c.doing, c.process.role) == (doing, first.process.role)]
+    calls = recording.rings.get(pid, ())
+    op = next((call for call in calls if call.state == ring.IN_FLIGHT and call.thread == first.thread.ident), None)
+    activity = dataclasses.replace(doing, verb=f"is in {op.op}") if op and suspect.is_an_op(op) else doing
+    summary = f"{_name_of(first)}{f' (and {len(alike)} more)' if alike else ''} {_activity(activity)}"
+    if doing.interest == Interest.LOCKED:
+        summary += _fork_note(pid, recording)
+    if doing.interest == Interest.IN_THE_DRIVER and not op and calls and calls[-1].own_line:
+        summary += f"; its last op had ended{frames.at(calls[-1].own_line)}"
     if main is not first and main not in alike and main.is_main_thread:
-        summary += f"; {_who(main.process)} {_stands(main.process)[0]}"
+        summary += f"; {_who(main.process)} {_activity(main.doing)}"
     return summary, doing.line if doing.is_users_line else main.doing.line or doing.line

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from hangbisect.diagnosis import endings
-from hangbisect.diagnosis.recording import Began, Ended, Interrupted, Raised, Recording, UncaughtError, Value
+from hangbisect.diagnosis.recording import Ended, Raised, Recording, UncaughtError, Value
 from hangbisect.model import messages
 from hangbisect.model.call import Call
 from hangbisect.model.outcome import Outcome
@@ -15,8 +15,6 @@ from hangbisect.under_test.common import ring, trace_files
 
 # An op is taking unusually long once it has taken so many times what the same call took before.
 _TIMES_THE_USUAL = 10
-# A busy program is always in some op. One that has run for so many seconds at Ctrl-C is worth naming.
-_NOTICEABLE = 0.1
 
 
 def raised_calls(recording: Recording) -> list[Call]:
@@ -33,12 +31,9 @@ def suspect_of(recording: Recording, outcome: Outcome) -> Call | None:
     """Return the op in which the program hung, crashed or raised the exception that ended it."""
     if outcome.fatal:
         return _at_power_cut(recording)
-    if not recording.events(Began):
-        return _of_format_1(recording, outcome)
     if outcome.stuck_op:
-        pid, number = outcome.stuck_op
-        return next((call for call in in_flight(recording, pid) if call.number == number), None)
-    failed = endings.first_to_fail(recording) if outcome.status and outcome.stopped_for != "user" else None
+        return _stuck_op(recording, outcome)
+    failed = endings.first_to_fail(recording) if outcome.status else None
     if failed is None:
         return None
     has_crashed = endings.crash_reason(recording, failed)
@@ -74,18 +69,18 @@ def in_flight_at_crash(recording: Recording, pid: int) -> Call | None:
     return next(own, None)
 
 
-def in_flight_at_ctrl_c(recording: Recording) -> Call | None:
-    """Return the op that had been running for unusually long when the user stopped the program."""
-    ages = [(replace(e.call, pid=e.pid, began=e.began), e.time - e.began) for e in recording.events(Interrupted)]
-    for pid in recording.rings:
-        end = endings.signalled_at(recording, pid) or endings.ended_at(recording, pid) or recording.last_time
-        ages += [(call, end - call.began) for call in in_flight(recording, pid)]
-    overdue = (
-        call
-        for call, seconds in ages
-        if is_an_op(call) and seconds >= _NOTICEABLE and not is_usual_time(call, seconds, recording)
-    )
-    return min(overdue, key=lambda call: call.began, default=None)
+def in_flight_at_ctrl_c(recording: Recording, outcome: Outcome) -> Call | None:
+    """Return the op that the user stopped the program in. A busy program is always in some op, which is not one."""
+    call = _stuck_op(recording, outcome)
+    if call is None or not is_an_op(call) or is_usual_time(call, recording.last_time - call.began, recording):
+        return None
+    return call
+
+
+def _stuck_op(recording: Recording, outcome: Outcome) -> Call | None:
+    """Return the op that the supervisor saw not to end. Ctrl-C may have ended it since."""
+    pid, number = outcome.stuck_op or (0, 0)
+    return next((call for call in recording.rings.get(pid, ()) if call.number == number), None)
 
 
 def is_usual_time(call: Call, seconds: float, recording: Recording) -> bool:
@@ -107,12 +102,6 @@ def _at_power_cut(recording: Recording) -> Call | None:
     ended = {event.pid for event in recording.events(Ended)}
     flying = [call for pid in recording.rings.keys() - ended for call in in_flight(recording, pid)]
     return max([*recording.cases[-1:], *flying], key=lambda call: call.began, default=None)
-
-
-def _of_format_1(recording: Recording, outcome: Outcome) -> Call | None:
-    """hangbisect 0.1.0 logged no events, so only an op that is the very last of its process is blamed."""
-    last = [calls[-1] for calls in recording.rings.values() if calls and calls[-1].state != ring.DONE]
-    return min(last, key=lambda call: call.began, default=None) if outcome.failed else None
 
 
 def bad_value(recording: Recording) -> Value | None:

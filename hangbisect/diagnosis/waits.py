@@ -29,7 +29,6 @@ class Doing:
     is_users_line: bool = False
 
 
-_LOCK = "is blocked on a lock"
 # The first pattern that matches the innermost frames says what the thread does.
 _BY_FRAME = (
     (r"torch/cuda/\w+\.py:\d+ in synchronize", "waits for the GPU", Interest.IN_THE_DRIVER),
@@ -43,7 +42,6 @@ _BY_FRAME = (
         "waits for other ranks to join",
         Interest.WAITS,
     ),
-    (r"file_baton\.py:|filelock/", "waits for a lock file", Interest.LOCKED),
     (
         r"subprocess\.py:|popen_\w+\.py:|spawn\.py:\d+ in join|distributed/elastic/",
         "waits for a child process",
@@ -63,7 +61,6 @@ _BY_WAIT_CHANNEL = (
     (r"do_wait|kernel_wait", "waits for a child process", Interest.WAITS_FOR_ANOTHER),
     (r"nanosleep", "sleeps", Interest.WAITS),
     (r"kfd_|amdgpu|dma_fence|nv_|os_acquire", "waits for the GPU", Interest.IN_THE_DRIVER),
-    (r"locks_|flock|fcntl_setlk", "is blocked on a file's lock", Interest.LOCKED),
     (r"pipe_write", "waits to write to a full pipe", Interest.WAITS),
     (
         r"pipe_read|tty_read|wait_woken|inet_csk_accept|skb_wait|sk_wait|unix_stream|wait_for_partner",
@@ -71,6 +68,10 @@ _BY_WAIT_CHANNEL = (
         Interest.WAITS,
     ),
 )
+_POLLS_A_LOCK_FILE = re.compile(r"file_baton\.py:\d+ in wait|filelock/\S+ in acquire")
+_BLOCKED_ON_A_LOCK_FILE = re.compile(r"locks_|flock|fcntl_setlk")
+# It looks at the pool's workers all the time, and so may seem to be busy.
+_POOL_SUPERVISOR = re.compile(r"multiprocessing/pool\.py:\d+ in _handle_workers")
 _NATIVE_LOCK = re.compile(r"acquire|sem_(timed|clock)?wait|mutex_lock|PyMutex|semlock", re.IGNORECASE)
 _NATIVE_GPU_WAIT = re.compile(r"(cuda|hip)\w*Synchronize|libhsa-runtime|libamdhip|libcuda\.")
 _COMPILER = re.compile(
@@ -82,16 +83,28 @@ _FRAMES_OF_A_WAIT = 8
 
 
 def doing(thread: ThreadStack, *, is_main: bool) -> Doing:
+    """Return what the thread is doing, and how likely that makes it the cause of a stall."""
     stack = frames.of_its_own(thread.python)
     users = next(filter(frames.is_users, stack), None)
     verb, interest = _verb(thread, stack[: stack.index(users)] if users else stack)
     stage = _stage(thread, stack, is_main=is_main)
-    if any(_COMPILER.search(frame) and not frame.endswith("<module>") for frame in stack):
+    if any(map(_POLLS_A_LOCK_FILE.search, stack)) or _BLOCKED_ON_A_LOCK_FILE.search(thread.wchan or ""):
+        verb, interest = _lock_file_wait(thread), Interest.LOCKED
+    elif any(_COMPILER.search(frame) and not frame.endswith("<module>") for frame in stack):
         verb, interest = f"is compiling, and {verb}", max(interest, Interest.COMPILES)
-    if not users and not stage and interest in (Interest.WAITS, Interest.LOCKED):
+    elif any(map(_POOL_SUPERVISOR.search, stack)):
+        interest = Interest.IDLE
+    elif not users and not stage and interest in (Interest.WAITS, Interest.LOCKED):
         interest = Interest.IDLE  # a library's thread that has nothing to do
     line = users or next(iter(stack), None)
     return Doing(verb, interest, stage, line and frames.line_of(line), users is not None)
+
+
+def _lock_file_wait(thread: ThreadStack) -> str:
+    if not thread.lock_file:
+        return "waits for a lock file"
+    holder = f", which process {thread.lock_holder} holds," if thread.lock_holder else ""
+    return f"waits for the lock file {thread.lock_file}{holder}"
 
 
 def _verb(thread: ThreadStack, library_frames: tuple[str, ...]) -> tuple[str, Interest]:
@@ -113,7 +126,7 @@ def _verb(thread: ThreadStack, library_frames: tuple[str, ...]) -> tuple[str, In
         re.search(r"\((?!libc[.-]|libpthread|(lib)?python|_multiproc)", frame) for frame in thread.native[:3]
     )
     if _NATIVE_LOCK.search(native) or ("futex" in (thread.wchan or "") and not in_a_library):
-        return _LOCK, Interest.LOCKED
+        return "is blocked on a lock", Interest.LOCKED
     return "waits", Interest.WAITS
 
 

@@ -60,7 +60,7 @@ def judge(seen: Observation, expected: Expectation) -> Outcome:
         verdict, seconds=round(seen.seconds, 4), wall=round(seen.wall, 4), forked=seen.forked, shared=seen.shared
     )
     if expected.judged_by_exit_code and verdict in ("pass", "interrupted"):
-        common = replace(common, printed_failure=_printed_failure(seen.stderr))
+        common = replace(common, printed_failure=_printed_failure(seen.stderr) or _printed_failure(seen.stdout))
     if verdict == "pass":
         return replace(common, op_seconds=seen.op_seconds)
     timed_out = seen.stopped_for not in (None, "user")
@@ -157,15 +157,15 @@ def _gpu_trouble(said: str, status: int | None) -> tuple[Verdict, str] | None:
     return "crash", f"{signal_name(-status)}: {line}" if status else line
 
 
-def _printed_failure(stderr: str) -> tuple[Verdict, str] | None:
-    """Return a GPU error or a crash that stderr shows, though the exit status does not."""
-    said = _said(stderr)
+def _printed_failure(output: str) -> tuple[Verdict, str] | None:
+    """Return a GPU error or a crash that the output shows, though the exit status does not."""
+    said = _said(output)
     if hang := _first_line(messages.GPU_HANG, said):
         return "hang", hang[:_LONGEST_MESSAGE]
     errors = (line.strip() for line in said.splitlines() if _is_a_gpu_failure(line))
     if error := next(errors, None):
         return "error", error[:_LONGEST_MESSAGE]
-    crash = _CRASH_REPORT.search(stderr)
+    crash = _CRASH_REPORT.search(output)
     return ("crash", f"a process crashed: {crash[0].strip()}"[:_LONGEST_MESSAGE]) if crash else None
 
 

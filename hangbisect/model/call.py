@@ -26,6 +26,7 @@ class Call(msgspec.Struct, frozen=True):
     behind: bool = False  # it was queued behind a collective, and not waited for
     thread: int | None = None  # as threading.get_ident() gives it
     tid: int | None = None  # the kernel's number for that thread, which for the main one is the pid
+    passed_before: int | None = None  # how often the same case had ended well in its process
     # Not in the record itself:
     pid: int = 0
     number: int = 0

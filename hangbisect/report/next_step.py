@@ -7,7 +7,7 @@ from hangbisect.codegen.kinds import kind_of
 from hangbisect.model.messages import is_gpu_error
 from hangbisect.model.outcome import FAILURES
 from hangbisect.model.results import Comparison, Fix, Result, Trace
-from hangbisect.report.traced import is_for_a_vendor
+from hangbisect.report.traced import is_for_a_vendor, may_be_a_bad_index
 
 
 def resume_command(run: str) -> str:
@@ -49,7 +49,7 @@ def next_steps(found: Result | Comparison) -> list[tuple[str, str]]:
 
 
 def _may_be_a_mistake(result: Result) -> bool:
-    """An exception that does not name the GPU is also how torch and Python refuse a wrong call."""
+    """Return whether the user's code raised only errors that do not name the GPU, as a wrong call does too."""
     runs_users_code = result.trace or any(not kind_of(row.case).uses_device for row in result.cases)
     errors = [finding.message for finding in result.findings if finding.verdict == "error"]
     return bool(runs_users_code and errors) and not any(map(is_gpu_error, errors))
@@ -73,7 +73,7 @@ def _after_a_fix(fix: Fix, trace: Trace, report: str) -> list[tuple[str, str]]:
 
 
 def _advice(result: Result, report: str) -> str | None:
-    """Where there is nothing to tell a vendor."""
+    """Return the next step for a result that has nothing to tell a vendor."""
     trace = result.trace
     if cures := [cure for finding in result.findings for cure in finding.cures]:
         return f"try it with {cures[0]}"
@@ -82,6 +82,8 @@ def _advice(result: Result, report: str) -> str | None:
         return "if a program of yours fails here: hangbisect trace -- python app.py" if passed else None
     if trace.verdict == "pass":
         return None if trace.checked else f"if its results are wrong: {_again('trace', trace, '--check')}"
+    if may_be_a_bad_index(result) and "--save-inputs" not in trace.options:
+        return f"to see whether an index is out of range: {_again('trace', trace, '--save-inputs')}"
     if trace.verdict == "overflow":
         return f"run that layer in a wider dtype, or: {_again('fix', trace)}"
     if trace.verdict == "hang" and trace.stall:

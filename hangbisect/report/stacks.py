@@ -35,7 +35,7 @@ class Fold(NamedTuple):
 
 
 def folded(processes: Sequence[ProcessStacks]) -> list[Fold]:
-    """Threads with frames, those in the user's code first."""
+    """Group the threads that have equal stacks, those in the user's code first."""
     alike: dict[tuple[tuple[str, ...], tuple[str, ...]], list[str]] = {}
     for process in processes:
         for thread in process.threads:
@@ -77,7 +77,7 @@ def _in_the_kernel(thread: ThreadStack) -> str:
 
 
 def traceback_text(process: ProcessStacks) -> str:
-    """As faulthandler would print it."""
+    """Return the Python stacks as faulthandler would print them."""
     lines = []
     for thread in (thread for thread in process.threads if thread.python):
         lines.append(f"Thread {thread.name} (most recent call first):")
@@ -86,7 +86,7 @@ def traceback_text(process: ProcessStacks) -> str:
 
 
 def rocm_components(processes: Iterable[ProcessStacks]) -> list[str]:
-    """ROCm's libraries on the stacks of Python's threads, each thread's innermost first."""
+    """Return ROCm's libraries on the stacks of Python's threads, each thread's innermost first."""
     native = (frame for process in processes for thread in process.threads for frame in thread.native)
     return list(
         dict.fromkeys(name for frame in native for library, name in _LIBRARIES.items() if f"({library}" in frame)

@@ -18,7 +18,9 @@ def is_for_a_vendor(result: Result) -> bool:
     trace = result.trace
     if any(finding.programs_mistake for finding in result.findings):
         return False
-    if trace and (trace.verdict in ("overflow", "nan") or messages.WRONG_CALL.search(trace.message)):
+    if trace and (trace.verdict in ("overflow", "nan") or messages.is_programs_mistake(trace.message)):
+        return False
+    if may_be_a_bad_index(result):
         return False
     if trace is None or result.findings:
         return True
@@ -30,26 +32,37 @@ def is_for_a_vendor(result: Result) -> bool:
     return bool(in_the_runtime) or trace.verdict == "crash" or messages.is_gpu_error(trace.message)
 
 
+def may_be_a_bad_index(result: Result) -> bool:
+    """Whether the program failed as an index out of range does, and no replay on valid indices has failed too."""
+    trace = result.trace
+    if trace is None or trace.suspect is None or trace.reproduced:
+        return False
+    return messages.may_be_a_bad_index(trace.suspect.op, trace.message)
+
+
 def headline(trace: Trace) -> str:
     if trace.verdict == "pass":
         return "the program ended well"
     if trace.verdict is None:
         return f"the program did not run to its end{f'; {trace.stall.summary}' if trace.stall else ''}"
-    if trace.stall and trace.verdict in ("hang", "slow"):
+    if trace.stall and trace.verdict in ("hang", "slow") and trace.suspect not in trace.caught:
         return f"{trace.stall.summary} ({trace.message})"
     if trace.verdict == "overflow":
         return f"{trace.message}. That is the dtype's limit, and no fault of the driver's"
-    return trace.message + ("" if trace.suspect else ", outside any torch op")
+    # A failure that is known only from the output, or from an untraced run, may well have been in an op.
+    is_outside = not trace.suspect and trace.last_ops and not messages.is_gpu_error(trace.message)
+    return trace.message + (", outside any torch op" if is_outside else "")
 
 
 def details(trace: Trace) -> list[tuple[str, str]]:
-    """Labelled lines, the user's own first."""
+    """Return the labelled lines under the headline, the user's own first."""
     lines = _of_the_suspect(trace.suspect) if trace.suspect else []
     if trace.stall and trace.verdict not in ("hang", "slow", None):
         lines.append(("Last silence", trace.stall.summary))
-    lines += [("Caught", f"{op.error} in {op_line(op)}") for op in trace.caught[:_MOST_CAUGHT]]
-    if len(trace.caught) > _MOST_CAUGHT:
-        lines.append(("Caught", f"and {len(trace.caught) - _MOST_CAUGHT} more, in result.json"))
+    caught = [op for op in trace.caught if op != trace.suspect]
+    lines += [("Caught", f"{op.error} in {op_line(op)}") for op in caught[:_MOST_CAUGHT]]
+    if len(caught) > _MOST_CAUGHT:
+        lines.append(("Caught", f"and {len(caught) - _MOST_CAUGHT} more, in result.json"))
     if checked := trace.checked:
         lines += [("Would fit in", ", ".join(checked.fits)), ("Checked", _coverage(checked))]
     if trace.stall and trace.stall.stacks_problem:
@@ -59,7 +72,7 @@ def details(trace: Trace) -> list[tuple[str, str]]:
 
 def _coverage(checked: Checked) -> str:
     ops = checked.ops_without_reference
-    some = ", ".join([*ops[:_MOST_OPS_WITHOUT_REFERENCE], *["…"] * (len(ops) > _MOST_OPS_WITHOUT_REFERENCE)])
+    some = ", ".join(ops[:_MOST_OPS_WITHOUT_REFERENCE]) + (", …" if len(ops) > _MOST_OPS_WITHOUT_REFERENCE else "")
     share = f"{checked.compared} of {checked.compared + checked.without_reference} distinct cases"
     return f"{share}; {checked.without_reference} had no reference ({some})" if ops else share
 
@@ -88,11 +101,12 @@ def ranks(trace: Trace) -> Table:
         where = frames.short(last.line or "") if last else ""
         what = f"{last.op} {last.shape or ''}".strip() + (", not ended" if last.pending else "") if last else ""
         rows.append([str(rank.rank), str(rank.collectives), f"{where}  {what}".strip(), rank.last_words or ""])
-    return ["rank", "collectives", "the last", "died of" * any(rank.last_words for rank in trace.ranks)], rows
+    has_deaths = any(rank.last_words for rank in trace.ranks)
+    return ["rank", "collectives", "the last", "died of" if has_deaths else ""], rows
 
 
 def standing(stall: Stall) -> Table:
-    """Each fold of threads, by the user's line and the innermost frame."""
+    """Return a table of where the threads are: the user's line and the innermost frame of each equal group."""
     rows = []
     for fold in stacks.folded(stall.processes):
         users = next(filter(frames.is_users, frames.of_its_own(fold.python)), "")

@@ -9,18 +9,15 @@ from hangbisect.codegen.kinds import label
 from hangbisect.commands.steps.examine import Examination, examine, examine_control
 from hangbisect.commands.steps.traced_program import TracedProgram
 from hangbisect.diagnosis import recorded_cases
+from hangbisect.diagnosis.failure import Failure
 from hangbisect.diagnosis.recording import Recording
 from hangbisect.execution.case_runner import CaseRunner, connected, ready_runner
 from hangbisect.model.call import Call, device_of
 from hangbisect.model.case import Case, sequence
-from hangbisect.model.outcome import Verdict
+from hangbisect.model.outcome import Judged, Verdict, same_failure
 from hangbisect.ops.obstacles import obstacle
-from hangbisect.store.journal import read_records
-from hangbisect.store.records import Start
 
 _MOST_BAD_STEPS = 20
-# One fault is an exception in one process and an abort in another, and a hang that got more time is `slow`.
-_ALIKE: tuple[set[Verdict], ...] = ({"error", "crash", "unsupported"}, {"hang", "slow"}, {"wrong"})
 
 
 class Replays:
@@ -29,12 +26,14 @@ class Replays:
     ) -> None:
         self.runner = runner
         self.shown_by: Examination | None = None  # the replay that failed as the program did, if it is new
-        self._draft, self._call, self._recording, self._verdict = program.draft, call, recording, verdict
+        self._draft, self._call, self._recording = program.draft, call, recording
+        self._failure = Failure(verdict, call.error or "", call)
 
     def alone(self, *, shrink: bool) -> bool:
+        """Replay the op by itself, and return whether it failed as in the program."""
         if self.runner.failed_control:
             examine_control(self._draft, self.runner, self.runner.failed_control, [], shrink=shrink)
-            return self._is_alike(self.runner.failed_control.outcome.verdict)
+            return self._is_like_the_programs(self.runner.failed_control.outcome)
         assume = self._draft.run.settings.assume_hangs
         return any(
             self._fails(label(case), case, shrink=shrink, assume=assume)
@@ -42,6 +41,7 @@ class Replays:
         )
 
     def after_earlier_ops(self, *, shrink: bool) -> bool:
+        """Replay the op after those that came before it, and return whether it failed as in the program."""
         call, recording = self._call, self._recording
         before = [
             case
@@ -65,30 +65,24 @@ class Replays:
 
     def _fails(self, name: str, case: Case, *, shrink: bool, assume: bool = False) -> bool:
         draft, row = self._draft, self._draft.next_row
-        case = self._as_it_began(row) or case
+        case = draft.run.journal.case_to_continue(self.runner.connection.index, row) or case
         exam = examine(draft, self.runner, row, name, case, shrink=shrink, assume=assume)
         result = draft.row(row)
-        if result.finding is None or not self._is_alike(result.verdict):
+        if result.finding is None or not self._is_like_the_programs(result):
             return False
         self.shown_by = exam
         return True
 
-    def _as_it_began(self, row: int) -> Case | None:
-        """hangbisect 0.1.0 made other cases of a call, and one of them may have taken the machine down."""
-        run, place = self._draft.run, (self.runner.connection.index, row)
-        if run.journal.history.first_format != 1 or run.settings.assume_hangs:
-            return None
-        records = (record for record, _ in read_records(run.folder))
-        starts = (record for record in records if isinstance(record, Start) and record.script is None)
-        return next((start.case for start in starts if (start.environment, start.entry) == place), None)
-
-    def _is_alike(self, verdict: Verdict | None) -> bool:
-        return any({verdict, self._verdict} <= alike for alike in _ALIKE)
+    def _is_like_the_programs(self, replayed: Judged) -> bool:
+        return same_failure(replayed, self._failure, as_replay=True)
 
 
 @contextlib.contextmanager
 def replays(program: TracedProgram, call: Call, recording: Recording, verdict: Verdict) -> Iterator[Replays]:
-    """`call` has to have a replay. The program's own environment holds the GPU meanwhile."""
+    """Connect to the program's own Python, to replay `call`, which must have a replay.
+
+    No GPU lock is taken, since the program's environment still holds it.
+    """
     draft, run = program.draft, program.draft.run
     environment = replace(program.environment, python=program.environment.python or recording.program.python)
     first, device = recorded_cases.replays_of(call, recording)[0], run.settings.device or device_of(call)

@@ -47,7 +47,7 @@ class Rank(NamedTuple):
 
     @property
     def waits_in(self) -> Collective | None:
-        """gloo calls a transfer pending until it is waited for, so one that is not the last says nothing."""
+        """The oldest pending collective. A transfer counts only as the last: gloo leaves it pending until a wait."""
         pending = (
             c for c in self.collectives if c.pending and (c.op not in _TRANSFERS or c is self.collectives[-1])
         )
@@ -55,7 +55,7 @@ class Rank(NamedTuple):
 
 
 def read_ranks(rings: Mapping[int, bytes | mmap.mmap]) -> dict[int, Rank]:
-    """From each pid's ring. Where a launcher has restarted a rank, its latest process counts."""
+    """Read the ranks from each pid's ring. Where a launcher has restarted a rank, its latest process counts."""
     found = []
     for pid, memory in rings.items():
         slots = sorted(ring.slots(memory), key=lambda slot: slot.number)
@@ -80,7 +80,7 @@ def _by_turn(ranks: Mapping[int, Rank]) -> Iterable[list[Collective]]:
 
 
 def first_difference(ranks: Mapping[int, Rank]) -> list[Collective] | None:
-    """Each rank's part in the first collective on which they differ in kind, size or dtype."""
+    """Return each rank's part in the first collective on which they differ in kind, size or dtype."""
     return next((turn for turn in _by_turn(ranks) if _differ(turn)), None)
 
 
@@ -91,7 +91,7 @@ def _differ(turn: list[Collective]) -> bool:
 
 
 def absent_from(collective: Collective, ranks: Mapping[int, Rank]) -> list[int]:
-    """The members of its group that have not begun it."""
+    """Return the members of its group that have not begun it."""
 
     def has_begun(rank: Rank) -> bool:
         return any(c.group == collective.group and c.place >= collective.place for c in rank.collectives)
@@ -108,7 +108,10 @@ def is_outside_torch(process: ProcessStacks) -> bool:
 
 
 def is_deadlock(ranks: Mapping[int, Rank], overdue: set[int], dead: set[int]) -> bool:
-    """`overdue` ranks have waited past the timeout. A rank that is still elsewhere may yet come."""
+    """Return whether the `overdue` ranks, which have waited past the timeout, can never go on.
+
+    A rank that is still elsewhere may yet come.
+    """
     for waiting in filter(None, (ranks[number].waits_in for number in overdue)):
         absent = set(absent_from(waiting, ranks))
         everyone_waits = absent <= overdue and overdue | dead >= set(ranks)

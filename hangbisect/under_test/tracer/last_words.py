@@ -46,6 +46,7 @@ class LastWords:
         @functools.wraps(real)
         def bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
             self._is_worker = True
+            self._log("workerbegan")
             process.run = functools.partial(run, process.run)  # which a subclass may have overridden
             status = real(process, *args, **kwargs)
             self._log("exiting")
@@ -79,8 +80,8 @@ class LastWords:
         def logging_signals(send: Callable[[int, int], None], sign: int) -> Callable[[int, int], None]:
             @functools.wraps(send)
             def send_and_log(target: int, number: int) -> None:
-                if number and isinstance(target, int):
-                    self._log("signalled", target=sign * target)
+                if isinstance(target, int) and isinstance(number, int) and number:
+                    self._log("signalled", target=sign * target, number=number)
                 send(target, number)
 
             return send_and_log
@@ -131,20 +132,21 @@ class LastWords:
     def _log_death(self, error: BaseException | None) -> None:
         if isinstance(error, Exception) and error is not self._logged:
             self._logged = error
-            trace_files.log_event(self._folder, "died", is_worker=self._is_worker, **self._described(error))
+            trace_files.log_event(self._folder, "died", **self._described(error))
 
     def _described(self, error: BaseException) -> dict[str, Any]:
         """Return the fields of an event about an uncaught exception."""
         causes = _chain(error, lambda link: link.__cause__)
         self.before(causes[-1])
         handled = _chain(causes[-1], lambda link: link.__cause__ or link.__context__)[1:]
-        lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)]
+        frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)][::-1]
         hide = secrets.of_this_process().hide
         return {
             "words": _text(error).partition("\n")[0][:500],
             "whole": "\n".join(map(_text, causes)),
             "while_handling": "\n".join(map(_text, handled)),
-            "lines": [hide(line) for line in reversed(lines[-_MOST_LINES:])],
+            "lines": [hide(f"{code.co_filename}:{line}") for code, line in frames[:_MOST_LINES]],
+            "functions": [code.co_name for code, _ in frames[:_MOST_LINES]],
         }
 
 
