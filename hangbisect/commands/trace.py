@@ -14,7 +14,7 @@ from hangbisect.model.errors import Untestable
 from hangbisect.model.outcome import FAILURES, Verdict
 from hangbisect.model.results import Finding
 from hangbisect.model.settings import Environment
-from hangbisect.ops.recorded_aten import as_aten
+from hangbisect.ops.definitions.aten import as_aten
 from hangbisect.report.stacks import traceback_text
 
 _MOST_CAUGHT_SEARCHED = 3

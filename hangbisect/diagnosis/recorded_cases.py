@@ -11,15 +11,15 @@ from hangbisect.model import switches
 from hangbisect.model.call import Call, device_of
 from hangbisect.model.case import Case
 from hangbisect.model.settings import Entry
-from hangbisect.ops.recognition import as_known
-from hangbisect.ops.recorded_aten import as_aten
+from hangbisect.ops.catalogue import recognised_case
+from hangbisect.ops.definitions.aten import as_aten
 from hangbisect.readers.shape_list import MOST_CASES
 
 _MOST_EARLIER_CASES = 300
 
 
 def _known(call: Call) -> Case | None:
-    return as_known(call) if device_of(call).startswith(("cpu", "cuda")) else None
+    return recognised_case(call) if device_of(call).startswith(("cpu", "cuda")) else None
 
 
 def _on_device(calls: Iterable[Call], device: str) -> list[Call]:
