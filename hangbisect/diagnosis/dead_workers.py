@@ -8,8 +8,6 @@ from hangbisect.diagnosis.recording import Recording, ThreadDied, UncaughtError,
 from hangbisect.model import messages
 from hangbisect.under_test.common.protocol import ProcessStacks
 
-# The threads of a `multiprocessing.Pool`, by the function that each runs.
-_POOL_THREADS = {"_handle_results": "result", "_handle_tasks": "task", "_handle_workers": "supervising"}
 # A snapshot with so many processes may have left some out.
 _FULL_SNAPSHOT = 64
 
@@ -35,10 +33,8 @@ def _users_line(death: UncaughtError | None) -> str | None:
 
 
 def _of_a_thread(death: ThreadDied) -> Death:
-    roles = (role for function, role in _POOL_THREADS.items() if function in death.functions)
-    who = next((f"the pool's {role} thread" for role in roles), f"thread {death.name}")
     line = _users_line(death)
-    return Death(f"{who} has died of {death.message}{frames.at(line)}", line, death.time)
+    return Death(f"{death.who} has died of {death.message}{frames.at(line)}", line, death.time)
 
 
 def _of_workers(alive: set[int], recording: Recording, *, has_seen_all: bool) -> Iterator[Death]:

@@ -41,7 +41,7 @@ def other_errors(recording: Recording) -> list[Failure]:
 
 
 def _of_a_death(death: UncaughtError, recording: Recording) -> Failure:
-    who = f"thread {death.name}" if isinstance(death, ThreadDied) else endings.process_name(recording, death.pid)
+    who = death.who if isinstance(death, ThreadDied) else endings.process_name(recording, death.pid)
     call = suspect.call_behind(death, recording)
     error = (call and call.error) or death.message
     verdict = "oom" if messages.OUT_OF_MEMORY.search(error) else _verdict_of_an_error(error, call)

@@ -61,7 +61,6 @@ class UncaughtError(_Event, frozen=True, rename={"message": "words", "with_cause
     with_causes: str
     while_handling: str = ""  # the exceptions in whose handlers it was raised
     lines: tuple[str, ...] = ()  # of its traceback, innermost first
-    functions: tuple[str, ...] = ()  # that those lines are in
 
 
 class Died(UncaughtError, frozen=True):
@@ -71,7 +70,7 @@ class Died(UncaughtError, frozen=True):
 class ThreadDied(UncaughtError, frozen=True):
     """An exception has ended a thread other than the main one."""
 
-    name: str = ""
+    who: str = ""  # such as "thread loader"
     ident: int = 0
 
 

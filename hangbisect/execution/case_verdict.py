@@ -133,7 +133,7 @@ def _verdict(seen: Observation, expected: Expectation) -> tuple[Verdict, str]:
 def _said(stderr: str) -> str:
     """Return what it printed itself, less the lines that say nothing of why it failed."""
     lines = _WARNINGS.sub("", stderr.partition(messages.FATAL_ERROR)[0]).splitlines()
-    return "\n".join(line for line in lines if not messages.COREmessages.FATAL_ERROR.search(line))
+    return "\n".join(line for line in lines if not messages.CORE_DUMP.search(line))
 
 
 def _first_line(pattern: re.Pattern[str], said: str) -> str | None:

@@ -55,6 +55,24 @@ class LastWords:
 
         module.BaseProcess._bootstrap = bootstrap
 
+    def hear_pools(self, module: Any) -> None:
+        """Record the exception that ends a pool's result thread, which the pool swallows and never recovers from."""
+        real = module.Pool._handle_results
+
+        def receive(real_receive: Callable[[], Any]) -> Any:
+            try:
+                return real_receive()
+            except (OSError, EOFError) as error:
+                if getattr(threading.current_thread(), "_state", None) == module.RUN:
+                    self._log_thread_death(error, "the pool's result thread")
+                raise
+
+        @functools.wraps(real)
+        def handle_results(queue: Any, real_receive: Callable[[], Any], *args: Any) -> None:
+            real(queue, functools.partial(receive, real_receive), *args)
+
+        module.Pool._handle_results = staticmethod(handle_results)
+
     def _log(self, event: str, **fields: Any) -> None:
         with contextlib.suppress(Exception):  # it may be called while Python takes its modules apart
             trace_files.log_event(self._folder, event, needed=False, **fields)
@@ -68,8 +86,7 @@ class LastWords:
 
         def on_thread_error(uncaught: Any) -> None:
             if isinstance(uncaught.exc_value, Exception):
-                thread = {"name": getattr(uncaught.thread, "name", ""), "ident": threading.get_ident()}
-                self._log("threaddied", **thread, **self._described(uncaught.exc_value))
+                self._log_thread_death(uncaught.exc_value, f"thread {threading.current_thread().name}")
             print_for_thread(uncaught)
 
         sys.excepthook, threading.excepthook = on_process_error, on_thread_error
@@ -134,19 +151,21 @@ class LastWords:
             self._logged = error
             trace_files.log_event(self._folder, "died", **self._described(error))
 
+    def _log_thread_death(self, error: BaseException, who: str) -> None:
+        self._log("threaddied", who=who, ident=threading.get_ident(), **self._described(error))
+
     def _described(self, error: BaseException) -> dict[str, Any]:
         """Return the fields of an event about an uncaught exception."""
         causes = _chain(error, lambda link: link.__cause__)
         self.before(causes[-1])
         handled = _chain(causes[-1], lambda link: link.__cause__ or link.__context__)[1:]
-        frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)][::-1]
+        lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)]
         hide = secrets.of_this_process().hide
         return {
             "words": _text(error).partition("\n")[0][:500],
             "whole": "\n".join(map(_text, causes)),
             "while_handling": "\n".join(map(_text, handled)),
-            "lines": [hide(f"{code.co_filename}:{line}") for code, line in frames[:_MOST_LINES]],
-            "functions": [code.co_name for code, _ in frames[:_MOST_LINES]],
+            "lines": [hide(line) for line in reversed(lines[-_MOST_LINES:])],
         }
 
 
