@@ -6,7 +6,15 @@ from msgspec.structs import replace
 
 from hangbisect.diagnosis import endings, frames, suspect
 from hangbisect.diagnosis.failure import Failure
-from hangbisect.diagnosis.recording import Began, Died, EndingsLogged, Recording, ThreadDied, UncaughtError, WorkerBegan
+from hangbisect.diagnosis.recording import (
+    Began,
+    Died,
+    EndingsLogged,
+    Recording,
+    ThreadDied,
+    UncaughtError,
+    WorkerBegan,
+)
 from hangbisect.model import messages
 from hangbisect.model.call import Call
 from hangbisect.model.outcome import Verdict

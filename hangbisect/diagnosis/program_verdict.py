@@ -73,6 +73,7 @@ def judge_program(
 
     in_flight = suspect.in_flight_at_ctrl_c(recording, outcome) if is_stopped else None
     blamed = shown.call if shown else in_flight
+    stuck_op = ending.call if ending else in_flight
     survived = {error_key(fault.call): fault.call for fault in faults if fault.call}
     trace = Trace(
         program=program,
@@ -80,7 +81,7 @@ def judge_program(
         message=shown.message if shown else outcome.message,
         suspect=_traced(blamed, recording) if blamed else None,
         last_ops=tuple(_traced(call, recording) for call in _last_ops(recording, outcome, blamed)),
-        stall=diagnose(outcome.snapshot, recording, ending and ending.call) if outcome.snapshot else last_stall,
+        stall=diagnose(outcome.snapshot, recording, stuck_op) if outcome.snapshot else last_stall,
         ranks=rank_table.rows(recording),
         caught=tuple(_traced(call, recording) for call in _caught(recording, ending, faults)[:_MOST_CAUGHT]),
         checked=_checked(recording, value),
@@ -114,7 +115,9 @@ def _failure_at_the_end(recording: Recording, outcome: Outcome) -> Failure | Non
         message += f"; {differing[0]}"
     if pid is not None and not call:
         message += frames.at(endings.crashed_at(recording, pid))
-    return Failure("oom" if verdict == "error" and messages.OUT_OF_MEMORY.search(message) else verdict, message, call)
+    return Failure(
+        "oom" if verdict == "error" and messages.OUT_OF_MEMORY.search(message) else verdict, message, call
+    )
 
 
 def _survived_faults(recording: Recording, outcome: Outcome, ending: Failure | None) -> list[Failure]:

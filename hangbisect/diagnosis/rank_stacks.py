@@ -1,6 +1,6 @@
 """Where the ranks of a distributed program are, told from their stacks alone."""
 
-import os
+import itertools
 from collections.abc import Sequence
 
 from hangbisect.diagnosis import frames, waits
@@ -31,7 +31,8 @@ def difference(processes: Sequence[ProcessStacks]) -> tuple[str, str | None] | N
     groups = _by_stack(processes)
     if len(groups) < 2:
         return None
-    shared = len(os.path.commonprefix(list(groups)))
+    levels = zip(*groups, strict=False)
+    shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
     by_size = sorted(groups.items(), key=lambda group: len(group[1]))
     # The largest group is where the others should have been.
     shown = [*by_size[:-1][: _MOST_GROUPS - 1], by_size[-1]]

@@ -71,7 +71,11 @@ def who_waits(
 
 
 def _waiting_for(
-    first: Collective, absent: list[int], recording: Recording, alive: Mapping[int, ProcessStacks], main_activity: MainActivity
+    first: Collective,
+    absent: list[int],
+    recording: Recording,
+    alive: Mapping[int, ProcessStacks],
+    main_activity: MainActivity,
 ) -> tuple[str, str | None]:
     ranks = recording.ranks
     gone = [number for number in absent if number in ranks and ranks[number].pid not in alive]
@@ -81,7 +85,9 @@ def _waiting_for(
         return f"{waits}: that rank is not on this machine", _line(first)
     pid, other = ranks[late].pid, ranks[late].waits_in
     if gone:
-        return f"{waits}: it has ended ({endings.cause_of_death(recording, pid) or 'with no message'})", _line(first)
+        return f"{waits}: it has ended ({endings.cause_of_death(recording, pid) or 'with no message'})", _line(
+            first
+        )
     if other and not is_outside_torch(alive[pid]):
         which = "its own" if other.op in ("send", "recv") else "another group's"
         return f"{waits}: it waits in {which} {_named(other)}", _line(first)

@@ -105,7 +105,7 @@ def _at_power_cut(recording: Recording) -> Call | None:
 
 
 def bad_value(recording: Recording) -> Value | None:
-    """Return the first bad value of `--check`. A wrong result comes before an overflow, which it may have caused."""
+    """Return the first bad value of `--check`. A wrong result, which may cause an overflow, comes first."""
     return min(recording.events(Value), key=lambda value: (value.kind != "wrong", value.time), default=None)
 
 

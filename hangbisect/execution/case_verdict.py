@@ -31,7 +31,8 @@ _RECOVERED = re.compile(r"warn|fall(?:ing|s)? ?back|rocblaslt error|^[WE]\d{4} |
 # As faulthandler, C++, a shell and torch's launchers tell of one.
 _CRASH_REPORT = re.compile(
     r"^Fatal Python error: .*|^terminate called after .*|^(?:\S.*: +\d+ +)?(?:Segmentation fault|Aborted|Bus error"
-    r"|Illegal instruction)(?: +\(core dumped\).*|  .*)?$|(?:terminated with|killed by) signal:? (?:SIG(?:SEGV|ABRT)|Segm|Abort).*",
+    r"|Illegal instruction)(?: +\(core dumped\).*|  .*)?$"
+    r"|(?:terminated with|killed by) signal:? (?:SIG(?:SEGV|ABRT)|Segm|Abort).*",
     re.MULTILINE,
 )
 _TRACEBACK = "Traceback (most recent call last):"
@@ -142,7 +143,7 @@ def _first_line(pattern: re.Pattern[str], said: str) -> str | None:
 
 
 def _gpu_trouble(said: str, status: int | None) -> tuple[Verdict, str] | None:
-    """Return the failure that the GPU's runtime printed. It explains what came after, such as a segfault at exit."""
+    """Return the failure that the GPU's runtime printed. It explains what followed, such as a segfault."""
     if hang := _first_line(messages.GPU_HANG, said):
         return "hang", hang
     causes = (messages.GPU_FAULT, messages.QUEUE_ERROR, messages.LAUNCH_FAILURE)

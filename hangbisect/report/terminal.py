@@ -95,7 +95,7 @@ def _trace(trace: Trace) -> list[str]:
         f"{(trace.verdict or 'stopped').upper()}  {traced.headline(trace)}",
         _labelled(_shortened(lines)),
         _cut_table(*traced.ranks(trace), 2 * _MOST_ROWS) if has_ranks else "",
-        _cut_table(*traced.standing(trace.stall), _MOST_ROWS) if trace.stall and is_stuck and not has_ranks else "",
+        _cut_table(*traced.threads(trace.stall), _MOST_ROWS) if trace.stall and is_stuck and not has_ranks else "",
     ]
 
 

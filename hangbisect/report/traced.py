@@ -24,6 +24,8 @@ def is_for_a_vendor(result: Result) -> bool:
         return False
     if trace is None or result.findings:
         return True
+    if trace.suspect and trace.verdict in ("hang", "slow", "crash", "wrong"):
+        return True
     in_the_runtime = (
         trace.stall
         and trace.verdict == "hang"
@@ -105,7 +107,7 @@ def ranks(trace: Trace) -> Table:
     return ["rank", "collectives", "the last", "died of" if has_deaths else ""], rows
 
 
-def standing(stall: Stall) -> Table:
+def threads(stall: Stall) -> Table:
     """Return a table of where the threads are: the user's line and the innermost frame of each equal group."""
     rows = []
     for fold in stacks.folded(stall.processes):

@@ -47,7 +47,7 @@ class Rank(NamedTuple):
 
     @property
     def waits_in(self) -> Collective | None:
-        """The oldest pending collective. A transfer counts only as the last: gloo leaves it pending until a wait."""
+        """The oldest pending collective. A transfer counts only as the last: gloo ends it only at a wait."""
         pending = (
             c for c in self.collectives if c.pending and (c.op not in _TRANSFERS or c is self.collectives[-1])
         )

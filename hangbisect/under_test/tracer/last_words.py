@@ -56,7 +56,7 @@ class LastWords:
         module.BaseProcess._bootstrap = bootstrap
 
     def hear_pools(self, module: Any) -> None:
-        """Record the exception that ends a pool's result thread, which the pool swallows and never recovers from."""
+        """Record the exception that ends a pool's result thread, which the pool swallows, and then hangs."""
         real = module.Pool._handle_results
 
         def receive(real_receive: Callable[[], Any]) -> Any:
