@@ -37,7 +37,15 @@ ERROR = (
     "transpose_mat2 0 m 1280 n 154 k 2048 mat1_ld 2048 mat2_ld 2048 result_ld 1280 abcType 14 "
     "computeType 2 scaleType 0"
 )
+TENSILE = (
+    'rocBLAS error: No Tensile solution found for { a_type: "bf16_r", b_type: "bf16_r", c_type: "bf16_r", d_type: '
+    "\"bf16_r\", compute_type: \"f32_r\", transA: 'T', transB: 'N', M: 50, N: 70, K: 20, alpha: 1, "
+    "row_stride_a: 1, col_stride_a: 20, row_stride_b: 1, col_stride_b: 20, row_stride_c: 1, col_stride_c: 50, "
+    "row_stride_d: 1, col_stride_d: 50, beta: 0, batch_count: 12, strided_batch: true, stride_a: 1000, "
+    "stride_b: 1400, stride_c: 3500, stride_d: 3500, atomics_mode: atomics_allowed }"
+)
 LOGGED = {
+    TENSILE: "matmul 12x70x50x20 bf16 layout=transposed",
     GEMM_EX: "linear 1536x640 bf16 tokens=77 bias=off",
     BATCHED: "matmul 120x300x80x200 fp16",
     LT: "linear 320x48 bf16 tokens=96 layout=transposed",
@@ -116,6 +124,10 @@ def test_the_lines_around_a_power_cut(count):
             "transA: t, transB: n, a_type: f32_r, activation: None }",
             "linear 5x7 fp32 tokens=6",
         ),
+        (
+            TENSILE.replace("{ ", "{ a: 0x7f20, ").replace("b_type", "b: 0x7f40, b_type") + "hipErrorNotFound",
+            LOGGED[TENSILE],
+        ),
         ('"GemmTunableOp_BFloat16_NN";"nn_5_6_7";"Default";0,1', "matmul 6x5x7 bf16"),
         (
             "- { function: matmul, M: 5, N: 6, K: 7, transA: T, transB: N, bias_vector: false, a_type: f16_r }",
@@ -137,6 +149,9 @@ def test_other_spellings(text, case):
         (LT.replace("none", "gelu"), "activation_type gelu"),
         (LT.replace("--transB N", "--transB T"), "a bias, which is dropped"),
         (LT + " --future_option 3", "future_option 3"),
+        (TENSILE.replace("col_stride_a: 20", "col_stride_a: 60"), "lda 60"),
+        (TENSILE.replace("row_stride_b: 1", "row_stride_b: 2"), "row_stride_b 2"),
+        (TENSILE.replace("strided_batch: true", "strided_batch: false"), "a pointer to each matrix"),
         (VIDEO + " -S 85", "S 85"),
         ("MIOpenDriver conv -c 3 -H 8 -W 8 -k 4 -y 1 -x 1", "the driver's batchsize 100"),
         (ERROR.partition(" abcType")[0], "does not give its dtype"),
@@ -165,6 +180,12 @@ def test_nothing_is_dropped_or_assumed_in_silence(text, note):
         ("aten::mm   9.50%   1.2ms   [[4, 8], [8, 2]]", "profiler's table", "hangbisect trace"),
         ('{"traceEvents": [{"args": {"Input Dims": [[4, 8]]}}]}', "profiler's trace", "hangbisect trace"),
         ('{\n"_class_name": "UNet",\n"block_out_channels": [32, 64]\n}', "configuration", "folder"),
+        ("[ 91.5] amdgpu 0000:03:00.0: amdgpu: ring gfx timeout\n[ 92.0] [drm] 64x64", "kernel's log", "trace --"),
+        ("Jan 2 10:00:01 box kernel: NVRM: Xid (PCI:0000:01:00): 79, pid=4, off the bus", "kernel's log", "fix --"),
+        ("step 3\nMemory access fault by GPU node-2 on address 0x7e00", "memory fault", "hangbisect trace --"),
+        ("HW Exception by GPU node-1 (Agent handle: 0x55) reason :GPU Hang", "GPU's hang", "hangbisect fix --"),
+        ('File "a.py", line 3\nRuntimeError: HIP error: invalid device function', "line 2 shows an error", "fix --"),
+        ('Thread 0x7f (most recent call first):\n  File "a.py", line 3 in f', "Python stack", "trace --"),
         ("transA,transB,M,N,K,us\nN,N,64,64,64,3", "table of results", "command line"),
         (
             "CUBLAS_STATUS_INTERNAL_ERROR when calling `cublasSgemm( handle, m, n, k)`",
@@ -176,3 +197,8 @@ def test_nothing_is_dropped_or_assumed_in_silence(text, note):
 def test_a_format_that_is_not_read_is_refused_by_name(text, named, instead):
     cases, refusal = read(text + "\n")
     assert cases == [] and instead in refusal.partition(named)[2]
+
+
+def test_an_error_beside_a_list_does_not_hide_its_shapes():
+    cases, notes = read("q 8x4\nk 6x4\nRuntimeError: HIP error: invalid device function\n")
+    assert len(cases) == 2 and "line 3" in notes

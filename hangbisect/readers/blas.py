@@ -1,4 +1,4 @@
-"""A matrix product, in the four ways in which BLAS libraries and torch write one down."""
+"""A matrix product, in the ways in which BLAS libraries and torch write one down."""
 
 import re
 from collections.abc import Mapping
@@ -63,6 +63,7 @@ _ERROR = re.compile(
 
 
 def read_command(passage: Passage) -> Reading:
+    """Read a command line of rocblas-bench or hipblaslt-bench."""
     command = command_line.parse(passage, _LONG_NAMES, OPTIONS)
     options, is_lt = command.options, command.head[0].endswith("hipblaslt-bench")
     function = options.get("function", "matmul")
@@ -80,7 +81,7 @@ def read_command(passage: Passage) -> Reading:
 
 
 def read_profile(passage: Passage) -> Reading:
-    """A line of ROCBLAS_LAYER=4, or of HIPBLASLT_LOG_MASK=64."""
+    """Read a line of ROCBLAS_LAYER=4, or of HIPBLASLT_LOG_MASK=64."""
     fields = _profile_fields(passage.text)
     if named := re.fullmatch(r"rocblas_(?:([hsdcz])(?=gemm))?(\w+?)(?:_64)?", fields["function"]):
         fields |= {"function": named[2], "precision": named[1] or fields.get("a_type", "")}
@@ -93,8 +94,23 @@ def _profile_fields(text: str) -> dict[str, str]:
     return {_LONG_NAMES.get(name, name): value for name, value in pairs}
 
 
+def read_tensile_error(passage: Passage) -> Reading:
+    """Read the product that rocBLAS or hipBLASLt prints when Tensile has no kernel for it, or its kernel fails."""
+    fields = _profile_fields(passage.text)
+    if not fields.keys() >= {"a_type", "batch_count"}:
+        return GARBLED
+    batched = "gemm_strided_batched" if fields.pop("strided_batch", "true") == "true" else "gemm_batched"
+    for matrix in "abcd":
+        fields.pop(matrix, None)  # its address
+        if fields.get(f"row_stride_{matrix}") == "1":
+            del fields[f"row_stride_{matrix}"]
+        if f"col_stride_{matrix}" in fields:
+            fields[f"ld{matrix}"] = fields.pop(f"col_stride_{matrix}")
+    return _product(fields | {"function": batched})
+
+
 def read_tuned(passage: Passage) -> Reading:
-    """A row of TunableOp's results, or of its untuned products. It may end in a profile line."""
+    """Read a row of TunableOp's results, or of its untuned products. It may end in a profile line."""
     if passage.text.startswith("Scaled"):
         return OTHER_DTYPE
     row = _TUNED.match(passage.text)
@@ -112,7 +128,7 @@ def read_tuned(passage: Passage) -> Reading:
 
 
 def read_error(passage: Passage) -> Reading:
-    """torch's message when cublasLtMatmul or hipblasLtMatmul fails."""
+    """Read torch's message when cublasLtMatmul or hipblasLtMatmul fails."""
     error = _ERROR.match("".join(passage.text.split()))
     if not error:
         return GARBLED

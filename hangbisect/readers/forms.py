@@ -80,6 +80,7 @@ FORMS = (
     _call(
         "TunableOp_", r"(?:Scaled)?Gemm(?:AndBias|StridedBatched)?TunableOp_", blas.read_tuned, _rest_of_signature
     ),
+    _call("a_type:", r"\{ *(?:a:[^,]*, *)?a_type:", blas.read_tensile_error, _until("}")),
     _call("transpose_mat1", r"transpose_mat1", blas.read_error, _until("computeType")),
     _unread("rocblas_", r"\brocblas_\w+,", "rocBLAS's trace (ROCBLAS_LAYER=1)", "log with ROCBLAS_LAYER=2"),
     _unread("desc=[", r"Adesc=\[", "a BLASLt library's trace", _GIVE_A_LOG),

@@ -12,6 +12,7 @@ from hangbisect.readers import forms, printed, weight_lines
 from hangbisect.readers.forms import Found, Kind
 from hangbisect.readers.reading import Ending, Reading, Skipped, Wanted
 from hangbisect.readers.shape_list import ShapeList, TooManyCases
+from hangbisect.readers.symptoms import Symptoms
 
 MOST_LINES = 5_000_000
 LARGEST_FILE = 2**31
@@ -56,9 +57,10 @@ class _Listing:
 
     def __init__(self) -> None:
         self.as_list, self.as_output = ShapeList(), ShapeList()
-        self.broken: UsageError | None = None  # the first line that spoils it as a list
+        self.broken: UsageError | None = None  # the first line that a list cannot have
         self.shape_lines = self.other_lines = 0
         self.unread: str | None = None  # the first line in a form that is known and not read
+        self.symptoms = Symptoms()
         self.paths = printed.Paths()
 
     def add(self, place: str, found: Found) -> None:
@@ -75,6 +77,11 @@ class _Listing:
 
     def _add_line(self, place: str, line: str) -> None:
         if not line.strip("()[]{},; \t"):
+            return
+        if self.symptoms.add(place, line):
+            self.other_lines += 1
+            for shapes in (self.as_list, self.as_output):
+                shapes.add(place, _NO_SHAPE)
             return
         readings: list[Reading] = []
         try:
@@ -93,15 +100,17 @@ class _Listing:
     def result(self) -> ShapeList:
         if self.unread and not self.as_output.entries:
             raise UsageError(self.unread)
-        if self.unread or self.other_lines > self.shape_lines:
-            return self.as_output
-        if self.broken:
+        is_a_list = not self.unread and self.other_lines <= self.shape_lines
+        if is_a_list and self.broken:
             raise self.broken
-        return self.as_list
+        shapes = self.as_list if is_a_list else self.as_output
+        if not shapes.entries and (refusal := self.symptoms.refusal()):
+            raise UsageError(refusal)
+        return shapes
 
 
 def _lines(file: TextIO) -> Iterator[tuple[int, str, Ending]]:
-    """Less blank lines and comments."""
+    """Yield each line with its number and how it ends, except blank lines and comments."""
     endings = {True: Ending.CUT, False: Ending.LINE}  # looked up once, since an enum's members are slow
     for number, line in enumerate(iter(functools.partial(file.readline, _LONGEST_LINE), ""), 1):
         if number > MOST_LINES:
@@ -123,7 +132,7 @@ def _lines(file: TextIO) -> Iterator[tuple[int, str, Ending]]:
 
 
 def _whole_line(file: TextIO, line: str, number: int) -> str:
-    """Reads on to the line's end. A run of NULs may be of any length, and becomes one."""
+    """Read on to the line's end, and return all of it. A run of NULs may be of any length, and becomes one."""
     line = _NULS.sub("\0", line)
     while not line.endswith("\n") and (more := file.readline(_LONGEST_LINE)):
         line = _NULS.sub("\0", line + more)
