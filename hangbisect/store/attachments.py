@@ -14,7 +14,7 @@ def digest_of(data: bytes) -> str:
 
 
 def attach(run: Path, data: bytes) -> str:
-    """Returns what a case's `files` refer to it by."""
+    """Store the data in the run's folder, and return the digest by which a case's `files` refer to it."""
     digest = digest_of(data)
     if not _path(run, digest).exists():
         folder.write(_path(run, digest), data)
@@ -29,7 +29,7 @@ def read(run: Path, digest: str) -> bytes:
 
 
 def remove_all(run: Path) -> None:
-    """A resumed run makes them again, and the result has copies of those that it needs."""
+    """Delete the run's attachments. A resumed run makes them again, and the result has its own copies."""
     shutil.rmtree(run / folder.ATTACHMENTS, ignore_errors=True)
 
 

@@ -19,7 +19,7 @@ _OURS = re.compile(
 
 
 def create(out: str | None, name: str) -> Path:
-    """A folder that holds nothing which this run would write over."""
+    """Make the run's folder and return it. Refuse an `out` that holds files which the run would write over."""
     try:
         if out is None:
             return _new_folder(Path("hangbisect-runs"), name)
@@ -62,4 +62,4 @@ def write(path: Path, content: str | bytes) -> None:
 
 
 def cannot_write(path: Path, error: OSError) -> UsageError:
-    return UsageError(f"cannot write {path}: {error.strerror}. What is journalled is kept: mend that, then resume")
+    return UsageError(f"cannot write {path}: {error.strerror}. What is journalled is kept: fix that, then resume")

@@ -1,17 +1,18 @@
 """What a journal's records say so far. It holds no case, so its size does not grow with theirs."""
 
+import dataclasses
 import threading
 from collections import defaultdict
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from hangbisect.model.case import Case
 from hangbisect.model.outcome import Outcome
+from hangbisect.store import format_2
 from hangbisect.store.records import ANY_SCRIPT, End, Facts, Header, Record, Role, Start, Void, Wedge
 
 
-@dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Probe:
     id: int
     environment: int
@@ -35,7 +36,7 @@ class History:
     """The probes and outcomes of a journal, indexed. Several threads may add to it and read it at once."""
 
     def __init__(self, header: Header) -> None:
-        self.job = header.job
+        self._header, self.job = header, header.job
         self.first_format = self.last_format = header.format
         self.failures = 0  # of cases and programs
         self._lock = threading.RLock()
@@ -55,9 +56,7 @@ class History:
                 case Start():
                     self._add_start(record)
                 case End():
-                    self._in_flight.discard(record.id)
-                    self._outcomes[record.id] = record.outcome
-                    self.failures += self._counts_as_failure(record.id)
+                    self._add_end(record)
                 case Void():
                     self._in_flight.discard(record.id)
                     self.failures -= self._counts_as_failure(record.id)
@@ -72,6 +71,14 @@ class History:
         self._in_flight.add(start.id)
         if start.role != "health":
             self._by_case[start.environment, start.case.key].append(start.id)
+
+    def _add_end(self, end: End) -> None:
+        self._in_flight.discard(end.id)
+        self._outcomes[end.id] = end.outcome
+        self.failures += self._counts_as_failure(end.id)
+        probe = self._probes[end.id]
+        if probe.role == "case" and format_2.holds_for_todays_script(self._header, end.outcome):
+            self._probes[end.id] = dataclasses.replace(probe, script=ANY_SCRIPT)
 
     def _counts_as_failure(self, probe: int) -> bool:
         return probe in self._outcomes and self._outcomes[probe].failed and not self._probes[probe].is_a_check

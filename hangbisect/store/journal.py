@@ -12,7 +12,7 @@ import msgspec
 from hangbisect.model.case import Case
 from hangbisect.model.errors import UsageError
 from hangbisect.model.settings import Job
-from hangbisect.store import format_1
+from hangbisect.store import format_1, format_2
 from hangbisect.store.folder import JOURNAL, cannot_write
 from hangbisect.store.history import History
 from hangbisect.store.records import FORMAT, End, Header, Record, Start
@@ -34,7 +34,8 @@ def read_records(folder: Path) -> Iterator[tuple[Record, int]]:
                     if fields.get("type") == "header":
                         header = _header(fields, path)
                         old = format_1.JournalReader(header.job) if header.format == 1 else None
-                    yield old.record(fields) if old else msgspec.convert(fields, Record), len(line)
+                    record = old.record(fields) if old else msgspec.convert(fields, Record)
+                    yield format_2.with_todays_verdict(record), len(line)
                 except (msgspec.DecodeError, UnicodeDecodeError) as error:
                     if file.readline().endswith(b"\n"):
                         raise UsageError(f"{path}, line {number}: {error}") from None

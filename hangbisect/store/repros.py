@@ -18,7 +18,7 @@ class Repros:
         return self._path / (f"repro-{index + 1}.py" if index else "repro.py")
 
     def write(self, findings: Sequence[Finding]) -> None:
-        """Only what has changed is written."""
+        """Write each finding's repro and the files that it reads, unless they are already there."""
         for finding in findings:
             if finding.repro:
                 self._write_one(Path(finding.repro), finding)
@@ -33,6 +33,7 @@ class Repros:
             self._written[repro] = finding.script
 
     def remove_all_but(self, findings: Sequence[Finding]) -> None:
+        """Delete the repros and files that were written for findings other than these."""
         kept = {Path(finding.repro) for finding in findings if finding.repro}
         kept |= {self._path / name for finding in findings for name in finding.smallest.files}
         for stale in {*self._written, self.path(len(findings))} - kept:
@@ -41,7 +42,7 @@ class Repros:
 
     @contextlib.contextmanager
     def in_advance(self, index: int, script: str) -> Iterator[None]:
-        """Should the first run of a case take the machine down, its script is there after the reboot."""
+        """Keep the script on disk while its case first runs, so that it is there if the machine goes down."""
         path = self.path(index)
         is_free = not path.exists()
         if is_free:

@@ -20,6 +20,7 @@ PLOT = "plot.png"
 
 
 def write_result(path: Path, result: Result | Comparison) -> None:
+    """Write result.json and report.md."""
     folder.write(path / RESULT, to_json(result) + "\n")
     write_report(path, result, "rocm")
 
@@ -53,6 +54,7 @@ class _Schema(msgspec.Struct):
 
 
 def read_result(run: Path) -> Result | Comparison:
+    """Read the result.json in a run's folder, whichever release wrote it."""
     path = run / RESULT
     try:
         fields = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
