@@ -146,9 +146,7 @@ def test_weights_of_convolutions_in_one_and_three_dims():
         str,
         lambda text: " ".join(text.split()),
         lambda text: textwrap.indent(text, "[rank0]: "),
-        lambda text: "\n".join(
-            line[at : at + 33] for line in text.splitlines() for at in range(0, len(line), 33)
-        ),
+        lambda text: "\n".join(line[at : at + 33] for line in text.splitlines() for at in range(0, len(line), 33)),
         lambda text: text + "features torch.Size([8, 512])",
     ],
 )

@@ -184,7 +184,11 @@ def test_nothing_is_dropped_or_assumed_in_silence(text, note):
         ("Jan 2 10:00:01 box kernel: NVRM: Xid (PCI:0000:01:00): 79, pid=4, off the bus", "kernel's log", "fix --"),
         ("step 3\nMemory access fault by GPU node-2 on address 0x7e00", "memory fault", "hangbisect trace --"),
         ("HW Exception by GPU node-1 (Agent handle: 0x55) reason :GPU Hang", "GPU's hang", "hangbisect fix --"),
-        ('File "a.py", line 3\nRuntimeError: HIP error: invalid device function', "line 2 shows an error", "fix --"),
+        (
+            'File "a.py", line 3\nRuntimeError: HIP error: invalid device function',
+            "line 2 shows an error",
+            "fix --",
+        ),
         ('Thread 0x7f (most recent call first):\n  File "a.py", line 3 in f', "Python stack", "trace --"),
         ("transA,transB,M,N,K,us\nN,N,64,64,64,3", "table of results", "command line"),
         (

@@ -1,7 +1,10 @@
 import os
+from pathlib import Path
 
 import pytest
 from harness import NO_CPU_FLAGS, as_json, hangbisect, patched_linear, probes, write
+
+from hangbisect import load_result
 
 CPU = ("--device", "cpu")
 
@@ -20,6 +23,13 @@ def test_a_hang_that_needs_the_second_case_before_the_sixth():
     assert [step["dims"] for step in smallest["steps"]] == [
         {"batch": 1, "tokens": 1, "out": n, "in": 1} for n in (2, 6)
     ]
+
+
+def test_passes_in_a_shared_process_are_marked_as_such():
+    ran = hangbisect("scan", weights(1, 2, 3), "--reuse-process", "--tokens", 1, "--out", "out", *CPU)
+    said = "3 cases passed in a shared process"
+    assert ran.code == 0 and said in ran.out and said in Path("out/report.md").read_text()
+    assert [row.shared for row in load_result("out").cases] == [True] * 3
 
 
 def test_on_a_cpu_what_needs_a_gpu_is_unsupported_and_the_rest_runs():

@@ -17,8 +17,10 @@ BY_RELEASE = """
 
 
 def compare(releases, *options):
-    stacks = [word for release in releases for word in ("--launcher", f"env RELEASE={release}")]
-    return as_json("versions", *stacks, *options, "--", "run", "--dim", "n=99", "--", program(BY_RELEASE), "{n}")
+    environments = [word for release in releases for word in ("--launcher", f"env RELEASE={release}")]
+    return as_json(
+        "versions", *environments, *options, "--", "run", "--dim", "n=99", "--", program(BY_RELEASE), "{n}"
+    )
 
 
 def verdicts(ran):
@@ -36,7 +38,7 @@ def test_the_first_bad_of_four_is_named_and_shrunk():
 
 
 @pytest.mark.parametrize("between", ["broken", "lacking", "other"])
-def test_a_stack_that_does_not_show_the_failure_is_neither_bad_nor_ruled_out(between):
+def test_an_environment_that_does_not_show_the_failure_is_neither_bad_nor_ruled_out(between):
     found = compare([1, between, 3, "lacking"]).json
     assert (found["first_bad"], found["first_bad_range"]) == (None, [f"env RELEASE={between}", "env RELEASE=3"])
     assert found["targets"][2]["result"]["findings"][0]["smallest"]["dims"] == {"n": 21}
@@ -44,24 +46,26 @@ def test_a_stack_that_does_not_show_the_failure_is_neither_bad_nor_ruled_out(bet
 
 def test_a_traced_program_is_compared():
     app = write("app.py", "import os\nif os.environ['RELEASE'] > '1': os.abort()")
-    stacks = [word for release in "123" for word in ("--launcher", f"env RELEASE={release}")]
-    assert as_json("versions", *stacks, "--", "trace", "--", "python", app).json["first_bad"] == "env RELEASE=2"
+    environments = [word for release in "123" for word in ("--launcher", f"env RELEASE={release}")]
+    assert (
+        as_json("versions", *environments, "--", "trace", "--", "python", app).json["first_bad"] == "env RELEASE=2"
+    )
 
 
-def test_many_stacks_are_bisected_unless_all_are_asked_for():
+def test_many_environments_are_bisected_unless_all_are_asked_for():
     releases = [0, 1, "broken", 2, *range(3, 7)]
     some, everything = compare(releases), compare(releases, "--all")
     assert some.json["first_bad"] == everything.json["first_bad"] == "env RELEASE=3"
     assert verdicts(some).count(None) >= 3 and None not in verdicts(everything)
 
 
-def test_a_stack_that_cannot_run_is_untestable_and_one_that_hangs_at_import_is_bad():
+def test_an_environment_that_cannot_run_is_untestable_and_one_that_hangs_at_import_is_bad():
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "hangs"], check=True)
     site = next(Path("hangs").glob("lib/*/site-packages"))
     write(site / "torch/__init__.py", "import time; time.sleep(600)")
     write(site / "torch/version.py", "__version__ = '2.13.0+rocm7.1'\nhip = '7.1.0'")
-    stacks = ("--python", "missing", "--launcher", "false", "--python", "hangs")
-    ran = hangbisect("versions", *stacks, "--", "linear", "8x8", "--startup-timeout", 3, "--no-shrink")
+    environments = ("--python", "missing", "--launcher", "false", "--python", "hangs")
+    ran = hangbisect("versions", *environments, "--", "linear", "8x8", "--startup-timeout", 3, "--no-shrink")
     assert ran.code == 1 and "First bad: hangs" in ran.out
     missing, launcher, hangs = ran.out.splitlines()[1:4]
     assert "untestable" in missing and "untestable" in launcher
@@ -79,9 +83,9 @@ def test_launchers_work_at_once_unless_they_share_a_gpu(gpus, at_once):
                 time.sleep(0.05)
         os.remove(f"here-{os.getpid()}")
     """
-    launchers = [f"env CUDA_VISIBLE_DEVICES={gpu} STACK={n} AT_ONCE={at_once}" for n, gpu in enumerate(gpus)]
-    stacks = itertools.chain.from_iterable(("--launcher", launcher) for launcher in launchers)
-    assert hangbisect("versions", *stacks, "--", "run", "--timeout", 60, "--", program(meeting)).code == 0
+    launchers = [f"env CUDA_VISIBLE_DEVICES={gpu} ENVIRONMENT={n} AT_ONCE={at_once}" for n, gpu in enumerate(gpus)]
+    environments = itertools.chain.from_iterable(("--launcher", launcher) for launcher in launchers)
+    assert hangbisect("versions", *environments, "--", "run", "--timeout", 60, "--", program(meeting)).code == 0
     assert Path("met").exists() == at_once
 
 

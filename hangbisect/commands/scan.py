@@ -33,7 +33,7 @@ class _Queue:
             return rows.popleft() if rows else None
 
     def finish_one(self) -> bool:
-        """Whether it was the last."""
+        """Count one row as finished, and return whether it was the last."""
         with self._lock:
             self.unfinished -= 1
             return not self.unfinished
@@ -42,7 +42,7 @@ class _Queue:
 def scan(
     draft: ResultDraft, environments: Mapping[int, Environment], *, shrink: bool, after_a_wedge: bool = False
 ) -> None:
-    """`environments` are keyed by their numbers in the journal."""
+    """Run the job's cases, shared out among the environments, which are keyed by their numbers in the journal."""
     run, job = draft.run, draft.run.job
     history = run.journal.history
     probes = [*(probe for probe, _ in history.finished()), *history.in_flight()]
@@ -72,7 +72,7 @@ def scan(
 def opened_runner(
     draft: ResultDraft, index: int, environment: Environment, first: Case, *, after_a_wedge: bool
 ) -> Iterator[CaseRunner]:
-    """With its GPU held, and its facts in the draft: as many as are known, even if its torch is unusable."""
+    """Connect to the environment, lock its GPU and yield a runner. The draft gets its facts even if that fails."""
     run = draft.run
     with connected(run, index, environment) as connection, run.gpu_locks.hold(connection.placement):
         if draft.machine.torch is None:
@@ -110,7 +110,7 @@ def _work_through(draft: ResultDraft, runner: CaseRunner, queue: _Queue, *, shri
 
 
 def _together(draft: ResultDraft, runner: CaseRunner, *, shrink: bool) -> None:
-    """Some failures need what ran before them."""
+    """Run the cases that passed in one process, in order, since some failures need what ran before them."""
     result = draft.result("running")
     passed = [row.case for row in result.cases if row.verdict == "pass"]
     if len(passed) > 1 and all(finding.verdict == "unsupported" for finding in result.findings):

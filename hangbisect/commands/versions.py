@@ -11,10 +11,9 @@ from hangbisect.commands.trace import trace
 from hangbisect.execution.case_runner import Unreachable
 from hangbisect.execution.context import RunContext
 from hangbisect.model.errors import Status, Stop, Untestable
-from hangbisect.model.outcome import FAILURES, Outcome, same_failure
+from hangbisect.model.outcome import FAILURES, same_failure
 from hangbisect.model.results import Comparison, Finding, Result, Target, Trace
 from hangbisect.store.result_files import write_result
-from hangbisect.version import VERSION
 
 # Up to so many environments, a whole table is worth more than the hang that bisection might spare.
 _FEW_ENVIRONMENTS = 4
@@ -24,33 +23,24 @@ _LACKING = re.compile(
 )
 
 
-class Standings(NamedTuple):
+class GoodAndBad(NamedTuple):
     """The environments that have been tested, by what they say of the one failure that is followed."""
 
     good: set[int]
     bad: set[int]
 
     def suspects(self, count: int) -> range:
-        """From after the last good environment to the first bad one, or to the end if none is known to be bad."""
+        """Return those that may be the first bad one: after the last good one, up to the first known to be bad."""
         end = min(self.bad, default=count - 1)
         return range(max((n for n in self.good if n <= end), default=-1) + 1, end + 1)
 
 
-def _failures(result: Result) -> list[Outcome]:
+def _failures(result: Result) -> list[Finding | Trace]:
     seen: list[Finding | Trace] = [*result.findings, *filter(None, [result.trace])]
-    return [
-        Outcome(one.verdict, message=one.message, status=_exit_code_in(one.message))
-        for one in seen
-        if one.verdict and one.verdict in FAILURES
-    ]
+    return [one for one in seen if one.verdict in FAILURES]
 
 
-def _exit_code_in(message: str) -> int | None:
-    said = re.fullmatch(r"exit code (\d+)", message)
-    return int(said[1]) if said else None
-
-
-def standings(results: Mapping[int, Result]) -> Standings:
+def good_and_bad(results: Mapping[int, Result]) -> GoodAndBad:
     """Sort the environments into good and bad, by the failure of the newest, as git bisect uses HEAD."""
     failures = {n: _failures(results[n]) for n in sorted(results, reverse=True)}
     every = [failure for own in failures.values() for failure in own]
@@ -68,7 +58,7 @@ def standings(results: Mapping[int, Result]) -> Standings:
         for n, result in results.items()
         if result.verdict == "pass" and (not rows or any(result.cases[row].verdict == "pass" for row in rows))
     }
-    return Standings(good, bad)
+    return GoodAndBad(good, bad)
 
 
 class Versions:
@@ -85,7 +75,7 @@ class Versions:
             # With launchers that can work at once, cut in three.
             cuts = 2 if len({self._environments[n].launcher for n in between}) > 1 else 1
             self._test({between[len(between) * (cut + 1) // (cuts + 1)] for cut in range(cuts)})
-        bad = standings(self._results).bad
+        bad = good_and_bad(self._results).bad
         if bad and self._run.settings.shrink:
             self._run.observer.note(
                 f"The first to show the failure is {self._environments[min(bad)].title}: shrinking there."
@@ -93,7 +83,7 @@ class Versions:
             self._run_on(min(bad), shrink=True)
 
     def _untested_suspects(self) -> list[int]:
-        return [n for n in standings(self._results).suspects(len(self._environments)) if n not in self._results]
+        return [n for n in good_and_bad(self._results).suspects(len(self._environments)) if n not in self._results]
 
     def _test(self, indices: Iterable[int]) -> None:
         lanes: dict[str | None, list[int]] = {}
@@ -121,7 +111,7 @@ class Versions:
                 scan(draft, {index: environment}, shrink=shrink, after_a_wedge=shrink and bool(self._wedged))
         except Stop as stop:
             if shrink and not _failures(draft.result(stop.status)):
-                raise  # the verdict that is already known stands
+                raise  # keep the verdict that is already known
             self._results[index] = draft.save(stop.status, str(stop))
             if isinstance(stop, Unreachable):
                 self._queued.add(index)
@@ -136,7 +126,7 @@ class Versions:
         return ResultDraft(self._run, self._run.folder / f"stack-{index + 1}")
 
     def save(self, status: Status, reason: str = "") -> Comparison:
-        known = standings(self._results)
+        known = good_and_bad(self._results)
         targets = [
             Target(
                 environment.title,
@@ -148,7 +138,6 @@ class Versions:
         ]
         suspects = tuple(self._environments[n].title for n in known.suspects(len(targets))) if known.bad else ()
         comparison = Comparison(
-            version=VERSION,
             run=str(self._run.folder),
             status=status,
             reason=reason,

@@ -19,7 +19,7 @@ from hangbisect.model.settings import Environment
 from hangbisect.ops.spec import ScriptContext
 from hangbisect.search.space import Strictness
 
-# After so many seconds of starting processes for passes, and so many of them, --reuse-process is worth a word.
+# After so many seconds of starting processes for passes, and so many of them, --reuse-process is worth a hint.
 _SECONDS_WORTH_A_HINT = 20.0
 _PASSES_WORTH_A_HINT = 10
 
@@ -32,6 +32,7 @@ class Unreachable(Untestable):
 def connected(
     run: RunContext, index: int, environment: Environment, keep_fds: Sequence[int] = ()
 ) -> Iterator[Connection]:
+    """Yield a connection to the environment's supervisor. Raise `Untestable` if it has never answered."""
     connection = Connection(run, index, environment, keep_fds)
     with contextlib.closing(connection):
         try:
@@ -47,7 +48,7 @@ class CaseRunner:
     def __init__(
         self, connection: Connection, first: Case, device: str | None, *, has_met_a_wedge: bool = False
     ) -> None:
-        """Runs the environment's first control, unless the journal has a pass of it."""
+        """Run the environment's first control, unless the journal has a pass of it."""
         self.run, self.connection = connection.run, connection
         self.has_met_a_wedge = has_met_a_wedge
         self._control = control = Control(connection, first, device)
@@ -75,10 +76,11 @@ class CaseRunner:
         self._start_up_seconds: list[float] = []
 
     def starting(self, case: Case) -> Case:
+        """Return the case with the flags that this environment starts from."""
         return self._control.starting(case)
 
     def script(self, case: Case) -> Script:
-        """One probe asks for it three times, and a pass in a shared process costs little more than that."""
+        """Return the case's script. The last one is kept, since each probe asks for it three times."""
         if self._last_script is None or self._last_script[0] is not case:
             script = self._control.script(case) if self.failed_control else script_of(case, self._context)
             self._last_script = case, script
@@ -96,15 +98,16 @@ class CaseRunner:
         """Take note of an outcome as a search gets it, so that a resumed run knows what the first one knew."""
         self.has_met_a_wedge |= outcome.wedged or outcome.fatal
         least = self._least_pass
-        # The start is known to fail, so its lucky pass would make a wedge of its next failure.
-        can_stand_in = outcome.passed and case.env == self._first.env and case != self._first
-        if can_stand_in and (least is None or order(case) < order(least)):
+        # Never use the starting case as the health check: it can pass by chance, and its next failure would then
+        # look like a dead GPU.
+        can_check_health = outcome.passed and case.env == self._first.env and case != self._first
+        if can_check_health and (least is None or order(case) < order(least)):
             self._least_pass = case
         elif outcome.failed and least is not None and order(case) <= order(least) and not outcome.wedged:
             self._least_pass = None  # it lies among the failures, so it may have passed by luck
 
     def run_case(self, case: Case, entry: int | None, deadline: float, strictness: Strictness) -> None:
-        """If the link is lost on the way, the machine's return settles the probe's fate."""
+        """Run the case once into the journal, and check the device if it fails or the link is lost."""
         try:
             fork = not strictness.cold and case.env == self._first.env and self._host.can_fork(self.health)
             self.health.require()
@@ -146,11 +149,11 @@ class CaseRunner:
         problem = self._host.control_problem()
         if self._control.case is None and self._least_pass:
             # Twice, since one stray failure is no wedge.
-            return self._stand_in_problem(self._least_pass) and self._stand_in_problem(self._least_pass)
+            return self._passed_case_problem(self._least_pass) and self._passed_case_problem(self._least_pass)
         return problem
 
-    def _stand_in_problem(self, case: Case) -> str | None:
-        """Where there is no control, a case that has passed serves as one."""
+    def _passed_case_problem(self, case: Case) -> str | None:
+        """Check the device with a case that passed before, where there is no control. Return what went wrong."""
         terms = Terms("health", self.run.settings.full_timeout, fork=self._host.is_ready)
         outcome = self.run.journal.history.outcome(launch(self.connection, case, self.script(case), terms)[0])
         return None if outcome.passed else f"{describe(case)} passed before, and now fails: {outcome.message}"
@@ -160,7 +163,7 @@ class CaseRunner:
 def ready_runner(
     connection: Connection, first: Case, device: str | None, *, has_met_a_wedge: bool = False
 ) -> Iterator[CaseRunner]:
-    """With the environment's facts known. If its device is bad at the end, that is raised."""
+    """Yield a runner that knows its environment's facts. Raise at the end if the device is left unhealthy."""
     runner = CaseRunner(connection, first, device, has_met_a_wedge=has_met_a_wedge)
     yield runner
     runner.health.require_at_the_end()

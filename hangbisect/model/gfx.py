@@ -8,7 +8,7 @@ _MOST_NODES = 128
 # Each is for one node of the kernel's topology, where it wins over the general one.
 NODE_OVERRIDES = tuple(f"{OVERRIDE}_{node}" for node in range(_MOST_NODES))
 
-# Community practice, not AMD's word. An override changes only the label, so across these lines the GPU
+# Community practice, not AMD's advice. An override changes only the label, so across these lines the GPU
 # would run another instruction set.
 _SUITABLE = {
     r"gfx90[29c]": ("9.0.0",),
@@ -26,7 +26,7 @@ _GENERATIONS = (r"gfx90[0246c9]", r"gfx94.", r"gfx101.", r"gfx103.", r"gfx11..",
 
 
 def target_of(override: str) -> str | None:
-    """`9.0.10` is gfx90a. None for text that the runtime refuses."""
+    """Return the target that an override names (`9.0.10` is gfx90a), or None if the runtime would refuse it."""
     match = re.fullmatch(r"([0-9]+)\.([0-9]+)\.([0-9]+)", override)
     return f"gfx{int(match[1])}{int(match[2]):x}{int(match[3]):x}" if match else None
 

@@ -1,4 +1,4 @@
-"""The facts of one stack, as the run records them."""
+"""The facts of one environment and its machine, as the run records them."""
 
 import contextlib
 import re
@@ -13,7 +13,7 @@ from hangbisect.model import gfx
 Backend = Literal["rocm", "cuda", "cpu"]
 
 # What `resume` compares: evidence from before and after a change in one of these cannot be mixed.
-_STACK = ("torch", "torch_git", "rocm", "cuda", "driver", "gpu", "device")
+_MUST_NOT_CHANGE = ("torch", "torch_git", "rocm", "cuda", "driver", "gpu", "device")
 
 
 class Card(msgspec.Struct, frozen=True):
@@ -24,7 +24,7 @@ class Card(msgspec.Struct, frozen=True):
 
 
 class Machine(msgspec.Struct, frozen=True):
-    """Whatever could not be learnt, such as all of torch's facts after a hang at import, is None."""
+    """The system, GPU and torch that a run tested. What could not be learnt, as after a hang at import, is None."""
 
     os: str | None = None
     kernel: str | None = None
@@ -57,13 +57,13 @@ class Machine(msgspec.Struct, frozen=True):
     wsl: bool = False
 
     def with_facts(self, printed: str) -> "Machine":
-        """`printed` is the control's JSON."""
+        """Return this machine with the facts that the control printed as JSON, or unchanged if they are garbled."""
         with contextlib.suppress(msgspec.DecodeError):
             return msgspec.convert(msgspec.to_builtins(self) | msgspec.json.decode(printed, type=dict), Machine)
         return self
 
     def under(self, env: Mapping[str, str]) -> "Machine":
-        """As a case with these flags meets it. A launcher's choice of GPU stays as it is."""
+        """Return this machine with these flags in place of its own. Those that choose the GPU are kept."""
         selectors = {name: value for name, value in self.flags.items() if name.endswith("_VISIBLE_DEVICES")}
         return replace(self, flags=selectors | dict(env))
 
@@ -75,7 +75,7 @@ class Machine(msgspec.Struct, frozen=True):
 
     @property
     def card(self) -> Card | None:
-        """The one under test, where sysfs leaves no doubt which that is."""
+        """The AMD card under test, or None if sysfs does not tell which that is."""
         index = self._card_index
         return self.cards[index] if self.cards and index is not None else None
 
@@ -115,12 +115,12 @@ class Machine(msgspec.Struct, frozen=True):
         return own if own in self.flags else gfx.OVERRIDE
 
     def torch_has_code_for(self, target: str) -> bool:
-        """False too if that is not known."""
+        """Whether torch is known to have kernels for this target."""
         return _has_code(target, self.arch_list)
 
     @property
     def missing_code(self) -> str | None:
-        """In words, if torch or rocBLAS is known to have no kernels for the target that the card reports."""
+        """A message if torch or rocBLAS is known to have no kernels for the card's reported target, else None."""
         override = None if self._is_nvidias else self.flags.get(self.override_name)
         target = (self.true_target or self.arch) if override is None else gfx.target_of(override)
         for library, built in (("this torch", self.arch_list), ("rocBLAS", self.rocblas_targets)):
@@ -130,7 +130,7 @@ class Machine(msgspec.Struct, frozen=True):
 
     @property
     def rocm_version(self) -> str | None:
-        """That of torch's own ROCm, which an older torch has only in its name."""
+        """The version of the ROCm that torch was built for. An older torch gives it only in its own version."""
         named = re.search(r"\+rocm(\d+(?:\.\d+)+)", self.torch or "")
         return self.rocm_release or (named[1] if named else None)
 
@@ -141,6 +141,7 @@ class Machine(msgspec.Struct, frozen=True):
         return f"CUDA {self.cuda}" if self.cuda else None
 
     def warnings(self) -> list[str]:
+        """Return a message for each setting that is likely to make the GPU fail."""
         found = []
         name, true = self.override_name, self.true_target
         override = self.flags.get(name)
@@ -156,8 +157,11 @@ class Machine(msgspec.Struct, frozen=True):
         return found
 
     def differences(self, now: "Machine") -> list[str]:
+        """Return a message for each fact that has changed since, and that a resumed run depends on."""
         # amdgpu is part of the kernel, unless it is a module with a version of its own.
-        names = [*_STACK, "kernel"] if self.backend == "rocm" and not self.driver else list(_STACK)
+        names = (
+            [*_MUST_NOT_CHANGE, "kernel"] if self.backend == "rocm" and not self.driver else list(_MUST_NOT_CHANGE)
+        )
         pairs = ((name, getattr(self, name), getattr(now, name)) for name in names)
         return [f"{name} was {old} and is now {new}" for name, old, new in pairs if old and new and old != new]
 

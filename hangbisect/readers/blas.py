@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from hangbisect.ops.matmul import LAYOUTS
+from hangbisect.ops.definitions.matmul import LAYOUTS
 from hangbisect.readers import command_line
 from hangbisect.readers.reading import GARBLED, OTHER_DTYPE, Ending, Passage, Reading, Skipped, Wanted, dropped
 

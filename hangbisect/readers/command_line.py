@@ -25,14 +25,14 @@ class Command:
     ending: Ending
 
     def may_be_cut(self, logged_openings: Iterable[str]) -> bool:
-        """Only a library's own line is ever cut, and its first options tell it from one that was typed."""
+        """Whether it may have been cut short. Only a logged line can be, and its first options show it is one."""
         names = " ".join(self.options)
         opens_so = any(names.startswith(opening) or opening.startswith(names) for opening in logged_openings)
         return opens_so and self.ending is not Ending.LINE
 
 
 def parse(passage: Passage, long_names: Mapping[str, str], known: Collection[str]) -> Command:
-    """Raises ValueError for what is no command."""
+    """Split a command line into its head and options. Raise ValueError if it is no command."""
     text, *after = _AFTER.split(passage.text.translate(_QUOTING), maxsplit=1)
     head, pairs, rest = _split(text)
     ending = Ending.INTERRUPTED if rest.strip() else Ending.LINE if after else passage.ending
@@ -46,7 +46,7 @@ def parse(passage: Passage, long_names: Mapping[str, str], known: Collection[str
 
 
 def _split(text: str) -> tuple[list[str], list[tuple[str, str]], str]:
-    """The words before the options, each option with its value, and what follows them."""
+    """Return the words before the options, each option with its value, and what follows them."""
     position = first.start() if (first := _FIRST_OPTION.search(text)) else len(text)
     head, pairs = text[:position].split(), []
     while pair := _PAIR.match(text, position):
@@ -56,7 +56,7 @@ def _split(text: str) -> tuple[list[str], list[tuple[str, str]], str]:
 
 
 def joined(known: Collection[str], text: str, line: str) -> str | None:
-    """The command with its next line, if that goes on with it. A terminal wraps within a word, too."""
+    """Join the next line to the command if it continues it, or return None. A wrap may fall within a word."""
     last = text.rsplit(None, 1)[-1]
     ends_in_option = last.startswith("-") and not last[1:2].isdigit()
     has_option = line.startswith("-") or " -" in line

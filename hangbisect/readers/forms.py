@@ -128,7 +128,7 @@ def _read(form: Form, text: str, ending: Ending) -> Reading:
 
 
 def find(lines: Iterable[tuple[int, str, Ending]]) -> Iterator[tuple[int, Found]]:
-    """`lines` are each one's number, its text and how it ends. A passage has the number of its first line."""
+    """Yield each passage with the number of its first line. `lines` have a number, a text and an ending."""
     held: Found | None = None  # the next line may go on with it
     held_number = 0
     for number, line, ending in lines:
@@ -155,7 +155,7 @@ def find(lines: Iterable[tuple[int, str, Ending]]) -> Iterator[tuple[int, Found]
 
 
 def _passages(line: str, ending: Ending) -> tuple[list[Found], Found]:
-    """The earlier ones, and the last."""
+    """Split a line into passages. Return the last apart from the others, since the next line may continue it."""
     starts = _starts(line)
     if not starts:
         return [], Found(None, line, ending)

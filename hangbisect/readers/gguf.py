@@ -61,7 +61,7 @@ class _Header:
         return [self.number(width) for _ in range(rank)]
 
     def true_shapes(self, count: int) -> dict[str, list[int]]:
-        """Goes through the metadata."""
+        """Read the metadata, and return the original shapes that it gives, by tensor name."""
         shapes = {}
         for _ in self.items(count):
             key, kind = self.name(), self.number(4)

@@ -20,7 +20,10 @@ _CHOICES = {choice.name: choice for choice in (spec.DTYPE, spec.INPUTS, spec.BAC
 
 
 def load(source: str, overrides: Mapping[str, Any]) -> ShapeList:
-    """`overrides` (dtype, inputs, backward, tokens, repeat, warmup) replace what each case says."""
+    """Read the cases of a file, a folder or a shipped list.
+
+    `overrides` (dtype, inputs, backward, tokens, repeat, warmup) replace what each case says.
+    """
     path = Path(source)
     try:
         if not path.exists() or path.is_dir():

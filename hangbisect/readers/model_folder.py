@@ -45,10 +45,10 @@ def read_folder(folder: Path) -> ShapeList:
     # Beside a file that was read, one in another format is a copy of it.
     unread = [file for file in files if file.suffix.lower() in _UNREAD]
     unread = [file for file in unread if file.parent not in {weight.parent for weight in weights}]
-    for paths, words in ((unread, "Not read, being in another format"), (_missing(weights), "Missing shards")):
+    for paths, label in ((unread, "Not read, being in another format"), (_missing(weights), "Missing shards")):
         if paths:
             more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
-            shapes.file_notes.append(f"{words}: {', '.join(map(str, paths[:_MOST_NAMED]))}{more}.")
+            shapes.file_notes.append(f"{label}: {', '.join(map(str, paths[:_MOST_NAMED]))}{more}.")
     return shapes
 
 
@@ -62,7 +62,7 @@ def _add(shapes: ShapeList, path: Path, prefix: str) -> None:
 
 
 def _files(folder: Path) -> list[Path]:
-    """Relative to the folder, less the hidden ones."""
+    """Return the folder's files as relative paths, except the hidden ones."""
     levels = (folder.glob("/".join(["[!.]*"] * depth)) for depth in range(1, _DEEPEST + 1))
     found = list(itertools.islice(itertools.chain.from_iterable(levels), _MOST_FILES + 1))
     if len(found) > _MOST_FILES:

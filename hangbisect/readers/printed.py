@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from hangbisect.ops.window import Window
+from hangbisect.ops.definitions.conv.window import Window
 from hangbisect.readers.reading import Ending, Passage, Reading, Skipped, Wanted, dropped
 from hangbisect.readers.weights import conv_input
 
@@ -39,7 +39,10 @@ class Paths:
 
 
 def joined(text: str, line: str) -> str | None:
-    """A terminal wraps a layer anywhere. One that has children has its arguments on a line of their own."""
+    """Join the next line to a printed layer if it continues it, or return None.
+
+    A terminal may wrap a layer anywhere, and one that has children has its arguments on a line of their own.
+    """
     if "(" not in text[1:]:
         return text + line if line[0].isalnum() or line[0] == "(" else None
     if text.endswith("(") and (arguments := re.search(_FIRST_ARGUMENTS, line)):

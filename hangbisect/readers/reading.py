@@ -28,17 +28,17 @@ class Wanted:
     shape: tuple[int, ...]
     options: Mapping[str, Any]
     name: str = ""
-    # How the case differs from its source: each subject, and words that follow the source's place.
+    # How the case differs from its source: each subject, and a message that follows the source's place.
     remarks: Mapping[str, str] = field(default_factory=dict)
 
     @functools.cached_property
     def key(self) -> str:
-        """Equal for equal cases. A log asks for it at every line."""
+        """A string that is equal for equal cases. It is cached, since a log needs it at every line."""
         return repr((self.op, self.shape, self.options))
 
 
 class Skipped(NamedTuple):
-    reason: str  # words that follow the source's place
+    reason: str  # a message that follows the source's place
     name: str = ""  # of its kind, where one reason covers many
 
 

@@ -57,7 +57,7 @@ class ShapeList:
             names.append(name)
 
     def skip_notes(self) -> list[str]:
-        """All that was left out, dropped or assumed."""
+        """Return a note on each thing that was left out, dropped or assumed."""
         notes = [
             self._note("Skipped", count, f"{first} {reason}", self._skipped_names.get(reason, []))
             for reason, (count, first) in self.skipped.items()
@@ -67,9 +67,11 @@ class ShapeList:
 
     def _note(self, verb: str, count: int, first: str, names: list[str]) -> str:
         kinds = f" ({', '.join(names)})" if names else ""
-        return f"{verb} {count} {self.unit}{'s' * (count > 1)}: {first}{', and so on' * (count > 1)}{kinds}."
+        if count == 1:
+            return f"{verb} 1 {self.unit}: {first}{kinds}."
+        return f"{verb} {count} {self.unit}s: {first}, and so on{kinds}."
 
 
 def _printable(text: str) -> str:
-    """A file's words go to terminals and reports, where a control character would act."""
+    """Replace control characters, which would act on the terminal that shows a file's text."""
     return "".join(c if c.isprintable() else " " for c in text)

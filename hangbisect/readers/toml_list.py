@@ -15,7 +15,7 @@ from hangbisect.model.case import SEQUENCE, Case, sequence
 from hangbisect.model.errors import UsageError
 from hangbisect.model.settings import Entry
 from hangbisect.ops import catalogue, spec
-from hangbisect.ops.aten import ATEN
+from hangbisect.ops.definitions.aten import OP as ATEN
 from hangbisect.ops.shapes import LARGEST_SIZE
 from hangbisect.readers.shape_list import ShapeList
 
@@ -90,7 +90,7 @@ def read(path: Path) -> ShapeList:
 
 
 def _in_context(message: str, text: str) -> str:
-    """The library's message, with the line that it means, or the case's number counted from one."""
+    """Add to a parser's message the line that it means, or the case's number counted from one."""
     if line := re.search(r"at line (\d+)", message):
         quoted = text.split("\n")[int(line[1]) - 1]
         return f"not valid TOML: {message}: {quoted!a:.80}"
@@ -125,7 +125,7 @@ def _case(table: Any, dtype: str | None) -> Case:
 
 
 def render(entries: Iterable[Entry], description: str) -> str:
-    """A list of single cases, cut short if it would be too large to read back."""
+    """Return the TOML of a list of single cases, cut short if it would be too large to read back."""
     parts = [f"version = {VERSION}\ndescription = {_inline(description)}\n"]
     room = LARGEST_FILE - 2**12
     for entry in entries:
@@ -146,7 +146,7 @@ def render(entries: Iterable[Entry], description: str) -> str:
 
 
 def _inline(value: Any) -> str:
-    """On one line: a library's writer would give every argument of an op a table of its own."""
+    """Write a value as TOML on one line. A library's writer would give each argument of an op its own table."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key} = {_inline(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):

@@ -58,7 +58,7 @@ _CALLED = re.compile(r"(?:\b(?:torch|nn|F|np)\.[\w.]+|= *[\w.]+)(?<!Size)\($")
 
 
 def read_line(line: str) -> list[Reading]:
-    """Nothing for a line in no such form. Raises UsageError for one that is meant as a shape, and broken."""
+    """Return a reading for each shape in the line. Raise UsageError if it is meant as a shape, but broken."""
     line = line.partition("tensor(")[0]  # its values
     if _MESSAGE.search(line) and not NAMES_A_WEIGHT.search(line):
         return []
@@ -88,7 +88,7 @@ def _mistake(line: str, shapes: list[re.Match[str]]) -> str | None:
 
 
 def _shapes_in(line: str) -> list[re.Match[str]]:
-    """A pasted Python list can have several. Otherwise what comes before the last one is its name."""
+    """Find the line's shapes: all of a pasted Python list, or else the last, since what comes before is a name."""
     if features := _FEATURES.search(line):
         return [features]
     bracketed = list(_BRACKETED.finditer(line))
@@ -125,7 +125,7 @@ def _one_shape(line: str, shape: re.Match[str]) -> list[Reading]:
 
 
 def _several_shapes(line: str, shapes: list[re.Match[str]]) -> list[Reading]:
-    """Nothing but a name may stand between two. The list itself may have any words before its bracket."""
+    """Read a pasted list of shapes, if only names lie between them. Any text may come before its bracket."""
     start = max(line.rfind(bracket, 0, shapes[0].start()) for bracket in "[{")
     dtype = find_dtype(named[0]) if (named := _DTYPE.search(line)) else None
     readings = []

@@ -19,7 +19,7 @@ _UNSAID = "is a weight, which gives no stride, groups or transposition, so it ru
 
 
 def conv_input(channels: int, reaches: Sequence[int]) -> tuple[int, ...]:
-    """`reaches` are the kernel's, along each side."""
+    """Return an input shape for a convolution whose kernel spans `reaches` along its sides."""
     return (1, channels, *map(max, _INPUT_SIDES[len(reaches)], reaches))
 
 
@@ -43,7 +43,7 @@ def read_weight(name: str, shape: Sequence[int], dtype: str | None) -> Reading:
 
 
 def read_narrow_weight(name: str, shape: Sequence[int]) -> Reading:
-    """A quantised or 8-bit weight is widened before it is multiplied, on the cards that this tool is for."""
+    """Read a quantised or 8-bit weight as fp16, to which most cards widen it before they multiply."""
     reading = read_weight(name, shape, "fp16")
     if isinstance(reading, Skipped):
         return reading

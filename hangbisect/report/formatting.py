@@ -14,11 +14,17 @@ _MOST_ROWS = 24
 
 
 def printable(text: str) -> str:
-    """Without the control characters by which a program's output could drive a terminal."""
+    """Replace the control characters by which a program's output could drive a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]", "?", text)
 
 
+def counted(number: int, noun: str) -> str:
+    """Return the number with its noun: "1 probe", "2 probes"."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def where(phase: str | None) -> str:
+    """Return the clause, from its comma on, that says in which phase a script failed."""
     if phase is None:
         return ""
     return f", {_STARTUP[phase]} (phase {phase})" if phase in _STARTUP else f", in phase {phase}"
@@ -29,6 +35,7 @@ def what_happened(finding: Finding) -> str:
 
 
 def sizes(finding: Finding) -> Table:
+    """Return a row for each dim and setting: its value at the start, in the smallest case, and where it passes."""
     start, smallest = finding.start, finding.smallest
     alike = len(start.steps) == len(smallest.steps)
     rows = [] if alike else [["steps", str(len(start.steps)), str(len(smallest.steps)), ""]]
@@ -50,7 +57,7 @@ def sizes(finding: Finding) -> Table:
 
 
 def statements(finding: Finding) -> list[tuple[str, str]]:
-    """Labelled lines, of which those with nothing to say are left out."""
+    """Return what the search learnt as labelled lines, without those that would be empty."""
     rate = f"{finding.failure_rate or 0:.0%}: {finding.failures} of {finding.runs} runs of failing cases"
     useless = ", ".join(map(str, finding.did_not_help))
     lines = [
@@ -81,7 +88,8 @@ def _change(start: Case, other: Case) -> str:
     )
 
 
-def standing(finding: Finding) -> str:
+def certainty(finding: Finding) -> str:
+    """Say whether the finding is confirmed, and whether its search is complete."""
     confirmed = "confirmed" if finding.confirmed else "not confirmed"
     return confirmed if finding.complete else f"{confirmed}; search not complete"
 
@@ -91,12 +99,24 @@ def kernel_text(log: KernelLog | None) -> str:
         return "The kernel's log was not read."
     if log.source is None:
         return f"The kernel's log could not be read ({log.problem})."
-    return "\n".join(log.lines) or f"The GPU driver logged nothing ({log.source})."
+    lines = "\n".join(log.lines) or f"The GPU driver logged nothing ({log.source})."
+    return f"{lines}\n({log.problem})" if log.problem else lines
 
 
 def cases(result: Result) -> Table:
     rows = [*result.cases, *filter(None, [result.together])]
     return ["case", "verdict", "time", "rate", ""], [_case_row(row) for row in rows]
+
+
+def shared_process_note(result: Result) -> str:
+    """Say how many of the passes were in a shared process, where they prove less. Empty if none was."""
+    shared = sum(row.verdict == "pass" and row.shared for row in result.cases)
+    if not shared:
+        return ""
+    return (
+        f"{counted(shared, 'case')} passed in a shared process (--reuse-process), which hides a failure that shows "
+        "only in a process's first op. To test that, run it again without --reuse-process."
+    )
 
 
 def _case_row(row: CaseResult) -> list[str]:
@@ -107,7 +127,8 @@ def _case_row(row: CaseResult) -> list[str]:
     return [row.name, verdict, time, rate, f"{row.message[:120]}{where(row.phase)}"]
 
 
-def stacks(comparison: Comparison) -> Table:
+def environments(comparison: Comparison) -> Table:
+    """Return a row for each environment of `versions`, with its torch, runtime and verdict."""
     rows = []
     for target in comparison.targets:
         result, machine = target.result, target.result.machine
@@ -120,17 +141,20 @@ def stacks(comparison: Comparison) -> Table:
             detail = result.trace.message[:120]
         if verdict in FAILURES and comparison.first_bad_range and not target.shows_the_failure:
             detail = f"another failure: {detail}"
+        if verdict == "pass" and not detail and shared_process_note(result):
+            detail = "in a shared process"
         rows.append([target.name, machine.torch or "", machine.runtime or "", verdict, detail])
-    return ["stack", "torch", "runtime", "verdict", ""], rows
+    return ["environment", "torch", "runtime", "verdict", ""], rows
 
 
 def first_bad(comparison: Comparison) -> str:
+    """Say which environment is the first to fail, or that none does. Empty if neither is known."""
     *unknown, bad = comparison.first_bad_range or [comparison.first_bad or ""]
-    doubt = f", or one of the stacks before it that are not known to be good: {', '.join(unknown)}"
+    doubt = f", or one of the environments before it that are not known to be good: {', '.join(unknown)}"
     if bad:
-        is_mended = comparison.targets[-1].result.verdict == "pass"
-        return f"First bad: {bad}{doubt if unknown else ''}{'. The newest stack passes.' if is_mended else ''}"
+        newest = ". The newest environment passes." if comparison.targets[-1].result.verdict == "pass" else ""
+        return f"First bad: {bad}{doubt if unknown else ''}{newest}"
     if comparison.verdict != "pass":
         return ""
-    has_skipped = any(target.skipped for target in comparison.targets)
-    return f"No stack that could be tested fails.{' --all tests the skipped ones too.' if has_skipped else ''}"
+    hint = " --all tests the skipped ones too." if any(target.skipped for target in comparison.targets) else ""
+    return f"No environment that could be tested fails.{hint}"

@@ -1,4 +1,4 @@
-"""JUnit XML: a suite for each stack, and a test for each case."""
+"""JUnit XML: a suite for each environment, and a test for each case."""
 
 import shlex
 from xml.etree import ElementTree
@@ -9,6 +9,7 @@ from hangbisect.report import formatting, traced
 
 
 def junit_xml(found: Result | Comparison) -> str:
+    """Return the result as JUnit XML, for a CI system to show."""
     root = ElementTree.Element("testsuites", name="hangbisect")
     if isinstance(found, Comparison):
         root.extend([_suite(target.name, target.result) for target in found.targets])

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from hangbisect.model.machine import Machine
 
 
-def stack_name(machine: Machine) -> str:
-    parts = (machine.true_target or machine.gpu, machine.runtime, machine.torch and f"torch {machine.torch}")
-    known = ", ".join(filter(None, parts[2:] if machine.device == "cpu" else parts))
+def environment_name(machine: Machine) -> str:
+    """Return the device with what tells it from others, as in "cuda:0 (gfx1100, ROCm 6.4, torch 2.9.0)"."""
+    of_the_gpu = () if machine.device == "cpu" else (machine.true_target or machine.gpu, machine.runtime)
+    known = ", ".join(filter(None, (*of_the_gpu, machine.torch and f"torch {machine.torch}")))
     return f"{machine.device or 'an unknown device'}{f' ({known})' if known else ''}"
 
 
@@ -44,7 +45,7 @@ def operating_system(machine: Machine) -> str | None:
 
 
 def rocm_version(machine: Machine) -> str:
-    """A wheel of torch brings its own ROCm, so the system's is named as such."""
+    """Return the report's "ROCm Version". A wheel of torch brings its own, so the system's is named as such."""
     if machine.cuda:
         return f"None ({machine.runtime})"
     hip, system = machine.rocm and f"HIP {machine.rocm}", machine.system_rocm

@@ -11,10 +11,11 @@ from hangbisect.codegen.kinds import describe
 from hangbisect.model.machine import Machine
 from hangbisect.model.outcome import FAILURES
 from hangbisect.model.results import Comparison, Finding, Result, Trace
+from hangbisect.ops import catalogue
 from hangbisect.report import fix_result, formatting, stacks, traced
-from hangbisect.report.machine_facts import facts, operating_system, rocm_version, stack_name
+from hangbisect.report.machine_facts import environment_name, facts, operating_system, rocm_version
 from hangbisect.report.shown_script import without_home
-from hangbisect.under_test.os.system import without_identity
+from hangbisect.under_test.common.identity import without_identity
 from hangbisect.version import VERSION
 
 Form = Literal["rocm", "pytorch"]
@@ -24,29 +25,25 @@ _SAVED_INPUTS = (
     "**This run's folder holds saved inputs, which are the program's own data, just as it was.** "
     "Secrets are kept out of its other files."
 )
-_COMPONENTS = {
-    "linear": "rocBLAS or hipBLASLt",
-    "matmul": "rocBLAS or hipBLASLt",
-    "conv": "MIOpen",
-    "memcpy": "HIP",
-}
 
 
 def bug_report(found: Result | Comparison, form: Form = "rocm", *, has_saved_inputs: bool = False) -> str:
+    """Return the text of report.md. Where nothing points at a vendor, it says so and has no form's fields."""
     preface = []
     if isinstance(found, Comparison):
-        preface = [_table(*formatting.stacks(found)), _text(formatting.first_bad(found))]
+        preface = [_table(*formatting.environments(found)), _text(formatting.first_bad(found))]
         tested = (target.result for target in reversed(found.targets) if not target.skipped)
         result = found.first_bad_result or next(tested, found.targets[-1].result)
     else:
         result = found
     problem = [*preface, *_problem(result), _SAVED_INPUTS if has_saved_inputs else None]
-    steps = [block for finding in result.findings for block in _steps(finding)] or ["Nothing to reproduce."]
+    steps = [block for finding in result.findings for block in _steps(finding)] or _steps_of_the_program(result)
     evidence = [block for finding in result.findings for block in _evidence(finding, result)]
     evidence += _evidence_of_the_program(result.trace, with_log=not result.findings) if result.trace else []
     machine = result.machine
     known = _fenced("\n".join(f"{name}: {text}" for name, text in facts(machine)))
-    credit = f"Written by hangbisect {VERSION} from {result.probes.total} probes, {result.probes.failing} failing."
+    probes = formatting.counted(result.probes.total, "probe")
+    credit = f"Written by hangbisect {VERSION} from {probes}, {result.probes.failing} failing."
     sections: dict[str, Sequence[str | None]]
     if why_not := _why_no_bug_report(result):
         title = _title(result)
@@ -82,7 +79,7 @@ def bug_report(found: Result | Comparison, form: Form = "rocm", *, has_saved_inp
 def _why_no_bug_report(result: Result) -> str | None:
     verdicts = {finding.verdict for finding in result.findings} | {result.verdict}
     if "unsupported" in verdicts and not verdicts & set(FAILURES):
-        return "this stack does not support what was asked of it"
+        return "this environment does not support what was asked of it"
     return None if traced.is_for_a_vendor(result) else "nothing in it points at torch or at the GPU's software"
 
 
@@ -92,10 +89,12 @@ def _packages(machine: Machine) -> str:
 
 
 def _title(result: Result) -> str:
-    on = stack_name(result.machine)
+    on = environment_name(result.machine)
     replayed = [finding for finding in result.findings if finding.repro]
-    if not replayed and result.trace and result.trace.verdict in FAILURES:
-        return _text(f"{result.trace.verdict.capitalize()} in a traced program on {on}".replace("Nan", "NaN", 1))
+    trace = result.trace
+    if not replayed and trace and trace.verdict and trace.verdict in FAILURES:
+        subject = trace.suspect.call[:120] if trace.suspect else "a traced program"
+        return _text(f"{trace.verdict.capitalize().replace('Nan', 'NaN')} in {subject} on {on}")
     if not replayed:
         return _text(f"{'No failure found' if result.exit_code == 0 else 'No repro'} on {on}")
     first = replayed[0]
@@ -120,13 +119,13 @@ def _problem(result: Result) -> list[str | None]:
         if finding.failure_rate is None:
             lines.append(("Failure rate", f"{finding.failures} of {finding.runs} runs of failing cases"))
         blocks += [
-            f"**Finding {number}: {finding.verdict}** ({formatting.standing(finding)})",
+            f"**Finding {number}: {finding.verdict}** ({formatting.certainty(finding)})",
             _text(formatting.what_happened(finding)),
             _table(*formatting.sizes(finding)),
             _bullets(lines),
         ]
     if result.cases and (len(result.cases) > 1 or not result.findings):
-        blocks.append(_table(*formatting.cases(result)))
+        blocks += [_table(*formatting.cases(result)), _text(formatting.shared_process_note(result))]
     return blocks + [f"Warning: {_text(warning)}." for warning in result.warnings]
 
 
@@ -146,9 +145,10 @@ def _component(result: Result) -> str:
     hung = [process for finding in result.findings for process in finding.processes]
     if seen := stacks.rocm_components(hung or stalled):
         return f"{seen[0]}{''.join(f', called from {name}' for name in seen[1:])}, by the native stack."
-    ops = {part.op for finding in result.findings for part in finding.smallest.parts}
-    usual = sorted({_COMPONENTS[op] for op in ops if op in _COMPONENTS and result.machine.backend == "rocm"})
-    return f"Not determined. The op usually runs in {', '.join(usual)}." if usual else "Not determined."
+    usual = sorted({name for finding in result.findings for name in catalogue.rocm_libraries(finding.smallest)})
+    if usual and result.machine.backend == "rocm":
+        return f"Not determined. The op usually runs in {', '.join(usual)}."
+    return "Not determined."
 
 
 def _evidence_of_the_program(trace: Trace, *, with_log: bool) -> list[str]:
@@ -158,6 +158,16 @@ def _evidence_of_the_program(trace: Trace, *, with_log: bool) -> list[str]:
     if with_log and trace.kernel_log:
         blocks += ["Kernel log:", _fenced(formatting.kernel_text(trace.kernel_log))]
     return blocks
+
+
+def _steps_of_the_program(result: Result) -> list[str]:
+    """Return the steps for a result that has no repro script."""
+    if not result.trace or result.trace.verdict not in FAILURES:
+        return ["Nothing to reproduce."]
+    return [
+        "No shorter script is known to fail. The program was run as:",
+        _fenced(shlex.join(result.trace.program)),
+    ]
 
 
 def _steps(finding: Finding) -> list[str]:
@@ -191,7 +201,7 @@ def _evidence(finding: Finding, result: Result) -> list[str]:
 
 
 def _text(text: str) -> str:
-    """As text and nothing more: no markup, no HTML, no mention and no link."""
+    """Escape text so that it shows as it is: no markup, no HTML, no mention and no link."""
     escaped = re.sub(
         r"[\\`*\[\]|#]|(?<![^\W_])_|_(?![^\W_])|~(?!/)", r"\\\g<0>", " ".join(without_identity(text).split())
     )

@@ -32,6 +32,7 @@ def require_matplotlib() -> None:
 
 
 def plot_png(findings: Sequence[Finding], probes: Sequence[Sequence[tuple[Case, Outcome]]]) -> bytes:
+    """Draw one panel for each finding, from its own list of probes, and return the PNG."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 4.8 * len(findings)), layout="constrained")
@@ -48,7 +49,7 @@ def _draw(axes: Any, finding: Finding, probes: Sequence[tuple[Case, Outcome]]) -
     dims = list(finding.matters or smallest.axes)[:2]
 
     def points(cases: Sequence[tuple[int, Case]]) -> tuple[list[int], list[int]]:
-        """With one dim that matters, the other axis is the order of the probes."""
+        """Return the cases' x and y. If only one dim matters, y is the probe's number."""
         shown = [(n, case) for n, case in cases if case.axes.keys() == smallest.axes.keys()]
         across = [case.axes[dims[0]] if dims else 1 for _, case in shown]
         return across, [case.axes[dims[1]] if len(dims) > 1 else n for n, case in shown]

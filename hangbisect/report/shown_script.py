@@ -5,10 +5,11 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from hangbisect.under_test.os.system import home_pattern
+from hangbisect.under_test.common.identity import home_pattern
 
 
 def without_home(script: str) -> str:
+    """Return the script with each path in the home folder written as a call of `os.path.expanduser`."""
     home = home_pattern()
     if not home.search(script):
         return script
@@ -25,7 +26,7 @@ def without_home(script: str) -> str:
         text = source[start:end].decode()
         if home.search(text):
             has_os = re.search(rb"^import os\b(?! as)", source[:start], re.MULTILINE)
-            pieces += [source[done:start].decode(), _finding_home(text, "os" if has_os else "__import__('os')")]
+            pieces += [source[done:start].decode(), _with_expanduser(text, "os" if has_os else "__import__('os')")]
             done = end
     return home.sub("~", "".join([*pieces, source[done:].decode()]))  # what is left is in comments
 
@@ -39,7 +40,7 @@ def _literals(node: ast.AST) -> Iterator[ast.expr]:
             yield from _literals(child)
 
 
-def _finding_home(literal: str, os_module: str) -> str:
+def _with_expanduser(literal: str, os_module: str) -> str:
     home = home_pattern()
     first, *others = home.finditer(literal)
     begins_with_it = re.fullmatch(r"[A-Za-z]{0,2}['\"]+", literal[: first.start()])

@@ -7,7 +7,7 @@ from tabulate import tabulate
 from hangbisect.codegen.kinds import describe
 from hangbisect.model.results import Comparison, Finding, Result, Trace
 from hangbisect.report import fix_result, formatting, traced
-from hangbisect.report.machine_facts import facts, stack_name
+from hangbisect.report.machine_facts import environment_name, facts
 from hangbisect.report.next_step import next_steps, why_stopped
 
 _MOST_CASES = 14
@@ -18,6 +18,7 @@ _LONGEST_TEXT = 240
 
 
 def render(result: Result | Comparison) -> str:
+    """Return the text that a command prints at its end."""
     blocks = _comparison(result) if isinstance(result, Comparison) else _result(result)
     return formatting.printable(
         "\n\n".join(filter(None, [*blocks, why_stopped(result), _labelled(next_steps(result))]))
@@ -38,7 +39,7 @@ def _cut_table(
 
 
 def _labelled(lines: Sequence[tuple[str, str]]) -> str:
-    """A label is written once for a run of lines that share it."""
+    """Lay out labelled lines in two columns. Lines that follow each other with one label show it once."""
     return table(
         (), [("" if n and name == lines[n - 1][0] else name, text) for n, (name, text) in enumerate(lines)]
     )
@@ -75,12 +76,12 @@ def _cases(result: Result) -> list[str]:
     headers, rows = formatting.cases(result)
     if len(rows) > _MOST_CASES:
         rows = [row for row in rows if row[1] != "pass"]
-    blocks = [f"On {stack_name(result.machine)}"] * (result.command != "doctor")
+    blocks = [] if result.command == "doctor" else [f"On {environment_name(result.machine)}"]
     blocks.append(_cut_table(headers, rows, _MOST_CASES, ("left", "left", "right", "right", "left")))
     first_calls = any(row.op_seconds and not row.case.params.get("warmup") for row in result.cases)
     if first_calls and rows and result.machine.device != "cpu":
         blocks.append("A time includes loading the op's kernels, unless its case has a warm-up (--warmup N).")
-    return blocks
+    return [*blocks, formatting.shared_process_note(result)]
 
 
 def _trace(trace: Trace) -> list[str]:
@@ -100,11 +101,11 @@ def _trace(trace: Trace) -> list[str]:
 
 
 def _finding(finding: Finding, result: Result) -> list[str]:
-    subject = f"{describe(finding.start)} on {stack_name(result.machine)}"
+    subject = f"{describe(finding.start)} on {environment_name(result.machine)}"
     lines = _shortened(formatting.statements(finding))
     if finding.kernel_log and finding.kernel_log.lines:
         lines += [("Kernel", line) for line in finding.kernel_log.lines[:3]]
-    lines.append(("Repro", f"{finding.repro}   ({formatting.standing(finding)})"))
+    lines.append(("Repro", f"{finding.repro}   ({formatting.certainty(finding)})"))
     return [
         f"{finding.verdict.upper()}  {subject}: {formatting.what_happened(finding)}",
         _cut_table(*formatting.sizes(finding), 2 * _MOST_ROWS, ("left", "right", "right", "left")),
@@ -113,15 +114,15 @@ def _finding(finding: Finding, result: Result) -> list[str]:
 
 
 def _totals(result: Result) -> str:
-    total, failing = result.probes.total, result.probes.failing
-    totals = f"{total} probe{'s' * (total != 1)}, {failing} failing, {result.seconds:.0f} s"
+    probes = formatting.counted(result.probes.total, "probe")
+    totals = f"{probes}, {result.probes.failing} failing, {result.seconds:.0f} s"
     if result.command not in ("scan", "doctor"):
         return totals
     return f"{totals}\n{sum(row.verdict == 'pass' for row in result.cases)} of {len(result.cases)} passed"
 
 
 def _comparison(comparison: Comparison) -> list[str]:
-    blocks = [table(*formatting.stacks(comparison)), formatting.first_bad(comparison)]
+    blocks = [table(*formatting.environments(comparison)), formatting.first_bad(comparison)]
     if bad := comparison.first_bad_result:
         blocks += _trace(bad.trace) if bad.trace else []
         blocks += [
