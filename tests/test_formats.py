@@ -4,15 +4,23 @@ import gzip
 import json
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from fake_supervisor import FakeSupervisor, error
-from harness import DATA, as_json, cures, hangbisect, probes
+from harness import DATA, as_json, cures, hangbisect, journal, probes
+from public_surface import surface
 
 from hangbisect import load_result, to_json, write_report
 from hangbisect.codegen.kinds import describe
+from hangbisect.model.outcome import FAILURES
 from hangbisect.readers.load import load
+from hangbisect.store.journal import read_records
+
+SECOND = DATA / "release-0.2.0"
+FAULT = "RuntimeError: CUDA error: HIPBLAS_STATUS_INTERNAL_ERROR"
 
 
 def holds(new, old):
@@ -34,14 +42,28 @@ def test_a_run_of_format_1_opens_whole_and_goes_on():
     assert probes()[: len(stored)] == stored and [case for case, _ in probes()].count(finding["start"]) == 1
 
 
-def sample(kind):
-    shutil.copytree(DATA / f"run-format-1-{kind}", "out")
+def opened(folder):
+    """Copy a stored run to `out`, check that it opens whole, and return its result's JSON."""
+    shutil.copytree(folder, "out")
     for packed in Path("out").rglob("*.gz"):
         packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
         packed.unlink()
     stored = json.loads(Path("out/result.json").read_text())
     assert holds(json.loads(to_json(load_result("out"))), stored) and write_report("out").startswith("# ")
     return stored
+
+
+def sample(kind):
+    return opened(DATA / f"run-format-1-{kind}")
+
+
+def edit_journal(pattern, replacement):
+    path = Path("out/journal.jsonl")
+    path.write_text(re.sub(pattern, replacement, path.read_text()))
+
+
+def fit_any_torch():
+    edit_journal(r'"(torch|torch_git)":"[^"]*"', r'"\1":null')
 
 
 @pytest.mark.parametrize("kind", ["case", "scan"])
@@ -56,9 +78,23 @@ def test_ops_of_format_1_go_on_without_running_their_failures_again(kind):
 
 def test_on_an_amd_card_the_outcomes_of_format_1_are_not_taken_for_todays_scripts():
     sample("case")
-    path = Path("out/journal.jsonl")
-    path.write_text(path.read_text().replace('"vendor":null', '"vendor":"amd"'))
+    edit_journal('"vendor":null', '"vendor":"amd"')
     assert FakeSupervisor(lambda case: False).resume().verdict == "pass"
+
+
+@pytest.mark.parametrize(("stored", "drivers"), [("580.65", (None, "580.65")), ("6.8.5", ("6.8.5", None))])
+def test_nvidias_driver_in_format_1_is_not_taken_for_that_of_an_amd_card(stored, drivers):
+    sample("case")
+    edit_journal('"vendor":null(.*)"driver":null', rf'"vendor":"amd"\1"driver":"{stored}"')
+    edit_journal('"device":"cpu","gpu"', '"device":"cuda:0","gpu"')
+    (machine,) = (record.machine for record, _ in read_records(Path("out")) if hasattr(record, "machine"))
+    assert (machine.driver, machine.other_driver) == drivers
+
+
+def test_a_result_that_names_no_version_is_of_the_first():
+    sample("versions")
+    found = load_result("out")
+    assert {found.version, *(target.result.version for target in found.targets)} == {"0.1.0"}
 
 
 def test_a_trace_of_format_1_goes_on_without_its_program():
@@ -70,8 +106,7 @@ def test_a_trace_of_format_1_goes_on_without_its_program():
 
 def test_versions_of_format_1_go_on():
     sample("versions")
-    path = Path("out/journal.jsonl")
-    path.write_text(re.sub(r'"(torch|torch_git)":"[^"]*"', r'"\1":null', path.read_text()))  # to fit any torch here
+    fit_any_torch()
     found = as_json("resume", "out", "--max-hangs", 99).json
     assert found["first_bad"] == "env LIMIT=5"
     assert found["targets"][1]["result"]["findings"][0]["smallest"]["dims"] == {"n": 5}
@@ -89,3 +124,91 @@ def test_a_list_of_version_1_opens_whole():
         "aten.cumsum.default d0=4 fp16",
     ]
     assert all(entry.case.env == {"HSA_ENABLE_SDMA": "0"} for entry in shapes.entries)
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_all_that_a_release_offered_is_still_there(release):
+    released = (DATA / f"release-{release}/surface.txt").read_text().splitlines()
+    assert len(released) > 500 and sorted(set(released) - surface()) == []
+
+
+def sample_of_0_2_0(name):
+    """Open the sample in the test's folder, beside the program that it ran."""
+    shutil.copytree(DATA / "program", ".", dirs_exist_ok=True)
+    stored = opened(SECOND / name)
+    edit_journal('"cwd":"[^"]*"', f'"cwd":{json.dumps(str(Path.cwd()))}')
+    return stored
+
+
+def failing_cases():
+    records = journal()
+    failed = {r["id"] for r in records if r["type"] == "end" and r["outcome"]["verdict"] in FAILURES}
+    return [r["case"] for r in records if r["type"] == "start" and r["id"] in failed]
+
+
+def too_many_rows():
+    return FakeSupervisor(lambda case: case.dims.get("m", 0) > 32 and not case.files and error(FAULT))
+
+
+@pytest.mark.parametrize("name", ["case", "case-stopped", "scan", "fix", "fix-stopped"])
+def test_a_run_of_0_2_0_finds_its_failure_again_in_the_journal(name):
+    stored, fake = sample_of_0_2_0(name), too_many_rows()
+    result = json.loads(to_json(fake.resume(max_hangs=len(failing_cases()))))
+    assert fake.runs == [] and result["verdict"] == stored["verdict"]
+    assert [(f["start"], f["smallest"]) for f in result["findings"]] == [
+        (f["start"], f["smallest"]) for f in stored["findings"]
+    ]
+    assert not stored["trace"] or holds(result["trace"]["suspect"], stored["trace"]["suspect"])
+
+
+@pytest.mark.parametrize("name", ["case", "case-stopped", "scan"])
+def test_a_search_of_0_2_0_goes_on_to_its_end(name):
+    sample_of_0_2_0(name)
+    fake, failed = too_many_rows(), failing_cases()
+    (finding,) = fake.resume(max_hangs=99).findings
+    assert (finding.smallest.dims["m"], finding.confirmed, finding.complete) == (33, True, True)
+    assert not any(case in failed for case in failing_cases()[len(failed) :])
+
+
+@pytest.mark.parametrize("failure", ['"wrong","phase":"check"', '"hang","phase":"op"'])
+def test_of_a_checked_trace_of_0_2_0_only_what_the_old_check_found_is_run_again(failure):
+    stored = sample_of_0_2_0("trace-check")
+    edit_journal('"wrong","phase":"check"', failure)
+    start, fake = stored["findings"][0]["start"], FakeSupervisor(lambda case: 40 in case.dims.values())
+    result = json.loads(to_json(fake.resume(max_hangs=99)))
+    assert holds(result["trace"]["suspect"], stored["trace"]["suspect"]) and result["verdict"] in ("wrong", "hang")
+    assert [record.get("role") for record in journal()].count("program") == 1
+    assert any(json.loads(to_json(case)) == start for case, _ in fake.runs) == ("wrong" in failure)
+
+
+def test_a_program_that_the_user_stopped_under_0_2_0_was_interrupted():
+    sample_of_0_2_0("fix-stopped")
+    edit_journal('"verdict":"error"', '"verdict":"unsupported","stopped_for":"user"')
+    ends = [record for record, _ in read_records(Path("out")) if hasattr(record, "outcome")]
+    assert [end.outcome.verdict for end in ends] == ["interrupted"]
+
+
+def test_versions_of_0_2_0_go_on():
+    sample_of_0_2_0("versions")
+    fit_any_torch()
+    failed = failing_cases()
+    found = as_json("resume", "out", "--max-hangs", 99).json
+    assert found["first_bad"] == "env LIMIT=5"
+    assert found["targets"][1]["result"]["findings"][0]["smallest"]["dims"] == {"n": 5}
+    assert not any(case in failed for case in failing_cases()[len(failed) :])
+
+
+@pytest.mark.parametrize("name", ["fix", "fix-stopped", "fix-killed"])
+def test_a_fix_of_0_2_0_goes_on_without_letting_the_program_fail_again(name):
+    sample_of_0_2_0(name)
+    fit_any_torch()
+    edit_journal('"boot_id":"[^"]*"', f'"boot_id":"{Path("/proc/sys/kernel/random/boot_id").read_text().strip()}"')
+    ran = as_json("resume", "out", "--max-hangs", 99)
+    assert (ran.code, ran.json["fix"]["works"], ran.json["trace"]["suspect"]["op"]) == (0, True, "aten.mm.default")
+    assert [case["op"] for case in failing_cases()].count("run") == 1
+    if name == "fix-stopped":
+        shutil.copy(SECOND / "fix/workaround.py", "old.py")
+        old, new = [sys.executable, "old.py", "--"], [sys.executable, "out/workaround.py", "--"]
+        for workarounds in (old, [*old, *new], [*new, *old]):
+            under_the_fault = [sys.executable, "-c", "import mm_error, model"]
+            assert subprocess.check_output([*workarounds, *under_the_fault], text=True) == "sum 160.0\n"
