@@ -1,15 +1,11 @@
 """Find the smallest PyTorch case that hangs a GPU. The names of `api.__all__` are the API: see docs/api.md."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING
 
 from hangbisect.version import VERSION
 
 __version__ = VERSION
-
-if sys.platform != "linux":
-    raise SystemExit("hangbisect runs on Linux or WSL2 only: it needs /proc and process groups.")
 
 if TYPE_CHECKING:
     from hangbisect.api import *  # noqa: F403

@@ -59,7 +59,7 @@ class FakeSupervisor:
             case protocol.RunScript():
                 return self._run(request)
             case protocol.ReadOldLog():
-                return protocol.KernelLines(None)
+                return protocol.KernelLog(None)
         return protocol.Done()
 
     def _run(self, request):

@@ -16,9 +16,8 @@ from hangbisect.model.outcome import same_failure
 from hangbisect.ops.spec import ScriptContext
 from hangbisect.remedies.search_space import space_of
 from hangbisect.report.markdown import bug_report
-from hangbisect.under_test.common.protocol import KernelLines, Observation
-from hangbisect.under_test.os import system
-from hangbisect.under_test.os.linux.kernel_log import KernelLog
+from hangbisect.under_test.common.protocol import KernelLog, Observation
+from hangbisect.under_test.os.linux import hardware, system_log
 
 ROCM = Machine(device="cuda:0", rocm="7.1.25424", vendor="amd", targets=("gfx1100",), arch_list=("gfx1100",))
 CUDA = Machine(device="cuda:0", cuda="13.0", vendor="nvidia", arch="sm_90", arch_list=("sm_90",))
@@ -39,7 +38,7 @@ def install_torch(monkeypatch):
 
 
 def described(**more):
-    return msgspec.convert(system.describe("root") | more, Machine)
+    return msgspec.convert(hardware.describe("root") | more, Machine)
 
 
 def amd(*versions, **more):
@@ -185,17 +184,17 @@ def test_the_drivers_lines_since_the_probe_began_are_kept():
     timeout = "amdgpu 0000:03:00.0: amdgpu: ring sdma0 timeout, signaled seq=7, emitted seq=9"
     xid = "NVRM: Xid (PCI:0000:01:00): 79, GPU has fallen off the bus."
     path = write("kmsg", "3,1,5,-;amdgpu: an old line\n")
-    log = KernelLog(str(path))
+    log = system_log.follow(str(path))
     log.mark()
     with path.open("a") as file:
         file.write(f"3,2,6,-;{timeout}\n DEVICE=+pci:amdgpu\n6,3,7,-;usb 1-1: new device\n4,4,8,-;{xid}\n")
-    assert log.since_mark()["lines"] == [timeout, xid]
+    assert log.since_mark({}).lines == (timeout, xid)
 
 
 def test_a_log_that_cannot_be_read_says_why(monkeypatch):
     monkeypatch.setenv("PATH", "")
-    log = KernelLog("missing").since_mark()
-    assert log["source"] is None and "missing: No such file" in log["problem"] and "journalctl" in log["problem"]
+    log = system_log.follow("missing").since_mark({})
+    assert log.source is None and "missing: No such file" in log.problem and "journalctl" in log.problem
 
 
 @pytest.mark.parametrize(
@@ -213,7 +212,7 @@ def test_the_runtimes_last_words(said, verdict):
 
 
 def ended(stderr, status=1, machine=ROCM, logged=(), **more):
-    seen = Observation(status=status, stderr=stderr, kernel_log=KernelLines("/dev/kmsg", logged), **more)
+    seen = Observation(status=status, stderr=stderr, kernel_log=KernelLog("/dev/kmsg", logged), **more)
     return on_this_machine(judge(seen, Expectation(30)), machine)
 
 

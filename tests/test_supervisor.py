@@ -23,7 +23,7 @@ from harness import (
     write,
 )
 
-from hangbisect.under_test.os.linux import descendants
+from hangbisect.under_test.os import processes
 
 ESCAPES = """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -105,7 +105,7 @@ def test_nothing_outlives_either_process_of_a_supervisor_that_is_killed(generati
     with started("run", "--timeout", 500, "--", program(ESCAPES)) as tool:
         wait_until(lambda: len(calls()) == 2)
         first = calls()
-        os.kill(descendants(of=tool.pid)[generation].id, signal.SIGKILL)
+        os.kill(processes.descendants(tool.pid)[generation].id, signal.SIGKILL)
         wait_until(lambda: not any(alive(pid) for _, pid in first))
 
 

@@ -13,12 +13,12 @@ from hangbisect.execution.case_verdict import on_this_machine
 from hangbisect.execution.context import RunContext
 from hangbisect.execution.gpu_locks import PLACING_VARIABLES, Placement
 from hangbisect.execution.link import Answer, Launch, Link, LinkLost, Listener
-from hangbisect.execution.secret_boundary import Crossing
+from hangbisect.execution.outgoing_secrets import OutgoingSecrets
 from hangbisect.model import flags
 from hangbisect.model.case import Case
 from hangbisect.model.errors import Interrupted, UsageError
 from hangbisect.model.machine import Machine
-from hangbisect.model.outcome import KernelLog, Outcome
+from hangbisect.model.outcome import Outcome
 from hangbisect.model.settings import Environment
 from hangbisect.store import attachments
 from hangbisect.store.records import End, Role, Start, Void
@@ -47,7 +47,7 @@ class Connection:
         self.system = Machine()  # what the remote side says of itself, without torch
         self.placement = Placement("", environment.launcher, False, {})
         self.lasting_folder = ""  # a temporary folder on the remote side that outlives a reboot; known once open
-        self._crossing = Crossing(run.job, run.secrets)
+        self._outgoing = OutgoingSecrets(run.job, run.secrets)
         self._keep_fds = keep_fds
         self._sent_files: set[str] = set()
 
@@ -63,11 +63,11 @@ class Connection:
             names = sorted({*self.flag_names, *PLACING_VARIABLES})
             greeting = self.ask(protocol.Hello(self.run.job.cwd, names, _our_sampler()))
             self.lasting_folder = greeting.lasting_folder
-            seal = self._crossing.secrets.seal_variable
+            seal = self._outgoing.secrets.seal_variable
             env = {name: seal(name, text) for name, text in sorted(greeting.env.items()) if name in self.flag_names}
             self.system = self._with_firmware(msgspec.convert({**greeting.system, "flags": env}, Machine))
             has_gpu = bool(self.system.vendor) and self.run.settings.device != "cpu"
-            placing = greeting.env | self._crossing.revealed(self.run.settings.env)
+            placing = greeting.env | self._outgoing.revealed(self.run.settings.env)
             self.placement = Placement(greeting.boot_id, self.environment.launcher, has_gpu, placing)
             self._settle()
         return self.link
@@ -80,8 +80,8 @@ class Connection:
     def _connect(self) -> Link:
         job = self.run.job
         env = {name: value for name, value in os.environ.items() if name not in self.flag_names}
-        env |= self._crossing.revealed(job.shell_flags)
-        launcher = self.environment.launcher and self._crossing.secrets.reveal(self.environment.launcher)
+        env |= self._outgoing.revealed(job.shell_flags)
+        launcher = self.environment.launcher and self._outgoing.secrets.reveal(self.environment.launcher)
         # A container or another machine seldom has our interpreter's path.
         pythons = [self.environment.python] if self.environment.python else [job.interpreter, "python3"]
         while True:
@@ -95,7 +95,8 @@ class Connection:
                     raise self._hidden(lost) from None
 
     def _hidden(self, lost: LinkLost) -> LinkLost:
-        return LinkLost(self._crossing.coming(str(lost)), lost.status)
+        """Hide secrets in the launcher's own error, which has not passed through the supervisor."""
+        return LinkLost(self._outgoing.secrets.hide(str(lost)), lost.status)
 
     def _settle(self) -> None:
         journal = self.run.journal
@@ -105,9 +106,7 @@ class Connection:
             if probe.boot_id == self.placement.boot_id:
                 journal.append(Void(probe.id, "lost"))
                 continue
-            log = msgspec.convert(
-                self.ask(protocol.ReadOldLog(probe.time, probe.boot_id)), KernelLog, from_attributes=True
-            )
+            log = self.ask(protocol.ReadOldLog(probe.time, probe.boot_id))
             message = "the machine went down while it ran"
             journal.append(End(probe.id, Outcome("hang", message=message, fatal=True, kernel_log=log)))
             self.run.observer.note("The machine went down during the last probe: that counts as a hang.")
@@ -116,24 +115,20 @@ class Connection:
         self.run.stop.check()
 
     def ask(self, request: protocol.Request[Answer], listener: Listener | None = None) -> Answer:
-        """Without a listener, the wait ends when the run is asked to stop."""
-        crossing, listen = self._crossing, listener or self._until_stopped
+        """Send a request and return its answer. Without a listener, the wait ends when the run is asked to stop."""
         try:
-            answer: Answer = crossing.coming(
-                self.open().ask(crossing.going(request), lambda notice: listen(crossing.coming(notice)))
-            )
+            return self.open().ask(self._outgoing.filled_in(request), listener or self._until_stopped)
         except LinkLost as lost:
             self.close()
             raise self._hidden(lost) from None
         except Interrupted:
             self.close()
             raise
-        return answer
 
     def variables_for(self, env: Mapping[str, str]) -> dict[str, str | None]:
-        """A flag is set only if the case sets it. A launcher's choice of GPU stays as it is."""
+        """Return a probe's changes to the environment: the case's flags set, the others unset, the GPU's choice kept."""
         unset = {name: None for name in self.flag_names if not flags.is_selector(name)}
-        return unset | self._crossing.for_a_probe(env)
+        return unset | self._outgoing.for_a_probe(env)
 
     def run_probe(
         self,
@@ -142,7 +137,7 @@ class Connection:
         listener: Listener,
         judge: Callable[[protocol.Observation], Outcome],
     ) -> tuple[int, protocol.Observation]:
-        """Its start is on disk before it runs. If the link is lost, it stays in flight until `open` settles it."""
+        """Journal a probe's start, run it and journal its end. If the link is lost, `open` settles it later."""
         self.open()
         for digest in attempt.case.files.values():
             self._send_file(digest)
@@ -152,7 +147,7 @@ class Connection:
         try:
             seen = self.ask(request, listener)
             if seen.refusal:
-                raise UsageError(f"cannot start {seen.refusal}")
+                raise UsageError(seen.refusal)
         except LinkLost:
             raise
         except BaseException:
@@ -192,6 +187,6 @@ class Connection:
 
 
 def _our_sampler() -> str | None:
-    """py-spy is installed beside us, in a venv that need not be active."""
+    """Return the path of the py-spy that is installed beside us, in a venv that need not be active."""
     folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user"), *os.get_exec_path()]
     return shutil.which("py-spy", path=os.pathsep.join(folders))

@@ -20,6 +20,7 @@ from hangbisect.model.machine import Machine
 from hangbisect.model.outcome import STARTUP_PHASES, Outcome
 from hangbisect.ops.spec import ScriptContext
 from hangbisect.store.records import Facts, Role
+from hangbisect.under_test.os import starting
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class FailedControl:
 
     @property
     def at_startup(self) -> bool:
-        """Every case begins with the lines in which it failed."""
+        """Whether it failed in the opening lines, which every case has too."""
         return self.outcome.phase in STARTUP_PHASES or self.outcome.fatal
 
 
@@ -47,12 +48,12 @@ class Control:
 
     @property
     def device(self) -> str | None:
-        """None if it is for torch to say."""
+        """The device to test, or None if torch is to choose."""
         device = self._device or ("cuda" if self._connection.system.vendor else None)
         return "cuda:0" if device == "cuda" else device
 
     def starting(self, case: Case) -> Case:
-        """The case with the flags that it inherits and those that the user gave."""
+        """Return the case with the flags that it inherits and those that the user gave."""
         # A launcher may hand out another GPU next time, so its selectors are facts and not part of the case.
         behind = self._connection.environment.launcher
         inherited = {n: v for n, v in self.machine.flags.items() if not (behind and flags.is_selector(n))}
@@ -77,14 +78,14 @@ class Control:
         command = self._run.settings.control
         if command is None:
             return None
-        return replace(user_code.user_case(user_code.RUN, {}, {}, command=["sh", "-c", command]), env=self.env)
+        return replace(user_code.user_case(user_code.RUN, {}, {}, command=starting.shell_command(command)), env=self.env)
 
     def script(self, case: Case) -> Script:
         setup = self._run.job.setup if kind_of(case).uses_device else None
         return script_of(case, ScriptContext(self.device or "", setup=setup, unset=self.unset))
 
     def run(self, role: Role, *, fork: bool = False) -> tuple[int | None, Outcome, Machine]:
-        """Its probe and outcome, and the machine's facts as they are now. Where there is no control, it passes."""
+        """Run the control. Return its probe, its outcome and the machine's facts. With no control, it passes."""
         machine, case = replace(self._connection.system, device=self.device), self.case
         if case is None:
             probe, outcome, machine = None, Outcome("pass"), replace(machine, device=self.device or "cpu")
@@ -102,7 +103,7 @@ class Control:
         return None if outcome.passed else f"the control fails: {outcome.verdict}, {outcome.message}"
 
     def run_first(self) -> FailedControl | None:
-        """Journals the environment's facts. Raises if nothing can be tested here."""
+        """Run the control for the first time, and journal the facts. Raise if nothing can be tested here."""
         probe, outcome, machine = self._first_outcome()
         case, journal = self.case, self._run.journal
         if case is None or outcome.passed:
@@ -128,11 +129,11 @@ class Control:
             raise Wedged(f"{self._connection.environment.title} was lost during the control ({lost})") from None
 
     def _users_mistake(self, failed: FailedControl, machine: Machine) -> str | None:
-        """Why nothing can be tested, where neither waiting nor a flag would help."""
+        """Return why nothing can be tested, where neither waiting nor a flag would help."""
         outcome, job = failed.outcome, self._run.job
         if not kind_of(failed.case).uses_device:
-            may_be_mended = job.settings.recover and outcome.status == 1
-            if outcome.verdict == "hang" or may_be_mended:
+            may_recover = job.settings.recover and outcome.status == 1
+            if outcome.verdict == "hang" or may_recover:
                 return None
             return f"the --control command fails before any case has run: {outcome.message}"
         from_the_gpu = messages.is_gpu_error(outcome.message)
@@ -143,7 +144,7 @@ class Control:
         return why_untestable(outcome, machine)
 
     def _recovers(self, outcome: Outcome) -> bool:
-        """Raises unless it is worth trying flags on a control that keeps failing."""
+        """Wait for the device, and return whether the control passes. Raise if trying flags on it is pointless."""
         health = Health(self._connection, self.problem, is_known=False)
         try:
             health.require()

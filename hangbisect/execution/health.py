@@ -1,4 +1,4 @@
-"""Whether an environment's device can be believed, and waiting for it to come back. hangbisect never resets one."""
+"""Checking that an environment's device works, and waiting for it to come back. hangbisect never resets one."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -10,7 +10,7 @@ from hangbisect.execution.link import LinkLost
 from hangbisect.model.errors import Stop, Wedged
 from hangbisect.store.records import Wedge
 from hangbisect.under_test.common import protocol
-from hangbisect.under_test.os import linux
+from hangbisect.under_test.os import starting
 
 _RECOVER_SECONDS = 300
 
@@ -22,18 +22,18 @@ class Health:
         """`control_problem` runs the control, and says what is wrong with it."""
         self._connection, self._run = connection, connection.run
         self._control_problem = control_problem
-        self._state: Literal["well", "unknown"] | Stop = "well" if is_known else "unknown"
+        self._state: Literal["healthy", "unknown"] | Stop = "healthy" if is_known else "unknown"
         self._waiting_helps = True
 
     def require(self) -> None:
-        """Called before a probe. Bad news is held back until then, so that results come first."""
+        """Raise unless the device is healthy. It is called before a probe, so that earlier results come first."""
         if self._state == "unknown":
             self.check()
         if isinstance(self._state, Stop):
             raise self._state
 
     def require_at_the_end(self) -> None:
-        """A resumed run that had nothing left to do runs nothing, if its last probe had passed."""
+        """Like `require`, but a resumed run with nothing left to do, whose last probe passed, runs no check."""
         history, environment = self._run.journal.history, self._connection.index
         outcomes = [outcome for probe, outcome in history.finished() if probe.environment == environment]
         if self._state != "unknown" or not outcomes or not outcomes[-1].passed:
@@ -41,12 +41,12 @@ class Health:
 
     def check(self) -> None:
         try:
-            self._until_well()
-            self._state = "well"
+            self._wait_until_healthy()
+            self._state = "healthy"
         except Stop as stop:
             self._state = stop
 
-    def _until_well(self) -> None:
+    def _wait_until_healthy(self) -> None:
         run, settings = self._run, self._run.settings
         problem = self._problem()
         if problem is None:
@@ -94,7 +94,7 @@ class Health:
         run = self._run
         run.observer.note("Running the --recover command.")
         seconds = max(_RECOVER_SECONDS, run.settings.recover_timeout)
-        status, output = linux.run_bounded(["sh", "-c", command], seconds, run.job.cwd, run.stop.is_set)
+        status, output = starting.run_bounded(starting.shell_command(command), seconds, run.job.cwd, run.stop.is_set)
         run.stop.check()
         if status != 0:
             ending = "did not end" if status is None else f"exited with {status}"

@@ -2,20 +2,16 @@
 
 import contextlib
 import json
-import os
 import secrets
-import selectors
-import signal
-import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from hangbisect.under_test.common import protocol
+from hangbisect.under_test.common import framing, protocol
 from hangbisect.under_test.common.stopwatch import Stopwatch
-from hangbisect.under_test.os import linux
+from hangbisect.under_test.os import pipes
 
 # ssh passes its command through a shell, while docker and srun do not. Python reads this as `0` and
 # `exec(input())` either way: a shell only removes the two quotes, which are comments to Python.
@@ -37,7 +33,7 @@ serve(home, {mark!r})
 # The supervisor speaks every second, but for a kill and a read of the kernel's log, which take 20 s at most.
 _SILENCE_SECONDS = 30.0
 _POLL_SECONDS = 0.1
-_LONGEST_LINE = 2**26
+_MOST_DAMAGED_ANSWERS = 5
 _MESSAGES: dict[str, type] = {kind.__name__: kind for kind in (*protocol.ANSWERS, *protocol.NOTICES)}
 
 Answer = TypeVar("Answer")
@@ -64,14 +60,14 @@ class Launch(msgspec.Struct, frozen=True):
     env: Mapping[str, str]
     cwd: str
     keep_fds: Sequence[int]
-    seconds: float  # for the supervisor's first word
+    seconds: float  # for the supervisor's first message
 
 
 LinkOpener = Callable[[Launch, Listener], Link]
 
 
 def open_link(launch: Launch, listener: Listener) -> Link:
-    link = _Pipes(launch)
+    link = _PipeLink(launch)
     with contextlib.ExitStack() as on_error:
         on_error.callback(link.close)
         link.start_supervisor(launch.seconds, listener)
@@ -79,41 +75,25 @@ def open_link(launch: Launch, listener: Listener) -> Link:
     return link
 
 
-class _Pipes:
+class _PipeLink:
     def __init__(self, launch: Launch) -> None:
         # Nothing that a launcher prints by chance can begin with this.
         self._mark = f"@hangbisect-{secrets.token_hex(8)} "
-        self._incoming, self._outgoing, self._stderr = bytearray(), bytearray(), b""
-        pipe = subprocess.PIPE
+        self._reassembler = framing.Reassembler(self._mark.encode())
+        self._requests = 0
         try:
-            # In a session of its own, so that what kills us leaves it alive to clean up.
-            self._process = subprocess.Popen(
-                [*launch.argv, "-c", _BOOTSTRAP],
-                stdin=pipe,
-                stdout=pipe,
-                stderr=pipe,
-                env=launch.env,
-                cwd=launch.cwd,
-                pass_fds=launch.keep_fds,
-                start_new_session=True,
-            )
+            self._pipes = pipes.to_supervisor([*launch.argv, "-c", _BOOTSTRAP], launch.env, launch.cwd, launch.keep_fds)
         except OSError as error:
             raise LinkLost(f"cannot start {launch.argv[0]}: {error.strerror}", 127) from error
-        assert self._process.stdin and self._process.stdout and self._process.stderr
-        self._pipes = self._process.stdin, self._process.stdout, self._process.stderr
-        os.set_blocking(self._pipes[0].fileno(), False)
-        self._selector = selectors.PollSelector()
-        for output in self._pipes[1:]:
-            self._selector.register(output, selectors.EVENT_READ)
 
     def start_supervisor(self, seconds: float, listener: Listener) -> None:
         root = Path(protocol.__file__).parent.parent
-        files = {str(path.relative_to(root)): path.read_text("utf-8") for path in root.rglob("*.py")}
-        self._outgoing += f"exec({_LOADER.format(files=files, mark=self._mark)!a})\n".encode()
+        files = {path.relative_to(root).as_posix(): path.read_text("utf-8") for path in root.rglob("*.py")}
+        self._pipes.send(f"exec({_LOADER.format(files=files, mark=self._mark)!a})\n".encode())
         self._next_answer(seconds, listener)
 
     def tell(self, message: object) -> None:
-        self._outgoing += protocol.encode(message) + b"\n"
+        self._pipes.send(protocol.encode(message) + b"\n")
 
     def ask(self, request: protocol.Request[Answer], listener: Listener) -> Answer:
         self.tell(request)
@@ -121,69 +101,31 @@ class _Pipes:
         return answer
 
     def _next_answer(self, silence: float, listener: Listener) -> Any:
-        quiet = Stopwatch()
-        while True:
-            still_open = self._exchange()
-            for message in self._messages():
+        """Wait for the answer to the request just sent. Only signs of work on that request prolong the wait."""
+        self._requests += 1
+        quiet, damaged = Stopwatch(), 0
+        while (data := self._pipes.exchange(_POLL_SECONDS)) is not None:
+            for name, fields, answered in map(json.loads, self._reassembler.feed(data)):
+                message = msgspec.convert(fields, _MESSAGES[name])
                 if isinstance(message, protocol.ANSWERS):
-                    return message
-                quiet = Stopwatch()
-                listener(message)
+                    if answered == self._requests:  # else it is a second copy of an earlier one
+                        return message
+                elif answered == self._requests:  # the answer was sent before this notice, and has not arrived
+                    damaged += 1
+                    self.tell(protocol.AnswerAgain())
+                elif message != protocol.Alive(is_idle=True):
+                    quiet = Stopwatch()
+                    listener(message)
             listener(None)
-            if not still_open:
+            if damaged > _MOST_DAMAGED_ANSWERS:
                 self.close()
-                said = self._stderr.decode(errors="replace").strip().rpartition("\n")[2]
-                raise LinkLost(said or "the connection closed", self._process.returncode)
+                raise LinkLost("the supervisor's answers arrive damaged: the launcher's own output gets into them")
             if quiet.read() > silence:
                 self.close()
                 raise LinkLost(f"no answer in {silence:g} s")
-
-    def _messages(self) -> list[object]:
-        end = self._incoming.rfind(b"\n") + 1
-        lines = self._incoming[:end].split(b"\n")
-        del self._incoming[: max(end, len(self._incoming) - _LONGEST_LINE)]
-        messages: list[object] = []
-        for line in lines:
-            text = line.partition(self._mark.encode())[2]
-            with contextlib.suppress(ValueError, msgspec.ValidationError):  # a launcher's own output
-                name, fields = json.loads(text)
-                messages.append(msgspec.convert(fields, _MESSAGES[name]))
-        return messages
-
-    def _exchange(self) -> bool:
-        """Write what the pipe will take and read what there is. False once stdout has closed."""
-        stdin, stdout, _ = self._pipes
-        if self._outgoing:
-            try:
-                del self._outgoing[: os.write(stdin.fileno(), self._outgoing)]
-            except BlockingIOError:
-                pass
-            except OSError:
-                self._outgoing.clear()  # it has gone, and its output will say why
-        for key, _ in self._selector.select(0.001 if self._outgoing else _POLL_SECONDS):
-            data = os.read(key.fd, 2**16)
-            if not data:
-                self._selector.unregister(key.fileobj)
-            elif key.fileobj is stdout:
-                self._incoming += data
-            else:
-                self._stderr = (self._stderr + data)[-4096:]
-        return stdout in (key.fileobj for key in self._selector.get_map().values())
+        self.close()
+        last_line = self._pipes.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise LinkLost(last_line or "the connection closed", self._pipes.status)
 
     def close(self) -> None:
-        """Closing stdin tells the supervisor to kill all that it started."""
-        stdin, _, stderr = self._pipes
-        if stdin.closed:
-            return
-        with contextlib.suppress(OSError):
-            stdin.close()
-        for signum, seconds in ((signal.SIGTERM, 2 * linux.REAP_SECONDS + 1), (signal.SIGKILL, 2), (0, 1)):
-            try:
-                self._process.wait(seconds)
-                break
-            except subprocess.TimeoutExpired:
-                linux.send(-self._process.pid, signum)
-        os.set_blocking(stderr.fileno(), False)
-        self._stderr += stderr.read(4096) or b""
-        for pipe in self._pipes:
-            pipe.close()
+        self._pipes.close()

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from hangbisect.model.errors import Interrupted
+from hangbisect.under_test.os import this_process
 
 Cause = Literal["ctrl-c", "termination", "failure"]
 
@@ -35,15 +36,13 @@ class StopSignal:
         self.check()
 
     def leave_ctrl_c_to_the_program(self) -> None:
-        """One Ctrl-C was meant for a traced program, and the run goes on."""
+        """Forget a single Ctrl-C, which was meant for a traced program, so that the run goes on."""
         if self.causes == ("ctrl-c",):
             self.causes = ()
 
     @contextlib.contextmanager
     def on_signals(self) -> Iterator[None]:
-        causes: dict[int, Cause] = {signal.SIGINT: "ctrl-c", signal.SIGTERM: "termination"}
-        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # under nohup it has to stay ignored
-            causes[signal.SIGHUP] = "termination"
+        causes = this_process.stop_signals()
         before = {}
         if threading.current_thread() is threading.main_thread():
             before = {signum: signal.signal(signum, lambda got, _: self.request(causes[got])) for signum in causes}

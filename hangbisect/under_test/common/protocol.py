@@ -1,4 +1,4 @@
-"""Every message between hangbisect and a supervisor. On the wire each is one marked line of JSON."""
+"""Every message between hangbisect and a supervisor. Each is JSON; `framing.py` carries the supervisor's."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ import zlib
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
+from .secrets import Encoded
+
 Answer = TypeVar("Answer")
 # The clock that each phase runs on, unless it is "work".
 CLOCKS = {**dict.fromkeys(("start", "import", "setup", "init"), "start-up"), "check": "check", "exit": "exit"}
-# A wait in which something gets somewhere may last this many times its whole limit.
+# A wait with signs of progress may last this many times its whole limit.
 PATIENCE = 10
 StopCause = Literal["deadline", "op", "collective", "silence", "time", "user"]
 
@@ -24,6 +26,8 @@ class ThreadStack:
     ident: int | None = None  # as threading.get_ident() gives it
     state: str = ""
     wchan: str | None = None
+    lock_file: str | None = None  # that it waits for
+    lock_holder: int | None = None  # a pid
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class ProcessState:
+    """A process as the system showed it. `born` tells it from a later one with the same pid."""
+
     pid: int
     born: int
     state: str
@@ -53,7 +59,9 @@ class ProcessState:
 
 
 @dataclass(frozen=True)
-class KernelLines:
+class KernelLog:
+    """The GPU driver's lines. `problem` says why there is no `source`, or else why the lines are in doubt."""
+
     source: str | None
     lines: tuple[str, ...] = ()
     problem: str = ""
@@ -92,7 +100,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Observation:
-    """The account of one script's or program's run."""
+    """What was seen in one run of a script or a program."""
 
     status: int | None = None  # the exit code, or minus the signal. None if it had to be stopped
     stopped_for: StopCause | None = None
@@ -115,8 +123,8 @@ class Observation:
     survivor: ProcessState | None = None
     snapshot: Snapshot | None = None
     oom_killed: bool = False
-    kernel_log: KernelLines | None = None
-    refusal: str = ""  # why it could not be started
+    kernel_log: KernelLog | None = None
+    refusal: str = ""  # why it could not be started or recorded, as a sentence for the user
 
 
 # Notices, which the supervisor sends while a request is under way.
@@ -124,7 +132,7 @@ class Observation:
 
 @dataclass(frozen=True)
 class Alive:
-    pass
+    is_idle: bool = False  # it has no request, nor a part of one
 
 
 @dataclass(frozen=True)
@@ -147,8 +155,8 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Standing:
-    """Where a program that goes on stands, after a silence or at Ctrl-C."""
+class StatusReport:
+    """What a program that goes on is doing, after a silence or at Ctrl-C."""
 
     snapshot: Snapshot
     files: dict[str, str]  # the tracer's rings and events just then, packed
@@ -200,14 +208,18 @@ class RunProgram(Request[Observation]):
     argv: list[str]
     env: dict[str, str | None]
     folder: str  # where the tracer records
-    tracer: dict[str, Any]  # the fields of trace_files.Config. With none, nothing of ours enters the program
+    tracer: dict[str, Any]  # the fields of trace_files.Config. With none, or with `only_setup`, it is untraced
     timeout: float
     startup: float
     stall_after: float | None = None
     stop_after: float | None = None
-    stdin_and_stdout: list[int] | None = None  # inherited descriptors. Without them, stdout comes as Output
+    stdin_and_stdout: list[int] | None = None  # see `Starting.shared_streams`. Without them it has no input
     files: dict[str, str] = field(default_factory=dict)  # paths that have to exist, and digests
     under_own_python: bool = False  # `python` in the command, and on its PATH, is the supervisor's
+
+    @property
+    def is_traced(self) -> bool:
+        return bool(self.tracer) and not self.tracer.get("only_setup")
 
 
 @dataclass(frozen=True)
@@ -240,7 +252,7 @@ class FindProcess(Request[Found]):
 
 
 @dataclass(frozen=True)
-class ReadOldLog(Request[KernelLines]):
+class ReadOldLog(Request[KernelLog]):
     since: float
     boot_id: str
 
@@ -252,9 +264,15 @@ class Interrupt:
     grace: float | None
 
 
-ANSWERS = (Done, Greeting, Found, Files, Chunk, Observation, KernelLines)
-NOTICES = (Alive, Tick, MoreTime, Output, Standing, Alarm)
-REQUESTS = (*Request.__subclasses__(), Interrupt)
+@dataclass(frozen=True)
+class AnswerAgain:
+    """Asks for the last answer once more, since it was damaged on its way."""
+
+
+ANSWERS = (Done, Greeting, Found, Files, Chunk, Observation, KernelLog)
+NOTICES = (Alive, Tick, MoreTime, Output, StatusReport, Alarm)
+Standing = StatusReport
+REQUESTS = (*Request.__subclasses__(), Interrupt, AnswerAgain)
 
 
 def encode(message: Any) -> bytes:
@@ -262,7 +280,7 @@ def encode(message: Any) -> bytes:
 
 
 def pack(data: bytes) -> str:
-    return base64.b64encode(zlib.compress(data, 1)).decode()
+    return Encoded(base64.b64encode(zlib.compress(data, 1)).decode())
 
 
 def unpack(packed: str) -> bytes:

@@ -57,14 +57,21 @@ class Secrets:
         carried = set(self._values.values())
         for name, value in environment.items():
             if value not in carried and _holds_a_secret(name, value):
-                self._sealed(name, value)
+                self._values.setdefault(name, value)
+                self._add_spellings(value)
 
     def _add(self, name: str, value: str) -> None:
         self._values[name] = value
+        self._add_spellings(value)
+
+    def _add_spellings(self, value: str) -> None:
         parts = [value[span.start : span.end] for span in secret_forms.spans(value, is_command=True)]
         for part in (value, *parts, *(line for line in value.splitlines() if len(line) >= _SHORTEST_LINE)):
             # A new set, since another thread may be reading the old one.
             self._spellings = self._spellings | {part, json.dumps(part)[1:-1], quote(part, "", errors="replace")}
+
+    def knows(self, value: str) -> bool:
+        return value in self._spellings
 
     def take_from_environment(self, names: Iterable[str]) -> list[str]:
         """Learn the values of these variables, and return the names of those that are not set."""
@@ -170,6 +177,7 @@ def follow_environment(config_path: str) -> None:
 
     A program may load its keys from a file. The supervisor needs them too, since it reads the program's output.
     """
+    of_this_process()  # now, so that it takes no late secret for one that the supervisor knows
     environ: Any = type(os.environ)
     store = environ.__setitem__
 
@@ -177,7 +185,7 @@ def follow_environment(config_path: str) -> None:
     def store_and_learn(self: Any, key: Any, value: Any) -> None:
         store(self, key, value)
         name, text = os.fsdecode(key), os.fsdecode(value)
-        if _holds_a_secret(name, text):
+        if _holds_a_secret(name, text) and not of_this_process().knows(text):
             of_this_process().learn({name: text})
             with contextlib.suppress(OSError), open(late_secrets_path(config_path), "ab", buffering=0) as file:
                 file.write(json.dumps({name: text}).encode() + b"\n")

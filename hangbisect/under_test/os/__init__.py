@@ -1,5 +1,22 @@
-"""The one interface to the operating system."""
+"""The one interface to the operating system: `interface.py` says what each of these names does.
 
-from .linux import disk, exits, this_process
+Another system is another package beside `linux`, chosen here. Nothing else names a system.
+"""
 
-__all__ = ["disk", "exits", "this_process"]
+import sys
+
+from . import interface
+
+if sys.platform != "linux":
+    raise SystemExit("hangbisect runs on Linux or WSL2 only.")
+
+from . import linux as _system
+
+disk: interface.Disk = _system.disk
+exits: interface.Exits = _system.exits
+hardware: interface.Hardware = _system.hardware
+pipes: interface.Pipes = _system.pipes
+processes: interface.Processes = _system.processes
+starting: interface.Starting = _system.starting
+system_log: interface.SystemLog = _system.system_log
+this_process: interface.ThisProcess = _system.this_process

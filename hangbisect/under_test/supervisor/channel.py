@@ -1,86 +1,67 @@
-"""The supervisor's end of the link, over stdin and stdout. It never blocks, so deadlines hold if nobody reads."""
+"""The supervisor's end of the link. Secrets are hidden here, in all that it sends."""
 
 from __future__ import annotations
 
 import json
 import os
-import select
-import signal
 import time
-from typing import Any
+from typing import Any, Sequence
 
-from ..common import protocol
+from ..common import framing, protocol
+from ..common.secrets import Secrets
+from ..os import pipes
+from ..os.interface import Wakeup
 
 _HEARTBEAT_SECONDS = 1.0
 _FULL_BACKLOG = 2**20
 _REQUESTS = {request.__name__: request for request in protocol.REQUESTS}
 
 
-class Closed(BaseException):
-    """The other end is gone, so nothing may be left running."""
-
-
 class Channel:
     def __init__(self, mark: str) -> None:
         """A launcher may print on stdout too, so our lines begin with `mark`."""
-        self._mark = mark.encode()
-        self._incoming, self._outgoing = bytearray(), bytearray()
+        self.secrets = Secrets(os.environ)
+        self._mark, self._pipes = mark.encode(), pipes.to_parent()
+        self._incoming = bytearray()
         self._last_sent = time.monotonic()
-        self._closed = False
-        self._signals, wakeup = os.pipe()
-        os.set_blocking(wakeup, False)
-        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        for signum in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-            signal.signal(signum, self._close)
-
-    def _close(self, *_: object) -> None:
-        self._closed = True
+        self._answers = 0
+        self._last_answer: object = None
 
     @property
     def congested(self) -> bool:
-        return len(self._outgoing) > _FULL_BACKLOG
+        return self._pipes.backlog > _FULL_BACKLOG
 
     def send(self, message: object) -> None:
-        self._outgoing += b"\n" + self._mark + protocol.encode(message) + b"\n"
+        """Queue a message, with the number of requests answered so far, by which a lost answer is noticed."""
+        # A greeting's variables are sealed on arrival, which needs their values.
+        fields = vars(message) if isinstance(message, protocol.Greeting) else self.secrets.hide_in(message)
+        encoded = json.dumps([type(message).__name__, fields, self._answers]).encode()
+        for line in framing.lines_of(encoded, self._mark):
+            self._pipes.send(line)
         self._last_sent = time.monotonic()
-        self._write()
+
+    def answer(self, message: object) -> None:
+        self._answers += 1
+        self._last_answer = message
+        self.send(message)
 
     def offer(self, message: object) -> None:
-        """Send what may as well be lost, unless earlier messages still wait."""
-        if not self._outgoing:
+        """Send a message that may as well be lost, unless earlier ones still wait."""
+        if not self._pipes.backlog:
             self.send(message)
 
-    def _write(self) -> None:
-        # A pipe that select calls writable takes this much without blocking.
-        while self._outgoing and select.select([], [1], [], 0)[1]:
-            try:
-                del self._outgoing[: os.write(1, self._outgoing[: select.PIPE_BUF])]
-            except OSError as error:
-                raise Closed from error
-
-    def wait(self, fds: list[int], seconds: float) -> list[int]:
-        """Sleep until one of `fds` is readable, a child ends or a request comes. The link is kept alive."""
+    def wait(self, seconds: float, wakeups: Sequence[Wakeup] = (), *, is_idle: bool = False) -> None:
+        """Sleep until a wakeup or a request comes, and keep the link alive."""
         if time.monotonic() - self._last_sent >= _HEARTBEAT_SECONDS:
-            self.offer(protocol.Alive())
-        writers = [1] if self._outgoing else []
-        ready = select.select([0, self._signals, *fds], writers, [], max(0, min(seconds, _HEARTBEAT_SECONDS)))[0]
-        self._write()
-        if self._signals in ready:
-            os.read(self._signals, 4096)
-        if 0 in ready:
-            data = os.read(0, 2**20)
-            self._incoming += data
-            self._closed |= not data
-        if self._closed:
-            raise Closed
-        return [fd for fd in ready if fd in fds]
+            self.offer(protocol.Alive(is_idle and not self._incoming))
+        self._incoming += self._pipes.wait(wakeups, min(seconds, _HEARTBEAT_SECONDS))
 
     def request(self) -> Any:
-        """The next whole request, or None."""
-        end = self._incoming.find(b"\n")
-        if end < 0:
-            return None
-        name, fields = json.loads(self._incoming[:end])
-        del self._incoming[: end + 1]
-        return _REQUESTS[name](**fields)
+        """Return the next whole request, or None."""
+        while (end := self._incoming.find(b"\n")) >= 0:
+            name, fields = json.loads(self._incoming[:end])
+            del self._incoming[: end + 1]
+            if _REQUESTS[name] is not protocol.AnswerAgain:
+                return _REQUESTS[name](**fields)
+            self.send(self._last_answer)
+        return None

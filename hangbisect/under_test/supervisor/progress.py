@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import re
-from typing import Callable, NamedTuple, Sequence
+from typing import Collection, NamedTuple, Sequence
 
-from ..os import linux
+from ..os import processes
+from ..os.interface import Task
 
 WRITING = "writing files"
 CHILDREN = "starting and ending child processes"
 MOVING = "moving on through its code"
 
 _LOG = re.compile(r"\.(log|out|err)(\.\d+)?$|/logs?/")
-_NOT_A_FILE = ("pipe:", "/dev/null", "/dev/pts/", "/dev/tty", "anon_inode:[eventfd]")
+
+
+class Workers(NamedTuple):
+    """The processes whose progress counts. In one of them it may be only some threads that count."""
+
+    processes: Sequence[Task]
+    partial_pid: int | None = None
+    threads: frozenset[int] = frozenset()  # of that process
+    threads_run_children: bool = False  # so the children of that process that have ended may be theirs
+
+    def include(self, pid: int, thread: int) -> bool:
+        return pid != self.partial_pid or thread in self.threads
 
 
 class Activity(NamedTuple):
@@ -20,6 +32,8 @@ class Activity(NamedTuple):
 
     pids: frozenset[int]
     ended_children: int
+    doubtful_ended_children: int  # of a process in which only some threads count
+    threads_run_children: bool
     written: int | None  # to anything but the output that we read. None if output was under way
     written_to_disks: int
     file_sizes: int
@@ -27,45 +41,38 @@ class Activity(NamedTuple):
     has_other_outlets: bool  # so what it writes need not be to a file
 
 
-def activity(
-    tasks: Sequence[linux.Task],
-    our_pipes: set[str],
-    output_so_far: int,
-    is_bystander: Callable[[linux.Task], bool],
-) -> Activity:
-    """What a bystanding thread writes is left out."""
-    written = to_disks = file_sizes = log_sizes = 0
-    has_other_outlets = False
-    for task in tasks:
-        others = [
-            linux.bytes_written(task.id, thread.id) for thread in linux.threads(task.id) if is_bystander(thread)
-        ]
-        whole = linux.bytes_written(task.id)
-        written += whole[0] - sum(counts[0] for counts in others)
-        to_disks += whole[1] - sum(counts[1] for counts in others)
-        for fd, path in linux.open_files(task.id).items():
-            if fd == 0 or path in our_pipes:
-                continue
-            if fd <= 2 or _LOG.search(path):
-                log_sizes += linux.size_of_open_file(task.id, fd)
-                has_other_outlets = True
-            elif path.startswith(_NOT_A_FILE):
-                has_other_outlets = True
-            else:
-                file_sizes += linux.size_of_open_file(task.id, fd)
-    pids = frozenset(task.id for task in tasks)
-    ended = sum(task.faults_of_ended_children for task in tasks)
-    return Activity(pids, ended, written - output_so_far, to_disks, file_sizes, log_sizes, has_other_outlets)
+def activity(workers: Workers, our_outputs: Collection[str] = (), output_so_far: int = 0) -> Activity:
+    """Take one look at the workers. The output that we read ourselves is left out of the counts."""
+    whole = [task for task in workers.processes if task.id != workers.partial_pid]
+    partial = [task for task in workers.processes if task.id == workers.partial_pid]
+    counts = [processes.io_counts(task.id) for task in whole]
+    counts += [processes.io_counts(task.id, thread) for task in partial for thread in workers.threads]
+    files = [file for task in workers.processes for file in processes.open_files(task.id) if file.path not in our_outputs]
+    logs = {file for file in files if file.kind == "standard output" or _LOG.search(file.path)}
+    return Activity(
+        pids=frozenset(task.id for task in workers.processes),
+        ended_children=sum(task.ended_children for task in whole),
+        doubtful_ended_children=sum(task.ended_children for task in partial),
+        threads_run_children=workers.threads_run_children,
+        written=sum(count.written for count in counts) - output_so_far,
+        written_to_disks=sum(count.written_to_disks for count in counts),
+        file_sizes=sum(file.size for file in files if file.kind == "file" and file not in logs),
+        log_sizes=sum(file.size for file in logs),
+        has_other_outlets=bool(logs) or any(file.kind == "other" for file in files),
+    )
 
 
 def with_the_most_written(before: Activity | None, after: Activity) -> Activity:
-    """The count dips while a write of output is half done, and its recovery is no progress."""
+    """Return `after` with the higher `written` of the two: the count dips while output is half written."""
     counts = [look.written for look in (before, after) if look and look.written is not None]
     return after._replace(written=max(counts, default=None))
 
 
 def sign_between(before: Activity, after: Activity) -> str:
+    """Return the sign of progress between two looks, or "" if there is none."""
     if after.pids != before.pids or after.ended_children != before.ended_children:
+        return CHILDREN
+    if after.threads_run_children and after.doubtful_ended_children != before.doubtful_ended_children:
         return CHILDREN
     if after.log_sizes != before.log_sizes:
         return ""
@@ -78,7 +85,7 @@ def sign_between(before: Activity, after: Activity) -> str:
 def has_moved_on(
     earlier: Sequence[dict[int, list[str]]], now: dict[int, list[str]], again: dict[int, list[str]]
 ) -> bool:
-    """Whether a thread stays in a place where no earlier sample saw it. A loop changes place, but does not stay."""
+    """Return whether a thread stays in a place where no earlier sample saw it. A loop moves, but does not stay."""
     for thread in now.keys() & again.keys() & earlier[-1].keys():
         place = _common_start(now[thread], again[thread])
         if not any(paths.get(thread, [])[: len(place)] == place for paths in earlier):

@@ -12,10 +12,12 @@ import tempfile
 from dataclasses import replace
 from typing import IO, Any, Callable, Sequence
 
+from ..common.identity import without_identity
 from ..common.protocol import ProcessStacks, Snapshot, ThreadStack
 from ..common.stopwatch import Stopwatch
-from ..os import linux
-from ..os.system import without_identity
+from ..os import processes, starting
+from ..os.interface import Task
+from . import lock_files
 
 _SAMPLING_SECONDS = 15.0
 _MOST_AT_ONCE = 4
@@ -28,6 +30,7 @@ _DUMPED_THREAD = re.compile(r"^(?:Current thread|Thread) (0x[0-9a-f]+).*\n((?:  
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 Dump = Sequence[Any]  # py-spy's list of threads
+_NATIVE, _PYTHON_ONLY, _LOCALS = ("--native",), (), ("-ll",)  # py-spy's options
 
 
 def find_sampler(ours: str | None) -> str | None:
@@ -38,22 +41,23 @@ def find_sampler(ours: str | None) -> str | None:
 class Sampling:
     """py-spy at work on some processes. It pauses each for a moment, and changes nothing in it."""
 
-    def __init__(self, sampler: str | None, tasks: Sequence[linux.Task]) -> None:
+    def __init__(self, sampler: str | None, tasks: Sequence[Task]) -> None:
         # Read first, since a thread that has just been sampled is awake.
         self._before = [(task, _bare_threads(task.id)) for task in tasks[:_MOST_PROCESSES]]
         self.dumps: dict[int, Dump] = {}
         self.problem = "" if sampler else _NO_SAMPLER
         self._sampler = sampler or ""
-        self._waiting = [(task.id, True) for task, _ in self._before if sampler]
-        self._running: dict[subprocess.Popen[bytes], tuple[int, bool, IO[bytes]]] = {}
+        self._polled_locks: dict[int, str | None] = {}  # by thread
+        self._waiting: list[tuple[int, tuple[str, ...]]] = [(task.id, _NATIVE) for task, _ in self._before if sampler]
+        self._running: dict[subprocess.Popen[bytes], tuple[int, tuple[str, ...], IO[bytes]]] = {}
         self._stopwatch = Stopwatch()
 
     @property
-    def own_pids(self) -> set[int]:
-        return {spy.pid for spy in self._running}
+    def is_running(self) -> bool:
+        return bool(self._running)
 
     def advance(self) -> bool:
-        """Whether it has ended."""
+        """Collect the dumps that are ready and start the next. Return whether all are done."""
         for spy in [spy for spy in self._running if spy.poll() is not None]:
             self._collect(*self._running.pop(spy))
         if self._stopwatch.read() > _SAMPLING_SECONDS and (self._running or self._waiting):
@@ -69,14 +73,17 @@ class Sampling:
         return self
 
     def snapshot(self) -> Snapshot:
-        processes = []
+        found = []
         for task, bare in self._before:
             sampled = {thread["os_thread_id"]: thread for thread in self.dumps.get(task.id, ())}
-            threads = tuple(_with_frames(bare[tid], sampled[tid]) if tid in sampled else bare[tid] for tid in bare)
-            processes.append(
+            threads = tuple(
+                _with_frames(thread, sampled[tid], self._polled_locks.get(tid)) if tid in sampled else thread
+                for tid, thread in bare.items()
+            )
+            found.append(
                 ProcessStacks(task.id, state=task.state, parent=task.parent, name=task.name, threads=threads)
             )
-        return Snapshot(tuple(process for process in processes if process.threads), self.problem)
+        return Snapshot(tuple(process for process in found if process.threads), self.problem)
 
     def cancel(self) -> None:
         for spy, (_, _, output) in self._running.items():
@@ -84,29 +91,36 @@ class Sampling:
             output.close()
         self._running, self._waiting = {}, []
 
-    def _start(self, pid: int, native: bool) -> None:
+    def _start(self, pid: int, options: tuple[str, ...]) -> None:
         output = tempfile.TemporaryFile()  # noqa: SIM115  (it is closed when it is collected)
-        argv = [self._sampler, "dump", "--json", "--pid", str(pid), *["--native"] * native]
+        argv = [self._sampler, "dump", "--json", "--pid", str(pid), *options]
         try:
-            spy = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-            self._running[spy] = pid, native, output
+            self._running[starting.start_helper(argv, output)] = pid, options, output
         except OSError as error:
             self.problem = f"py-spy cannot be started: {error.strerror}"
 
-    def _collect(self, pid: int, native: bool, output: IO[bytes]) -> None:
+    def _collect(self, pid: int, options: tuple[str, ...], output: IO[bytes]) -> None:
         with output:
             output.seek(0)
             said = output.read().decode(errors="replace")
         try:
-            self.dumps[pid] = json.loads(said)
+            dump = json.loads(said)
         except ValueError:
-            if not _NOT_PYTHON.search(said) and native:
+            if not _NOT_PYTHON.search(said) and options == _NATIVE:
                 self.problem = "py-spy: " + (said.strip().partition("\n")[0][:200] or "it gave no answer")
-                self._waiting.append((pid, False))
+                self._waiting.append((pid, _PYTHON_ONLY))
+            return
+        polling = {t["os_thread_id"]: t["frames"] for t in dump if lock_files.is_polling(t["frames"])}
+        if options == _LOCALS:
+            self._polled_locks.update({thread: lock_files.polled_path(frames) for thread, frames in polling.items()})
+            return
+        self.dumps[pid] = dump
+        if polling:
+            self._waiting.append((pid, _LOCALS))
 
 
-def call_paths(dumps: dict[int, Dump]) -> dict[int, list[str]]:
-    """Each thread's named frames, outermost first. Those in the system's libraries differ by mere chance."""
+def call_paths(dump: Dump) -> dict[int, list[str]]:
+    """Return each thread's named frames, outermost first, less the system's, which differ by chance."""
     system = re.compile(r"lib(c|m|pthread|gomp|cuda|hsa-runtime64)[.-]|vdso")
 
     def name(frame: dict[str, Any]) -> str:
@@ -118,29 +132,35 @@ def call_paths(dumps: dict[int, Dump]) -> dict[int, list[str]]:
             for frame in reversed(thread["frames"])
             if not frame["name"].startswith("0x") and not system.search(frame["module"] or "")
         ]
-        for dump in dumps.values()
         for thread in dump
     }
 
 
 def _bare_threads(pid: int) -> dict[int, ThreadStack]:
-    return {
-        t.id: ThreadStack(t.name, state=t.state, wchan=linux.wait_channel(pid, t.id)) for t in linux.threads(pid)
-    }
+    """Return what the system says of each thread, with no frames yet."""
+    found = {}
+    for thread in processes.threads(pid):
+        stack = ThreadStack(thread.name, state=thread.state, wchan=processes.wait_channel(pid, thread.id))
+        if lock := processes.awaited_lock(pid, thread.id):
+            stack = replace(stack, lock_file=without_identity(lock.path), lock_holder=lock.holder)
+        found[thread.id] = stack
+    return found
 
 
-def _with_frames(thread: ThreadStack, sampled: dict[str, Any]) -> ThreadStack:
+def _with_frames(thread: ThreadStack, sampled: dict[str, Any], polled_lock: str | None) -> ThreadStack:
     frames = sampled["frames"]
     python = [_python_frame(f["filename"], f["line"], f["name"]) for f in frames if not f["module"]]
     native = [f"{f['name'][:_LONGEST_SYMBOL]} ({os.path.basename(f['module'])})" for f in frames if f["module"]]
     name = sampled["thread_name"] or thread.name
+    if polled_lock:
+        thread = replace(thread, lock_file=without_identity(polled_lock))
     return replace(
         thread, name=name, python=_both_ends(python), native=_both_ends(native), ident=sampled["thread_id"]
     )
 
 
 def _python_frame(path: str, line: object, function: str) -> str:
-    """py-spy puts a function's class before its name, and faulthandler does not."""
+    """Format a frame, without the class that py-spy puts before a function's name and faulthandler does not."""
     return f"{without_identity(path)}:{line} in {function.rpartition('.')[2]}"
 
 
@@ -159,7 +179,7 @@ def with_path_replaced(snapshot: Snapshot, path: str, name: str) -> Snapshot:
 
 
 def with_dumped_stacks(process: ProcessStacks, dump: str) -> ProcessStacks:
-    """faulthandler names no thread, and lists the main one last."""
+    """Return the process with the stacks of faulthandler's dump, which lists the main thread last."""
     found = _DUMPED_THREAD.findall(dump)[::-1]
     threads = [
         ThreadStack(

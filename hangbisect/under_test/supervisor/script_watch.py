@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
 import time
 from dataclasses import replace
 
 from ..common.protocol import CLOCKS, Observation, RunScript, Tick
+from ..common.secrets import Encoded
 from ..common.stopwatch import Stopwatch
+from ..os.interface import STDERR, STDOUT, Child
 from .channel import Channel
-from .children import Child
-from .expiry import Deadline
-from .tree import Tree
+from .deadline import Deadline
+from .tree import StartedTree
 
 _MARKER = re.compile(rb"\[(phase|step|seconds|facts|done)\] ([^\n]{1,4000})\n")
 _SECONDS = re.compile(r"[0-9]{1,9}(?:\.[0-9]+)?(?:e-[0-9]+)?")
@@ -27,9 +30,9 @@ class ScriptWatch:
     """
 
     def __init__(
-        self, child: Child, channel: Channel, spared: set[int], sampler: str | None, request: RunScript
+        self, child: Child, channel: Channel, sampler: str | None, request: RunScript
     ) -> None:
-        self._tree = Tree(child, channel, spared, sampler, self._on_output)
+        self.tree = StartedTree(child, channel, sampler, self._on_output)
         self._request = request
         self._seen = Observation(phase="start", forked=child.forked, shared=request.share)
         self._stopwatch = Stopwatch()
@@ -43,7 +46,7 @@ class ScriptWatch:
         return CLOCKS.get(self._seen.phase, "work")
 
     def until_end(self) -> Observation:
-        tree, began, ticked = self._tree, time.monotonic(), 0.0
+        tree, began, ticked = self.tree, time.monotonic(), 0.0
         while self._is_running():
             deadline, spent = self._deadline(), self._count_time()
             # Looking at a deadline takes time, in which the script may go on.
@@ -60,20 +63,20 @@ class ScriptWatch:
             tree.drain()
             if self._seen.status is None:  # else it is a shared process, which goes on
                 self._seen = replace(self._seen, status=tree.child.poll(), survivor=tree.kill())
-        return replace(self._seen, wall=time.monotonic() - began, stderr=tree.stderr.decode(errors="replace"))
+        return replace(self._seen, wall=time.monotonic() - began, stderr=tree.tail(STDERR))
 
     def _is_running(self) -> bool:
-        return self._seen.status is None and self._tree.child.poll() is None
+        return self._seen.status is None and self.tree.child.poll() is None
 
     def _deadline(self) -> Deadline:
         if self._clock not in self._deadlines:
             limit = self._request.limits[self._clock]
             whole = self._request.whole_timeout if self._clock == "work" else limit
-            self._deadlines[self._clock] = Deadline(self._tree, limit, whole, self._tree.tasks)
+            self._deadlines[self._clock] = Deadline(self.tree, limit, whole, self.tree.channel.send)
         return self._deadlines[self._clock]
 
     def _count_time(self) -> float:
-        """Returns all that the current clock has."""
+        """Add the time since the last call to the current clock, and return its total."""
         now = self._stopwatch.read()
         spent = self._spent[self._clock] = self._spent.get(self._clock, 0.0) + now - self._counted_until
         self._counted_until = now
@@ -82,7 +85,7 @@ class ScriptWatch:
         return spent
 
     def _stop(self, deadline: Deadline) -> None:
-        tree = self._tree
+        tree = self.tree
         seen = replace(self._seen, stopped_for="deadline", limit=deadline.limit, progress=deadline.progress)
         # Sampling takes a second, and what a result quotes has had the whole timeout.
         snapshot = None if deadline.is_short else tree.snapshot(deadline.last_sampling)
@@ -91,7 +94,7 @@ class ScriptWatch:
         self._seen = replace(seen, survivor=tree.kill())
 
     def _on_output(self, stream: int, data: bytes) -> None:
-        if stream != 1:
+        if stream != STDOUT:
             return
         data, end = self._carry + data, 0
         for marker in _MARKER.finditer(data):
@@ -111,6 +114,8 @@ class ScriptWatch:
         elif name == "seconds" and _SECONDS.fullmatch(value):
             self._seen = replace(seen, op_seconds=(seen.op_seconds or 0) + float(value))
         elif name == "facts":
-            self._seen = replace(seen, facts=value)
+            with contextlib.suppress(ValueError):
+                facts = self.tree.channel.secrets.hide_in(json.loads(value))
+                self._seen = replace(seen, facts=Encoded(json.dumps(facts)))
         elif name == "done" and self._request.share:
             self._seen = replace(seen, status=0)

@@ -6,7 +6,8 @@ import contextlib
 import os
 from typing import Callable
 
-from .children import Child
+from ..os import starting
+from ..os.interface import Child
 
 # An exception ends it, just as it would end the script. The globals stay, so the opening runs only once.
 _DRIVER = """\
@@ -28,12 +29,9 @@ class SharedProcess:
     def __init__(self, script: str, start: Callable[[], Child]) -> None:
         """`start` runs whatever is in the file `script` in a new process."""
         self._script = script
-        turns = os.path.join(os.path.dirname(script), ".turns")
-        if not os.path.exists(turns):
-            os.mkfifo(turns)
-        self._turns = os.open(turns, os.O_RDWR)
+        self._turns = starting.line_pipe(os.path.dirname(script))
         with open(script, "w", encoding="utf-8") as file:
-            file.write(_DRIVER.format(turns=turns, script=self.case_script))
+            file.write(_DRIVER.format(turns=self._turns.path, script=self.case_script))
         self.child = start()
         self._has_opened = False
 
@@ -48,7 +46,8 @@ class SharedProcess:
             # Blank lines stand for the opening, so that a traceback has the repro's line numbers.
             file.write(("\n" * opening.count("\n") if self._has_opened else opening) + "\n" + work)
         self._has_opened = True
-        os.write(self._turns, b"\n")
+        self._turns.send_line()
 
     def close(self) -> None:
-        os.close(self._turns)
+        self.child.kill()
+        self._turns.close()

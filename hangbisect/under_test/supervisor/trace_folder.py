@@ -7,13 +7,18 @@ import json
 import mmap
 import os
 import shutil
+import tempfile
+import time
 from typing import Any, Iterator, NamedTuple
 
 from ..common import ranks, ring, trace_files
+from ..common.reading import listdir, read
 from ..common.secrets import Secrets
-from ..os import linux
+from ..os import disk, processes
 
+RING_BYTES = ring.SLOTS * ring.SLOT_BYTES
 _MOST_ENDED_RINGS = 8
+_SECONDS_TO_MAKE_A_RING = 3.0
 
 
 class OpInFlight(NamedTuple):
@@ -21,76 +26,102 @@ class OpInFlight(NamedTuple):
     number: int
     op: str
     thread: int | None  # the kernel's number for it
+    began: float  # by time.monotonic
 
 
 class TraceFolder:
     def __init__(self, path: str) -> None:
-        """Begins afresh."""
+        """Make the folder, empty."""
         self.path = path
         self.has_had_an_op = False
         self._fingerprints: dict[str, bytes] = {}
-        self._ended: list[str] = []
+        self._ended: set[str] = set()
+        self._removable: list[str] = []  # the rings of processes that ended well, oldest first
+        self._short_since: dict[str, float] = {}  # the rings that have not reached their size
         self._events_read = 0
         shutil.rmtree(path, ignore_errors=True)
         os.makedirs(path, 0o700)
         for name in (trace_files.CASES, trace_files.EVENTS):
             open(os.path.join(path, name), "w").close()
         for folder in (path, os.path.dirname(path)):
-            linux.sync_folder(folder)
+            disk.sync_folder(folder)
 
     def _names(self, *prefixes: str) -> Iterator[tuple[str, int]]:
-        for name in linux.listdir(self.path):
+        for name in listdir(self.path):
             pid = name.rpartition("-")[2]
             if name.startswith(prefixes) and pid.isdigit():
                 yield name, int(pid)
 
     def _map(self, name: str) -> mmap.mmap | None:
-        """None for a ring that is just being made."""
+        """Map a ring for reading. Return None if it has not reached its size."""
         with contextlib.suppress(OSError, ValueError), open(os.path.join(self.path, name), "rb") as file:
-            return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+            return mmap.mmap(file.fileno(), RING_BYTES, access=mmap.ACCESS_READ)
         return None
 
     def look(self) -> tuple[set[int], list[OpInFlight]]:
-        """The processes that have begun or ended something since the last look, and the ops in flight."""
-        active, flights = set(), []
+        """Return the processes that have begun or ended something since the last look, and the ops in flight."""
+        active, ops = set(), []
+        short_before, self._short_since = self._short_since, {}
         for name, pid in self._names(trace_files.OPS, trace_files.COLLECTIVES):
-            memory = None if name in self._ended else self._map(name)
+            if name in self._ended:
+                continue
+            memory = self._map(name)
             if memory is None:
+                if os.path.exists(os.path.join(self.path, name)):
+                    self._short_since[name] = short_before.get(name, time.monotonic())
                 continue
             fingerprint = ring.fingerprint(memory)
             if self._fingerprints.get(name) != fingerprint:
                 active.add(pid)
                 self.has_had_an_op = self.has_had_an_op or any(map(_is_op, ring.slots(memory)))
             self._fingerprints[name] = fingerprint
-            flying = self.in_flight(pid) if name.startswith(trace_files.OPS) else []
-            if not linux.describe(pid):
+            running = self.in_flight(pid) if name.startswith(trace_files.OPS) else []
+            if not processes.state_of(pid):
                 self._retire(name, pid)
-            elif flying and pid not in active and linux.has_unmapped(pid, name):
+            elif running and pid not in active and processes.has_unmapped(pid, name):
                 self._remove(name)  # the process has called exec, and its ops are no more
             else:
-                flights += flying
-        return active, flights
+                ops += running
+        return active, ops
+
+    def lack_of_room(self, size: int) -> str | None:
+        """Try to write that many bytes into the folder, and return the error if that fails."""
+        try:
+            with tempfile.TemporaryFile(dir=self.path) as file:
+                disk.reserve(file.fileno(), size)
+        except OSError as error:
+            return error.strerror
+        return None
+
+    def has_an_unmade_ring(self, *, at_the_end: bool = False) -> bool:
+        """Return whether, at the last look, a process had failed to make its ring, and so runs unrecorded."""
+        allowed = 0 if at_the_end else _SECONDS_TO_MAKE_A_RING
+        return any(time.monotonic() - since >= allowed for since in self._short_since.values())
 
     def in_flight(self, pid: int) -> list[OpInFlight]:
         slots = ring.slots(self._map(f"{trace_files.OPS}{pid}") or b"", only=ring.IN_FLIGHT)
         return [
-            OpInFlight(pid, slot.number, slot.record["op"], slot.record.get("tid"))
+            OpInFlight(pid, slot.number, slot.record["op"], slot.record.get("tid"), slot.began)
             for slot in slots
             if "behind" not in slot.record
         ]
 
     def _retire(self, name: str, pid: int) -> None:
-        """A program may start any number of processes, and the folder must not grow with them."""
-        trace_files.log_event(self.path, "ended", needed=False, pid=pid)
-        self._ended.append(name)
+        """Log a process's end, and remove old rings that show no failure, so that the folder does not grow."""
+        trace_files.log_event(self.path, "ended", pid=pid, needed=self._shows_a_failure(pid))
+        self._ended.add(name)
         del self._fingerprints[name]
-        spare = [name for name in self._ended if name.startswith(trace_files.OPS) and not self._has_dumped(name)]
-        for old in spare[:-_MOST_ENDED_RINGS]:
-            self._ended.remove(old)
-            self._remove(old)
+        if name.startswith(trace_files.OPS) and not self._shows_a_failure(pid):
+            self._removable.append(name)
+        if len(self._removable) > _MOST_ENDED_RINGS:
+            oldest = self._removable.pop(0)
+            self._ended.remove(oldest)
+            self._remove(oldest)
 
-    def _has_dumped(self, ring_name: str) -> bool:
-        return bool(linux.read(os.path.join(self.path, ring_name.replace(trace_files.OPS, trace_files.DUMP))))
+    def _shows_a_failure(self, pid: int) -> bool:
+        """Return whether an ended process left a dump, or an op in flight."""
+        slots = ring.slots(self._map(f"{trace_files.OPS}{pid}") or b"", only=ring.IN_FLIGHT)
+        return bool(self.dump_of(pid) or next(slots, None))
 
     def _remove(self, name: str) -> None:
         with contextlib.suppress(OSError):
@@ -98,11 +129,11 @@ class TraceFolder:
 
     def remove_empty_dumps(self) -> None:
         for name, pid in self._names(trace_files.DUMP):
-            if not linux.describe(pid) and not linux.read(os.path.join(self.path, name)):
+            if not processes.state_of(pid) and not read(os.path.join(self.path, name)):
                 self._remove(name)
 
     def hide_in_dumps(self, secrets: Secrets) -> None:
-        """faulthandler writes them by itself, so the tracer cannot."""
+        """Hide secrets in faulthandler's dumps, which are plain text that it writes by itself."""
         for name, pid in self._names(trace_files.DUMP):
             dump = self.dump_of(pid) or ""
             if secrets.hide(dump) != dump:
@@ -110,8 +141,8 @@ class TraceFolder:
                     file.write(secrets.hide(dump))
 
     def dump_of(self, pid: int) -> str | None:
-        """None if the process has no tracer."""
-        return linux.read(os.path.join(self.path, f"{trace_files.DUMP}{pid}"))
+        """Return what faulthandler has written for the process, or None if it has no tracer."""
+        return read(os.path.join(self.path, f"{trace_files.DUMP}{pid}"))
 
     def ranks(self) -> dict[int, ranks.Rank]:
         rings = {pid: self._map(name) for name, pid in self._names(trace_files.COLLECTIVES)}
@@ -129,7 +160,7 @@ class TraceFolder:
         return events
 
     def contents(self) -> dict[str, bytes]:
-        """The files that tell where the program stands."""
+        """Return the files that tell what the program is doing now."""
         found = {}
         for name in (
             trace_files.EVENTS,

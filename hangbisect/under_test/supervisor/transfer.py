@@ -7,7 +7,7 @@ import os
 import shutil
 
 from ..common import protocol
-from ..os import linux
+from ..common.reading import listdir
 
 
 def _stored(home: str, digest: str) -> str:
@@ -33,7 +33,7 @@ def place(home: str, digest: str, path: str) -> None:
 
 def list_folder(request: protocol.ListFolder) -> protocol.Files:
     sizes = {}
-    for name in linux.listdir(request.path):
+    for name in listdir(request.path):
         with contextlib.suppress(OSError):
             sizes[name] = os.path.getsize(os.path.join(request.path, name))
     return protocol.Files(sizes)

@@ -7,7 +7,7 @@ import os
 import re
 from typing import Any
 
-from . import listdir, read
+from ...common.reading import listdir, read
 
 _KFD_NODES = "sys/class/kfd/kfd/topology/nodes"
 _PARAMETERS = ("lockup_timeout", "gpu_recovery", "cwsr_enable", "noretry", "mes", "sched_policy", "runpm")
@@ -24,7 +24,7 @@ _SYSTEM_ROCBLAS = ("opt/rocm/lib/rocblas/library", "usr/lib*/rocblas/library", "
 
 
 def cards(root: str) -> dict[str, Any]:
-    """In the runtime's order. A card that is hidden from a container cannot be read, and is left out."""
+    """Return the cards' gfx targets and firmware, in the runtime's order, less those hidden from a container."""
     targets, found = [], []
     for node in sorted(int(name) for name in listdir(os.path.join(root, _KFD_NODES)) if name.isdigit()):
         text = read(os.path.join(root, _KFD_NODES, str(node), "properties")) or ""

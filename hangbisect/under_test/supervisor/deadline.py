@@ -1,36 +1,38 @@
-"""When one wait is over: its limit has passed with no sign of progress, or our patience has."""
+"""When one wait is over: its limit has passed with no sign of progress, or our patience has run out."""
 
 from __future__ import annotations
 
 from typing import Callable
 
 from ..common.protocol import PATIENCE, MoreTime
-from ..os import linux
 from . import progress
+from .progress import Workers
 from .sampling import Sampling, call_paths
-from .tree import Tree
+from .tree import ObservedTree
 
 # Below this limit a sample of the stacks would take much of the wait.
 _LEAST_LIMIT_TO_SAMPLE = 2.0
 _LOOKS_IN_A_LIMIT = 6
 _MOST_SECONDS_BETWEEN_LOOKS = 1.0
-_STOPPED = "stopped"
+_PAUSED = "stopped"
 
 
 class Deadline:
     def __init__(
         self,
-        tree: Tree,
+        tree: ObservedTree,
         limit: float,
         whole_limit: float,
-        tasks: Callable[[], list[linux.Task]],
-        is_bystander: Callable[[linux.Task], bool] = lambda thread: False,
+        notify: Callable[[MoreTime], None],
+        workers: Callable[[], Workers] | None = None,
     ) -> None:
-        """A short deadline's `limit` is less than `whole_limit`. `tasks` gives the processes to wait for."""
+        """A short deadline's `limit` is less than `whole_limit`. `workers` finds the part of the tree that counts."""
         self.limit, self.is_short = limit, limit < whole_limit
         self.progress = ""  # once it has expired: what was still going on
         self.last_sampling: Sampling | None = None  # once it has expired: one that was made just then
-        self._tree, self._tasks, self._is_bystander = tree, tasks, is_bystander
+        self._tree, self._notify = tree, notify
+        self._find_workers = workers or (lambda: Workers(tree.processes()))
+        self._workers = Workers([])
         self._bound = PATIENCE * whole_limit
         self._samples_stacks = limit >= max(whole_limit, _LEAST_LIMIT_TO_SAMPLE)
         self._look_every = min(limit / _LOOKS_IN_A_LIMIT, _MOST_SECONDS_BETWEEN_LOOKS)
@@ -45,28 +47,29 @@ class Deadline:
         return self._quiet_since + self.limit - spent
 
     def has_expired(self, spent: float) -> bool:
+        """Look for signs of progress if it is time to, and return whether the wait is over."""
         if spent - self._looked_at >= self._look_every or self.seconds_left(spent) <= 0:
             self._look(spent)
         if self._samples_stacks and self.seconds_left(spent) <= self.limit / 2:
-            self._early_sampling = self._early_sampling or self._tree.begin_sampling(self._tasks())
+            self._early_sampling = self._early_sampling or self._tree.begin_sampling(self._workers.processes)
         if self._early_sampling:
             self._early_sampling.advance()
         if spent >= self._bound:
-            self.progress = self._sign if self.seconds_left(spent) > 0 and self._sign != _STOPPED else ""
+            self.progress = self._sign if self.seconds_left(spent) > 0 and self._sign != _PAUSED else ""
             return True
         if self.seconds_left(spent) <= 0 and self._stack_has_moved_on():
             self._sign, self._quiet_since = progress.MOVING, spent
         if self.seconds_left(spent) > 0 and spent > self.limit and not self._announced:
             self._announced = True
-            self._tree.channel.send(MoreTime(self._sign, self._bound))
+            self._notify(MoreTime(self._sign, self._bound))
         return self.seconds_left(spent) <= 0
 
     def _look(self, spent: float) -> None:
-        tasks = self._tasks()
-        activity = self._tree.activity(tasks, self._is_bystander)
+        self._workers = self._find_workers()
+        activity = self._tree.activity(self._workers)
         sign = self._activity and progress.sign_between(self._activity, activity)
-        if any(task.state == "T" for task in tasks):
-            sign = _STOPPED
+        if any(process.is_paused for process in self._workers.processes):
+            sign = _PAUSED
         if sign:
             self._sign, self._quiet_since = sign, spent
         self._activity, self._looked_at = progress.with_the_most_written(self._activity, activity), spent
@@ -74,13 +77,21 @@ class Deadline:
     def _stack_has_moved_on(self) -> bool:
         if self._early_sampling is None:
             return False
-        sampling = self._tree.sample(self._tasks())
-        earlier = self._earlier_paths = self._earlier_paths or [call_paths(self._early_sampling.dumps)]
-        now = call_paths(sampling.dumps)
+        sampling = self._tree.sample(self._workers.processes)
+        earlier = self._earlier_paths = self._earlier_paths or [self._paths(self._early_sampling)]
+        now = self._paths(sampling)
         moved = progress.has_moved_on(earlier, now, now)
         if moved:
-            sampling = self._tree.sample(self._tasks())
-            moved = progress.has_moved_on(earlier, now, call_paths(sampling.dumps))
+            sampling = self._tree.sample(self._workers.processes)
+            moved = progress.has_moved_on(earlier, now, self._paths(sampling))
         earlier.append(now)
         self.last_sampling = None if moved else sampling
         return moved
+
+    def _paths(self, sampling: Sampling) -> dict[int, list[str]]:
+        return {
+            thread: path
+            for pid, dump in sampling.dumps.items()
+            for thread, path in call_paths(dump).items()
+            if self._workers.include(pid, thread)
+        }

@@ -9,10 +9,10 @@ import platform
 import re
 from typing import Any
 
-from ..common.identity import home_pattern as home_pattern
-from ..common.identity import without_identity as without_identity
-from ..common.torch_version import torch_versions as torch_versions
-from .linux import amd, read
+from ...common.reading import read
+from ...common.torch_version import torch_versions
+from . import amd
+
 
 
 def describe(root: str = "/") -> dict[str, Any]:
@@ -57,7 +57,3 @@ def describe(root: str = "/") -> dict[str, Any]:
 
 def boot_id() -> str:
     return read("/proc/sys/kernel/random/boot_id") or ""
-
-
-def oom_kills() -> list[str]:
-    return re.findall(r"^oom_kill (\d+)", read("/proc/vmstat") or "", re.MULTILINE)

@@ -1,0 +1,324 @@
+"""What hangbisect asks of an operating system. Each system has a package with one module for each protocol here.
+
+No call waits without a bound, unless it says so.
+"""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from typing import IO, Any, Callable, Collection, ContextManager, Iterable, Literal, Mapping, NamedTuple, Protocol, Sequence
+
+from ..common.protocol import KernelLog, ProcessState
+
+Wakeup = int  # something that `ParentPipes.wait` can wait for. Only the system's own code knows what it is
+STDOUT, STDERR = 1, 2
+ATOMIC_WRITE = 4096
+
+
+class Task(NamedTuple):
+    """A process or a thread, at one moment."""
+
+    id: int
+    name: str
+    state: str  # in the system's own terms, for reports
+    parent: int
+    born: int  # in the ticks of `Processes.ticks_at`
+    cpu_ticks: int
+    ended_children: int  # a count that grows whenever a child of its process ends
+    is_paused: bool
+
+
+class IoCounts(NamedTuple):
+    written: int  # bytes, to anything at all
+    written_to_disks: int
+    reads: int  # calls
+
+
+class OpenFile(NamedTuple):
+    path: str
+    size: int
+    kind: Literal["standard output", "file", "other"]  # standard error counts as standard output
+
+
+class AwaitedLock(NamedTuple):
+    path: str
+    holder: int | None  # a pid
+
+
+class ParentGone(BaseException):
+    """hangbisect has closed the link or ended the supervisor, so nothing may be left running."""
+
+
+class ForkServerGone(Exception):
+    """The fork server has died, before anything of the script had run."""
+
+
+class Disk(Protocol):
+    """Files that survive a power cut, and file locks."""
+
+    LASTING_FOLDER: str  # a temporary folder that outlives a reboot
+
+    def try_lock(self, fd: int) -> bool:
+        """Lock the file until it is closed. Return False if another process has it."""
+
+    def sync_data(self, fd: int) -> None:
+        """Write the file's contents to the disk."""
+
+    def sync_folder(self, path: str | os.PathLike[str]) -> None:
+        """Write the folder's new names to the disk, where its file system can."""
+
+    def reserve(self, fd: int, size: int) -> None:
+        """Grow the file to `size` with real blocks, so that no later write can fail. Raise OSError if full."""
+
+
+class Exits(Protocol):
+    """What an exit status means."""
+
+    def crash_name(self, status: int) -> str | None:
+        """Return the name of the crash, such as SIGSEGV, or None for an ordinary exit code."""
+
+    def is_segfault(self, status: int | None) -> bool:
+        """Return whether the process, or the one that its shell ran, died of a bad memory access."""
+
+
+class ThisProcess(Protocol):
+    """What a process arranges for itself."""
+
+    def before_fork(self, function: Callable[[], object]) -> None:
+        """Call the function before each fork, on a system that has forks."""
+
+    def after_fork_in_child(self, function: Callable[[], object]) -> None:
+        """Call the function in the child of each fork, on a system that has forks."""
+
+    def allow_sampling_by(self, supervisor: int) -> None:
+        """Let that process's helpers read our stacks."""
+
+    def dump_stacks_on_request(self, fd: int) -> None:
+        """Answer `Processes.request_stack_dump` by writing every thread's Python stack to the file."""
+
+    def stop_signals(self) -> dict[int, Literal["ctrl-c", "termination"]]:
+        """Return the signals that ask us to stop, and what each means."""
+
+
+class Processes(Protocol):
+    """Looking at any process, whoever started it. One that is gone or unreadable gives an empty answer."""
+
+    def find(self, pid: int) -> Task | None:
+        """Return the process."""
+
+    def descendants(self, pid: int) -> list[Task]:
+        """Return its live descendants, parents first."""
+
+    def threads(self, pid: int) -> list[Task]:
+        """Return its live threads, oldest first."""
+
+    def state_of(self, pid: int) -> ProcessState | None:
+        """Return the state of its most stuck thread, or None if it has ended."""
+
+    def most_stuck(self, pids: Iterable[int]) -> ProcessState | None:
+        """Return the state of one that is stuck in a driver, or else of the first."""
+
+    def wait_channel(self, pid: int, thread: int) -> str | None:
+        """Return the name of the place in the kernel where the thread waits."""
+
+    def waits_for_a_child(self, pid: int, thread: int) -> bool:
+        """Return whether the thread is waiting for a child process, or for one's output."""
+
+    def awaited_lock(self, pid: int, thread: int) -> AwaitedLock | None:
+        """Return the file whose lock the thread is blocked on."""
+
+    def io_counts(self, pid: int, thread: int | None = None) -> IoCounts:
+        """Return the totals of one thread, or of the process and its ended children."""
+
+    def open_files(self, pid: int) -> list[OpenFile]:
+        """Return what it has open, apart from its standard input."""
+
+    def open_gpu_device(self, pid: int) -> str | None:
+        """Return the name of a GPU device that it has open."""
+
+    def has_unmapped(self, pid: int, name: str) -> bool:
+        """Return whether it is known to have no file of that name in its memory."""
+
+    def environment(self, pid: int) -> dict[str, str]:
+        """Return the variables that it was started with."""
+
+    def ticks_at(self, moment: float) -> int:
+        """Convert a reading of `time.monotonic` to the clock of `Task.born`."""
+
+    def request_stack_dump(self, pid: int) -> None:
+        """Ask a process that has called `dump_stacks_on_request` for its stacks. It goes on."""
+
+
+class Child(Protocol):
+    """A process that we started, and all that it starts in turn. None of them can escape."""
+
+    pid: int
+    forked: bool
+    output_paths: Collection[str]  # of the outputs that we read, as `Processes.open_files` gives them
+
+    def poll(self) -> int | None:
+        """Return the first process's exit status, or None while it runs."""
+
+    def processes(self) -> list[Task]:
+        """Return those that are alive, parents first."""
+
+    def wakeups(self, *, for_output: bool) -> list[Wakeup]:
+        """Return what to wait for, to wake when the first process ends and, if asked, when there is output."""
+
+    def read_output(self) -> list[tuple[int, bytes]]:
+        """Return the output that has come, each piece with STDOUT or STDERR. It does not wait."""
+
+    def end_of_stdout_file(self, size: int) -> bytes:
+        """Return the last bytes that it wrote, if its stdout is a file of the user's and so bypasses us."""
+
+    def interrupt(self) -> None:
+        """Pass Ctrl-C on."""
+
+    def abort(self, pid: int) -> None:
+        """End one of its processes so that faulthandler prints the stacks, and no core file is left."""
+
+    def kill(self) -> ProcessState | None:
+        """Kill them all. Return one that is still there after `Starting.KILL_SECONDS`."""
+
+    def close(self) -> None:
+        """Release what we hold of it, once it has been killed."""
+
+
+class ForkServer(Protocol):
+    """A Python that has called `Starting.serve_forks`, as the supervisor sees it."""
+
+    is_gone: bool
+
+    def wakeups(self) -> list[Wakeup]:
+        """Return what to wait for, to wake when it has an `objection` or none."""
+
+    def objection(self) -> str | None:
+        """Return why it should not be used: "" if it is ready, None while it starts. May raise ForkServerGone."""
+
+    def fork(self) -> Child:
+        """Start a copy of it. May raise ForkServerGone."""
+
+    def close(self) -> None:
+        """Kill it."""
+
+
+class LinePipe(Protocol):
+    """A pipe that another process opens by its path, and reads line by line."""
+
+    path: str
+
+    def send_line(self) -> None:
+        """Send an empty line."""
+
+    def close(self) -> None:
+        """Close our end."""
+
+
+class Starting(Protocol):
+    """Starting processes."""
+
+    KILL_SECONDS: float
+
+    def contain(self, supervise: Callable[[], None], clean_up: Callable[[], None]) -> None:
+        """Run `supervise`, for however long. Whatever ends it, kill all that it started, and then `clean_up`."""
+
+    def start(self, argv: list[str], env: Mapping[str, str], streams: Sequence[int] | None = None) -> Child:
+        """Start a contained process, with no input or else with the user's `shared_streams`.
+
+        Its outputs are terminals if the user's stdout is one.
+        """
+
+    def start_helper(self, argv: list[str], output: IO[bytes]) -> subprocess.Popen[bytes]:
+        """Start a tool of our own, which counts as part of no `Child`."""
+
+    def start_fork_server(self, command: Callable[[int], list[str]], env: Mapping[str, str]) -> ForkServer | None:
+        """Start `command(handle)`, which is to call `serve_forks`. Return None on a system that cannot fork."""
+
+    def serve_forks(self, handle: int, objection: str) -> None:
+        """Tell the supervisor the objection, if any, and then fork whenever it asks. Only the forks return."""
+
+    def line_pipe(self, folder: str) -> LinePipe:
+        """Make a pipe that belongs to the folder."""
+
+    def shared_streams(self, fds: Sequence[int]) -> ContextManager[list[int]]:
+        """Return handles for our stdin and stdout that a local supervisor can inherit, and pass to `start`."""
+
+    def shell_command(self, line: str) -> list[str]:
+        """Return the arguments that run a line in the system's shell."""
+
+    def run_bounded(
+        self, argv: list[str], seconds: float, cwd: str | None = None, give_up: Callable[[], bool] = ...
+    ) -> tuple[int | None, str]:
+        """Run a command. Return its status, which is None if it had to be killed, and the end of its output."""
+
+
+class ParentPipes(Protocol):
+    """The supervisor's stdin and stdout. Nothing blocks, so deadlines hold while nobody reads."""
+
+    backlog: int  # the bytes that wait to be written
+
+    def send(self, piece: bytes) -> None:
+        """Queue at most ATOMIC_WRITE bytes, to be written with no other process's output in between."""
+
+    def wait(self, wakeups: Sequence[Wakeup], seconds: float) -> bytes:
+        """Sleep until a wakeup or input comes, and return the input. May raise ParentGone."""
+
+
+class SupervisorPipes(Protocol):
+    """The pipes to a supervisor, or to the launcher that starts one."""
+
+    stderr: bytes  # its end
+    status: int | None  # once it is closed
+
+    def send(self, data: bytes) -> None:
+        """Queue input for it."""
+
+    def exchange(self, seconds: float) -> bytes | None:
+        """Write what it will take, and return the output that comes in that time, or None at its end."""
+
+    def close(self) -> None:
+        """End its input, which makes it kill all that it started. Kill it if it does not end."""
+
+
+class Pipes(Protocol):
+    """The two ends of the link."""
+
+    def to_parent(self) -> ParentPipes:
+        """Take over this process's stdin and stdout."""
+
+    def to_supervisor(self, argv: list[str], env: Mapping[str, str], cwd: str, streams: Sequence[int]) -> SupervisorPipes:
+        """Start the command so that it outlives us, to clean up. It inherits the `shared_streams`."""
+
+
+class LogFollower(Protocol):
+    """What the system logs while one probe runs."""
+
+    def mark(self) -> None:
+        """Note that a probe begins."""
+
+    def since_mark(self, own: Mapping[int, str]) -> KernelLog:
+        """Return the GPU driver's lines, less the faults of other processes than `own`, which are names by pid."""
+
+    def killed_for_memory(self, status: int | None) -> bool:
+        """Return whether a process with this status was killed since the mark for lack of memory."""
+
+
+class SystemLog(Protocol):
+    """The system's own log."""
+
+    def follow(self) -> LogFollower:
+        """Begin to follow it."""
+
+    def of_boot(self, boot_id: str, since: float) -> KernelLog:
+        """Return the GPU driver's lines of an earlier boot, from a reading of `time.time` on."""
+
+
+class Hardware(Protocol):
+    """What the machine says of itself, without a GPU being started."""
+
+    def describe(self) -> dict[str, Any]:
+        """Return the system, the cards, the driver and torch's versions, as fields of `model.machine.Machine`."""
+
+    def boot_id(self) -> str:
+        """Return a text that differs between machines, and changes at each boot."""

@@ -1,0 +1,160 @@
+"""Looking at any process, through /proc."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from typing import Iterable, Iterator, Literal
+
+from ...common.protocol import ProcessState
+from ...common.reading import listdir, read
+from ..interface import AwaitedLock, IoCounts, OpenFile, Task
+from .this_process import STACK_REQUEST
+
+_TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
+_ENDED, _IN_A_DRIVER = "ZX", "D"
+_GPU_DEVICES = ("/dev/kfd", "/dev/dri/", "/dev/nvidia", "/dev/dxg")
+_NOT_A_FILE = ("pipe:", "/dev/null", "/dev/pts/", "/dev/tty", "anon_inode:[eventfd]")
+_WAITS_FOR_A_CHILD = re.compile(r"do_wait|pipe_(read|wait)|kernel_clone|do_fork")
+_WAITS_FOR_A_LOCK = re.compile(r"locks_|flock|fcntl_setlk")
+_LOCK = re.compile(r"^(\d+): +(-> +)?(?:\w+ +){3}(-?\d+) \w+:\w+:(\d+)", re.MULTILINE)
+_births: dict[tuple[str, int], int] = {}  # by pid and inode, since a new process with an old pid has a new inode
+
+
+def _task(path: str) -> Task | None:
+    # The name may itself hold spaces and brackets. proc(5) numbers the fields from 1, and the state is the third.
+    head, _, tail = (read(f"{path}/stat") or "").rpartition(")")
+    fields = dict(enumerate(tail.split(), 3))
+    if not fields:
+        return None
+    number, _, name = head.partition(" (")
+    return Task(
+        int(number),
+        name,
+        state=fields[3],
+        parent=int(fields[4]),
+        born=int(fields[22]),
+        cpu_ticks=int(fields[14]) + int(fields[15]),
+        ended_children=int(fields[11]),  # their page faults, of which each has some
+        is_paused=fields[3] == "T",
+    )
+
+
+def find(pid: int) -> Task | None:
+    return _task(f"/proc/{pid}")
+
+
+def threads(pid: int) -> list[Task]:
+    tasks = (_task(f"/proc/{pid}/task/{tid}") for tid in sorted(listdir(f"/proc/{pid}/task"), key=int))
+    return [task for task in tasks if task and task.state not in _ENDED]
+
+
+def _born_since(tick: int) -> Iterator[Task]:
+    """Yield the processes that are no older than that. Each older one is read only once."""
+    global _births
+    known, _births = _births, {}
+    for entry in os.scandir("/proc"):
+        key = entry.name, entry.inode()
+        if known.get(key, tick) < tick:
+            _births[key] = known[key]
+        elif entry.name.isdigit() and (task := _task(entry.path)):
+            _births[key] = task.born
+            yield task
+
+
+def descendants(pid: int) -> list[Task]:
+    root = find(pid)
+    children: dict[int, list[Task]] = {}
+    for task in _born_since(root.born) if root else ():
+        children.setdefault(task.parent, []).append(task)
+    found = children.pop(pid, [])
+    for task in found:
+        found.extend(children.pop(task.id, ()))
+    # A process whose first thread is a zombie can still have one in the driver.
+    return [task for task in found if task.state not in _ENDED or threads(task.id)]
+
+
+def state_of(pid: int) -> ProcessState | None:
+    live, leader = threads(pid), find(pid)
+    if not live or not leader:
+        return None
+    thread = min(live, key=lambda thread: thread.state != _IN_A_DRIVER)
+    return ProcessState(pid, leader.born, thread.state, wait_channel(pid, thread.id))
+
+
+def most_stuck(pids: Iterable[int]) -> ProcessState | None:
+    return min(filter(None, map(state_of, pids)), key=lambda state: state.state != _IN_A_DRIVER, default=None)
+
+
+def wait_channel(pid: int, thread: int) -> str | None:
+    wchan = read(f"/proc/{pid}/task/{thread}/wchan")
+    return None if wchan == "0" else wchan or None
+
+
+def waits_for_a_child(pid: int, thread: int) -> bool:
+    return bool(_WAITS_FOR_A_CHILD.search(wait_channel(pid, thread) or ""))
+
+
+def awaited_lock(pid: int, thread: int) -> AwaitedLock | None:
+    if not _WAITS_FOR_A_LOCK.search(wait_channel(pid, thread) or ""):
+        return None
+    locks = _LOCK.findall(read("/proc/locks") or "")
+    holders = {number: int(owner) for number, waits, owner, _ in locks if not waits}
+    awaited = {int(inode): holders.get(number, 0) for number, waits, owner, inode in locks if waits and int(owner) == pid}
+    for _, path, status in _descriptors(pid):
+        if status.st_ino in awaited:
+            return AwaitedLock(path, awaited[status.st_ino] if awaited[status.st_ino] > 0 else None)
+    return None
+
+
+def io_counts(pid: int, thread: int | None = None) -> IoCounts:
+    text = read(f"/proc/{pid}/io" if thread is None else f"/proc/{pid}/task/{thread}/io") or ""
+    counts = dict(line.split(": ") for line in text.splitlines())
+    return IoCounts(*(int(counts.get(name, 0)) for name in ("wchar", "write_bytes", "syscr")))
+
+
+def _descriptors(pid: int) -> Iterator[tuple[int, str, os.stat_result]]:
+    for fd in listdir(f"/proc/{pid}/fd"):
+        link = f"/proc/{pid}/fd/{fd}"
+        with contextlib.suppress(OSError):
+            yield int(fd), os.readlink(link), os.stat(link)
+
+
+def open_files(pid: int) -> list[OpenFile]:
+    return [OpenFile(path, status.st_size, _kind(fd, path)) for fd, path, status in _descriptors(pid) if fd != 0]
+
+
+def _kind(fd: int, path: str) -> Literal["standard output", "file", "other"]:
+    if fd in (1, 2):
+        return "standard output"
+    return "other" if path.startswith(_NOT_A_FILE) else "file"
+
+
+def open_gpu_device(pid: int) -> str | None:
+    return next((file.path for file in open_files(pid) if file.path.startswith(_GPU_DEVICES)), None)
+
+
+def has_unmapped(pid: int, name: str) -> bool:
+    maps = read(f"/proc/{pid}/maps")
+    return bool(maps) and name not in (maps or "")
+
+
+def environment(pid: int) -> dict[str, str]:
+    settings = (setting.partition("=") for setting in (read(f"/proc/{pid}/environ") or "").split("\0"))
+    return {name: value for name, _, value in settings if value}
+
+
+def ticks_at(moment: float) -> int:
+    return int((time.clock_gettime(time.CLOCK_BOOTTIME) - (time.monotonic() - moment)) * _TICKS_A_SECOND)
+
+
+def request_stack_dump(pid: int) -> None:
+    send_signal(pid, STACK_REQUEST)
+
+
+def send_signal(pid: int, signum: int) -> None:
+    """Signal a process, or with a negative pid a process group, if it is still there."""
+    with contextlib.suppress(OSError):
+        os.kill(pid, signum)

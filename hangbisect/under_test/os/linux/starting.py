@@ -1,0 +1,105 @@
+"""Starting processes: the supervisor's own two, its children and helpers, and short commands."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from typing import IO, Callable, Iterator, Mapping, Sequence
+
+from ..interface import ForkServer
+from . import children, processes, this_process
+from .children import KILL_SECONDS as KILL_SECONDS
+from .children import start as start
+
+
+def contain(supervise: Callable[[], None], clean_up: Callable[[], None]) -> None:
+    # There are two processes, so that whichever is killed, the other is left to kill the probes.
+    this_process.adopt_orphans()
+    try:
+        if worker := os.fork():
+            for signum in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+                signal.signal(signum, lambda *_: processes.send_signal(worker, signal.SIGTERM))
+            children.exit_status(worker, wait=True)
+        else:
+            os.setsid()
+            this_process.terminate_when_parent_dies()
+            this_process.adopt_orphans()
+            supervise()
+    finally:
+        children.kill_all(lambda: processes.descendants(os.getpid()))
+        clean_up()
+
+
+def start_helper(argv: list[str], output: IO[bytes]) -> subprocess.Popen[bytes]:
+    helper = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    children.helpers.add(helper)
+    return helper
+
+
+def start_fork_server(command: Callable[[int], list[str]], env: Mapping[str, str]) -> ForkServer:
+    from .forks import LinuxForkServer  # here, so that `socket` is not imported into a traced program
+
+    return LinuxForkServer(command, env)
+
+
+def serve_forks(handle: int, objection: str) -> None:
+    from . import forks
+
+    forks.serve_forks(handle, objection)
+
+
+class _Fifo:
+    def __init__(self, path: str) -> None:
+        with contextlib.suppress(FileExistsError):
+            os.mkfifo(path)
+        self.path, self._fd = path, os.open(path, os.O_RDWR)
+
+    def send_line(self) -> None:
+        os.write(self._fd, b"\n")
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+def line_pipe(folder: str) -> _Fifo:
+    return _Fifo(os.path.join(folder, ".lines"))
+
+
+@contextlib.contextmanager
+def shared_streams(fds: Sequence[int]) -> Iterator[list[int]]:
+    with contextlib.ExitStack() as opened:
+        copies = []
+        for fd in fds:
+            try:
+                copies.append(os.dup(fd))
+            except OSError:  # it is closed
+                copies.append(os.open(os.devnull, os.O_RDWR))
+            opened.callback(os.close, copies[-1])
+        yield copies
+
+
+def shell_command(line: str) -> list[str]:
+    return ["sh", "-c", line]
+
+
+def run_bounded(
+    argv: list[str], seconds: float, cwd: str | None = None, give_up: Callable[[], bool] = lambda: False
+) -> tuple[int | None, str]:
+    deadline = time.monotonic() + seconds
+    with tempfile.TemporaryFile() as output:
+        command = subprocess.Popen(
+            argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=cwd, start_new_session=True
+        )
+        while command.poll() is None and time.monotonic() < deadline and not give_up():
+            time.sleep(0.005)
+        status = command.poll()
+        if status is None:
+            processes.send_signal(-command.pid, signal.SIGKILL)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                command.wait(1)
+        output.seek(max(0, output.tell() - 2**20))
+        return status, output.read(2**20).decode(errors="replace")

@@ -1,0 +1,56 @@
+"""Which threads and processes work for one op in flight. Only their progress gives the op more time."""
+
+from __future__ import annotations
+
+import time
+
+from ..os import processes
+from ..os.interface import Task
+from .progress import Workers
+from .trace_folder import OpInFlight
+
+# A library's threads that compile kernels are busy. Those that a program starts to log or to poll mostly sleep.
+_LEAST_SHARE_OF_A_CORE = 0.1
+
+
+class OpWorkers:
+    """The op's own thread, busy threads that were born during the op, and the processes that these started.
+
+    The system does not say which thread started a process. A new one counts as the op's if, when it appears, one of
+    the op's threads is waiting for a child or has just read something, as it does from a child's pipe.
+    """
+
+    def __init__(self, op: OpInFlight) -> None:
+        self._op, self._began = op, processes.ticks_at(op.began)
+        self._reads: dict[int, int] | None = None  # by thread, at the last look
+        self._is_the_ops: dict[int, bool] = {}  # by pid
+
+    def find(self) -> Workers:
+        pid = self._op.pid
+        process = processes.find(pid)
+        threads = frozenset(thread.id for thread in processes.threads(pid) if self._works_for_the_op(thread))
+        reads = {thread: processes.io_counts(pid, thread).reads for thread in threads}
+        is_first_look = self._reads is None  # then there is nothing to compare with
+        runs_children = is_first_look or any(
+            count > (self._reads or {}).get(thread, 0) or processes.waits_for_a_child(pid, thread)
+            for thread, count in reads.items()
+        )
+        self._reads = reads
+        started = self._started_by_the_op(runs_children)
+        return Workers([process, *started] if process else [], pid, threads, runs_children)
+
+    def _works_for_the_op(self, thread: Task) -> bool:
+        if thread.id == (self._op.thread or self._op.pid):
+            return True
+        age = processes.ticks_at(time.monotonic()) - thread.born
+        return thread.born > self._began and thread.cpu_ticks > age * _LEAST_SHARE_OF_A_CORE
+
+    def _started_by_the_op(self, runs_children: bool) -> list[Task]:
+        earlier, self._is_the_ops = self._is_the_ops, {}
+        descendants = processes.descendants(self._op.pid)
+        for task in descendants:
+            if task.parent == self._op.pid:
+                self._is_the_ops[task.id] = earlier.get(task.id, runs_children and task.born >= self._began)
+            else:
+                self._is_the_ops[task.id] = self._is_the_ops.get(task.parent, False)
+        return [task for task in descendants if self._is_the_ops[task.id]]
