@@ -126,7 +126,7 @@ class Connection:
             raise
 
     def variables_for(self, env: Mapping[str, str]) -> dict[str, str | None]:
-        """Return a probe's changes to the environment: the case's flags set, the others unset, the GPU's choice kept."""
+        """Return a probe's variables: the case's flags set, the others unset, the choice of GPU left alone."""
         unset = {name: None for name in self.flag_names if not flags.is_selector(name)}
         return unset | self._outgoing.for_a_probe(env)
 

@@ -78,7 +78,9 @@ class Control:
         command = self._run.settings.control
         if command is None:
             return None
-        return replace(user_code.user_case(user_code.RUN, {}, {}, command=starting.shell_command(command)), env=self.env)
+        return replace(
+            user_code.user_case(user_code.RUN, {}, {}, command=starting.shell_command(command)), env=self.env
+        )
 
     def script(self, case: Case) -> Script:
         setup = self._run.job.setup if kind_of(case).uses_device else None

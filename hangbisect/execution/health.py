@@ -94,7 +94,9 @@ class Health:
         run = self._run
         run.observer.note("Running the --recover command.")
         seconds = max(_RECOVER_SECONDS, run.settings.recover_timeout)
-        status, output = starting.run_bounded(starting.shell_command(command), seconds, run.job.cwd, run.stop.is_set)
+        status, output = starting.run_bounded(
+            starting.shell_command(command), seconds, run.job.cwd, run.stop.is_set
+        )
         run.stop.check()
         if status != 0:
             ending = "did not end" if status is None else f"exited with {status}"

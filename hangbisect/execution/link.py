@@ -82,7 +82,9 @@ class _PipeLink:
         self._reassembler = framing.Reassembler(self._mark.encode())
         self._requests = 0
         try:
-            self._pipes = pipes.to_supervisor([*launch.argv, "-c", _BOOTSTRAP], launch.env, launch.cwd, launch.keep_fds)
+            self._pipes = pipes.to_supervisor(
+                [*launch.argv, "-c", _BOOTSTRAP], launch.env, launch.cwd, launch.keep_fds
+            )
         except OSError as error:
             raise LinkLost(f"cannot start {launch.argv[0]}: {error.strerror}", 127) from error
 
@@ -106,7 +108,7 @@ class _PipeLink:
         quiet, damaged = Stopwatch(), 0
         while (data := self._pipes.exchange(_POLL_SECONDS)) is not None:
             for name, fields, answered in map(json.loads, self._reassembler.feed(data)):
-                message = msgspec.convert(fields, _MESSAGES[name])
+                message: object = msgspec.convert(fields, _MESSAGES[name])
                 if isinstance(message, protocol.ANSWERS):
                     if answered == self._requests:  # else it is a second copy of an earlier one
                         return message

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from hangbisect.model.errors import UsageError
-from hangbisect.under_test.os.linux import sync_folder
+from hangbisect.under_test.os import disk
 
 JOURNAL = "journal.jsonl"
 ATTACHMENTS = "attachments"
@@ -58,7 +58,7 @@ def write(path: Path, content: str | bytes) -> None:
         with contextlib.suppress(OSError):
             partial.unlink()
         raise cannot_write(path, error) from None
-    sync_folder(path.parent)
+    disk.sync_folder(path.parent)
 
 
 def cannot_write(path: Path, error: OSError) -> UsageError:

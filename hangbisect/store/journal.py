@@ -16,7 +16,7 @@ from hangbisect.store import format_1, format_2
 from hangbisect.store.folder import JOURNAL, cannot_write
 from hangbisect.store.history import History
 from hangbisect.store.records import FORMAT, End, Header, Record, Start
-from hangbisect.under_test.os import linux
+from hangbisect.under_test.os import disk
 from hangbisect.version import VERSION
 
 
@@ -79,7 +79,7 @@ class Journal:
             raise UsageError(f"{folder} {problem}: {JOURNAL}: {error.strerror}") from None
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
-            if not linux.try_lock(self._fd):
+            if not disk.try_lock(self._fd):
                 raise UsageError(f"another hangbisect is using {folder}")
             if job:
                 self._begin(Header(FORMAT, VERSION, job))
@@ -95,8 +95,8 @@ class Journal:
         except UsageError:
             self.path.unlink()
             raise
-        linux.sync_folder(self.path.parent)
-        linux.sync_folder(self.path.parent.parent)
+        disk.sync_folder(self.path.parent)
+        disk.sync_folder(self.path.parent.parent)
 
     def append(self, record: Record) -> None:
         with self._lock:
@@ -133,7 +133,7 @@ class Journal:
                 written += os.write(self._fd, line[written:])
             # Thousands of these follow each other, and the next start syncs the one before it.
             if not (isinstance(record, End) and record.outcome.shared and record.outcome.passed):
-                os.fdatasync(self._fd)
+                disk.sync_data(self._fd)
         except OSError as error:
             with contextlib.suppress(OSError):
                 os.ftruncate(self._fd, self._length)
@@ -143,5 +143,5 @@ class Journal:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            os.fdatasync(self._fd)
+            disk.sync_data(self._fd)
         os.close(self._fd)

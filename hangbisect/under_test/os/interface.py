@@ -7,7 +7,19 @@ from __future__ import annotations
 
 import os
 import subprocess
-from typing import IO, Any, Callable, Collection, ContextManager, Iterable, Literal, Mapping, NamedTuple, Protocol, Sequence
+from typing import (
+    IO,
+    Any,
+    Callable,
+    Collection,
+    ContextManager,
+    Iterable,
+    Literal,
+    Mapping,
+    NamedTuple,
+    Protocol,
+    Sequence,
+)
 
 from ..common.protocol import KernelLog, ProcessState
 
@@ -287,7 +299,9 @@ class Pipes(Protocol):
     def to_parent(self) -> ParentPipes:
         """Take over this process's stdin and stdout."""
 
-    def to_supervisor(self, argv: list[str], env: Mapping[str, str], cwd: str, streams: Sequence[int]) -> SupervisorPipes:
+    def to_supervisor(
+        self, argv: list[str], env: Mapping[str, str], cwd: str, streams: Sequence[int]
+    ) -> SupervisorPipes:
         """Start the command so that it outlives us, to clean up. It inherits the `shared_streams`."""
 
 

@@ -26,7 +26,7 @@ class Deadline:
         notify: Callable[[MoreTime], None],
         workers: Callable[[], Workers] | None = None,
     ) -> None:
-        """A short deadline's `limit` is less than `whole_limit`. `workers` finds the part of the tree that counts."""
+        """A short deadline's `limit` is less than `whole_limit`. `workers` finds what counts in the tree."""
         self.limit, self.is_short = limit, limit < whole_limit
         self.progress = ""  # once it has expired: what was still going on
         self.last_sampling: Sampling | None = None  # once it has expired: one that was made just then

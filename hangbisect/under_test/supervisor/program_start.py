@@ -65,7 +65,9 @@ def run_program(
 
 def _environment(request: RunProgram, given: Mapping[str, str], config: str) -> dict[str, str]:
     """Return the program's environment. Without a tracer or a setup file, nothing of ours is in it."""
-    env = {name: value for name, value in given.items() if request.is_traced or not name.startswith(secrets.CARRIER)}
+    env = {
+        name: value for name, value in given.items() if request.is_traced or not name.startswith(secrets.CARRIER)
+    }
     if request.tracer:
         env[trace_files.CONFIG_VARIABLE] = config
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (_STARTUP, env.get("PYTHONPATH"))))

@@ -50,13 +50,17 @@ class ProgramWatch:
     def until_end(self) -> Observation:
         """Watch the program until it ends or has to be stopped, and kill all that is left of it."""
         tree, began = self._tree, time.monotonic()
-        seen = self._watch_while(lambda: tree.child.poll() is None, self._reason_to_stop) or self._after_the_command()
+        seen = (
+            self._watch_while(lambda: tree.child.poll() is None, self._reason_to_stop) or self._after_the_command()
+        )
         left_running = tuple(task.id for task in tree.processes())
         self._folder.look()  # which logs the ends of those that ended by themselves
         seen = replace(seen, seconds=self._stopwatch.read(), left_running=left_running, survivor=tree.kill())
         return replace(seen, wall=time.monotonic() - began, stderr=tree.tail(STDERR), stdout=tree.tail(STDOUT))
 
-    def _watch_while(self, goes_on: Callable[[], bool], look: Callable[[], Observation | None]) -> Observation | None:
+    def _watch_while(
+        self, goes_on: Callable[[], bool], look: Callable[[], Observation | None]
+    ) -> Observation | None:
         looked_at = self._stopwatch.read()
         while goes_on():
             self._tree.read(_LOOK_SECONDS)
@@ -129,7 +133,7 @@ class ProgramWatch:
         return None
 
     def _recording_failure(self, *, at_the_end: bool = False) -> Observation | None:
-        """Return a refusal if the record has gaps: a hang could go unnoticed then, and a pass would mean nothing."""
+        """Return a refusal if the record has gaps: a hang could go unnoticed, and a pass would mean nothing."""
         if not self._request.is_traced or (self._stopwatch.read() < self._next_look_at_disk and not at_the_end):
             return None
         self._next_look_at_disk = self._stopwatch.read() + _SLOW_LOOK_SECONDS
@@ -156,7 +160,7 @@ class ProgramWatch:
         return None
 
     def _is_paused(self) -> bool:
-        """Return whether the program has been stopped. Its silence then begins anew, as often as patience allows."""
+        """Return whether the program is paused. Its silence then begins anew, a limited number of times."""
         self._pauses += 1
         if self._pauses <= protocol.PATIENCE and any(task.is_paused for task in self._tree.processes()):
             self._silent_since = self._stopwatch.read()
@@ -169,7 +173,8 @@ class ProgramWatch:
         return {
             number
             for number, rank in known.items()
-            if _is_in_a_first_collective(rank, known) and now - self._active_at.get(rank.pid, now) < self._request.startup
+            if _is_in_a_first_collective(rank, known)
+            and now - self._active_at.get(rank.pid, now) < self._request.startup
         }
 
     def _deadlock_of_ranks(self) -> Observation | None:
@@ -223,7 +228,9 @@ class ProgramWatch:
     def _snapshot(self) -> Snapshot:
         silent_for = self._silent_for() if self._request.is_traced else 0.0
         snapshot = self._tree.snapshot()
-        return replace(snapshot, processes=tuple(map(self._with_python_stacks, snapshot.processes)), silent_for=silent_for)
+        return replace(
+            snapshot, processes=tuple(map(self._with_python_stacks, snapshot.processes)), silent_for=silent_for
+        )
 
     def _with_python_stacks(self, process: protocol.ProcessStacks) -> protocol.ProcessStacks:
         """Ask the tracer for the Python stacks of a process in which the sampler saw none."""

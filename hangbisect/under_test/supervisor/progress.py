@@ -47,7 +47,9 @@ def activity(workers: Workers, our_outputs: Collection[str] = (), output_so_far:
     partial = [task for task in workers.processes if task.id == workers.partial_pid]
     counts = [processes.io_counts(task.id) for task in whole]
     counts += [processes.io_counts(task.id, thread) for task in partial for thread in workers.threads]
-    files = [file for task in workers.processes for file in processes.open_files(task.id) if file.path not in our_outputs]
+    files = [
+        file for task in workers.processes for file in processes.open_files(task.id) if file.path not in our_outputs
+    ]
     logs = {file for file in files if file.kind == "standard output" or _LOG.search(file.path)}
     return Activity(
         pids=frozenset(task.id for task in workers.processes),

@@ -48,7 +48,9 @@ class Sampling:
         self.problem = "" if sampler else _NO_SAMPLER
         self._sampler = sampler or ""
         self._polled_locks: dict[int, str | None] = {}  # by thread
-        self._waiting: list[tuple[int, tuple[str, ...]]] = [(task.id, _NATIVE) for task, _ in self._before if sampler]
+        self._waiting: list[tuple[int, tuple[str, ...]]] = [
+            (task.id, _NATIVE) for task, _ in self._before if sampler
+        ]
         self._running: dict[subprocess.Popen[bytes], tuple[int, tuple[str, ...], IO[bytes]]] = {}
         self._stopwatch = Stopwatch()
 
@@ -112,7 +114,9 @@ class Sampling:
             return
         polling = {t["os_thread_id"]: t["frames"] for t in dump if lock_files.is_polling(t["frames"])}
         if options == _LOCALS:
-            self._polled_locks.update({thread: lock_files.polled_path(frames) for thread, frames in polling.items()})
+            self._polled_locks.update(
+                {thread: lock_files.polled_path(frames) for thread, frames in polling.items()}
+            )
             return
         self.dumps[pid] = dump
         if polling:

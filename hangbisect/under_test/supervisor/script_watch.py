@@ -29,9 +29,7 @@ class ScriptWatch:
     of a sequence winds the clocks back, and only as often as there are steps.
     """
 
-    def __init__(
-        self, child: Child, channel: Channel, sampler: str | None, request: RunScript
-    ) -> None:
+    def __init__(self, child: Child, channel: Channel, sampler: str | None, request: RunScript) -> None:
         self.tree = StartedTree(child, channel, sampler, self._on_output)
         self._request = request
         self._seen = Observation(phase="start", forked=child.forked, shared=request.share)

@@ -118,7 +118,7 @@ class StartedTree(ObservedTree):
         return counts._replace(written=None) if was_writing or self.read(0) else counts
 
     def abort(self) -> None:
-        """Make the first few print their stacks and end. Parents go first: one that saw its child die would go on."""
+        """Make the first few print their stacks and end. Parents go first, or they would react."""
         for task in self.processes()[:_MOST_ABORTS]:
             self.child.abort(task.id)
             waited = Stopwatch()

@@ -149,7 +149,9 @@ def _has_no_reader(fd: int | None) -> bool:
     return bool(poller.poll(0))
 
 
-def popen(argv: list[str], env: Mapping[str, str], stdio: list[int], keep: Sequence[int] = ()) -> subprocess.Popen[bytes]:
+def popen(
+    argv: list[str], env: Mapping[str, str], stdio: list[int], keep: Sequence[int] = ()
+) -> subprocess.Popen[bytes]:
     """Start a process in a session of its own, whose stacks our sampler may read."""
     supervisor = os.getpid()
     return subprocess.Popen(

@@ -1,6 +1,6 @@
 """The fork server, on both sides of its socket.
 
-It first sends "ready" or an objection. Then, for each pair of pipes that it gets, it sends a pid and later a status.
+It first sends "ready" or an objection. Then, for each pair of pipes, it sends a pid and later a status.
 """
 
 from __future__ import annotations
@@ -24,7 +24,9 @@ class LinuxForkServer:
     def __init__(self, command: Callable[[int], list[str]], env: Mapping[str, str]) -> None:
         self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
-            self._process = children.popen(command(theirs.fileno()), env, [subprocess.DEVNULL] * 3, [theirs.fileno()])
+            self._process = children.popen(
+                command(theirs.fileno()), env, [subprocess.DEVNULL] * 3, [theirs.fileno()]
+            )
         self.is_gone = False
 
     def wakeups(self) -> list[Wakeup]:

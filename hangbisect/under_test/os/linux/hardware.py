@@ -14,7 +14,6 @@ from ...common.torch_version import torch_versions
 from . import amd
 
 
-
 def describe(root: str = "/") -> dict[str, Any]:
     def first(pattern: str, path: str) -> str | None:
         match = re.search(pattern, read(os.path.join(root, path)) or "", re.MULTILINE)

@@ -102,7 +102,9 @@ def awaited_lock(pid: int, thread: int) -> AwaitedLock | None:
         return None
     locks = _LOCK.findall(read("/proc/locks") or "")
     holders = {number: int(owner) for number, waits, owner, _ in locks if not waits}
-    awaited = {int(inode): holders.get(number, 0) for number, waits, owner, inode in locks if waits and int(owner) == pid}
+    awaited = {
+        int(inode): holders.get(number, 0) for number, waits, owner, inode in locks if waits and int(owner) == pid
+    }
     for _, path, status in _descriptors(pid):
         if status.st_ino in awaited:
             return AwaitedLock(path, awaited[status.st_ino] if awaited[status.st_ino] > 0 else None)

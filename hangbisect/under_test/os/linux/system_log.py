@@ -21,7 +21,9 @@ _FAULT = re.compile(r"page fault|GPU fault detected|Xid \([^)]*\): (?!79\b)")
 _DETAIL_OF_A_FAULT = re.compile(
     r"(?:amdgpu|\d): (?:\s|(?:in |for )?[Pp]rocess \S.* pid )|PROTECTION_FAULT|in page starting|VM fault"
 )
-_OWNER = re.compile(r"pid=(?P<pid>\d+)(?:, name=(?P<name>[^,]+))?|[Pp]rocess (?P<amd_name>\S.*?) pid (?P<amd_pid>[1-9]\d*)")
+_OWNER = re.compile(
+    r"pid=(?P<pid>\d+)(?:, name=(?P<name>[^,]+))?|[Pp]rocess (?P<amd_name>\S.*?) pid (?P<amd_pid>[1-9]\d*)"
+)
 _THREAD_OF_TORCH = re.compile(r"pt_|cuda")  # NVIDIA may give a thread's name, and we know only the processes'
 _HOSTS_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO
 _IN_A_CONTAINER = "the log has the host's process ids, so in a container a fault here may be another process's"
@@ -82,7 +84,12 @@ def _entries(lines: Iterable[str]) -> list[list[str]]:
     """Group each fault's line with the details that follow it. Any other line is a group by itself."""
     entries: list[list[str]] = []
     for line in lines:
-        if entries and _FAULT.search(entries[-1][0]) and _DETAIL_OF_A_FAULT.search(line) and not _FAULT.search(line):
+        if (
+            entries
+            and _FAULT.search(entries[-1][0])
+            and _DETAIL_OF_A_FAULT.search(line)
+            and not _FAULT.search(line)
+        ):
             entries[-1].append(line)
         else:
             entries.append([line])
@@ -107,7 +114,9 @@ def _from_kmsg(fd: int) -> KernelLog:
         records.append(record)
     lines = b"".join(records).decode(errors="replace").splitlines()
     messages = (line.partition(";")[2] for line in lines if not line.startswith(" "))
-    return KernelLog("/dev/kmsg", tuple(message.replace(r"\x09", "\t") for message in messages if _DRIVER.search(message)))
+    return KernelLog(
+        "/dev/kmsg", tuple(message.replace(r"\x09", "\t") for message in messages if _DRIVER.search(message))
+    )
 
 
 def _from_journal(since: float, boot: str = "", problem: str = "") -> KernelLog:
