@@ -61,7 +61,9 @@ def test_a_pause_does_not_count(whom):
     fault = program("while not os.path.exists('go'): time.sleep(0.01)")
     with started("run", "--no-shrink", "--timeout", 3, "--", fault) as tool:
         wait_until(calls)
-        paused = [calls()[0][1]] if whom == "the probe" else [tool.pid, *(t.id for t in processes.descendants(tool.pid))]
+        paused = (
+            [calls()[0][1]] if whom == "the probe" else [tool.pid, *(t.id for t in processes.descendants(tool.pid))]
+        )
         for pid in paused:
             os.kill(pid, signal.SIGSTOP)
         time.sleep(4)

@@ -13,8 +13,8 @@ from harness import NO_CPU_FLAGS, as_json, calls, cures, hangbisect, program, wr
 
 from hangbisect import Result, to_json, write_report
 from hangbisect.report.shown_script import without_home
-from hangbisect.under_test.common.secrets import Secrets
 from hangbisect.under_test.common.identity import without_identity
+from hangbisect.under_test.common.secrets import Secrets
 
 KEY, TOKEN, PASSWORD = "k3y-0f-th3-4p1", "t0ken.of.the.shell", 'it\'s "$ecret" \\9'
 SHAPED = "hf_" + "MadeUp0" * 4
