@@ -33,7 +33,7 @@ serve(home, {mark!r})
 # The supervisor speaks every second, but for a kill and a read of the kernel's log, which take 20 s at most.
 _SILENCE_SECONDS = 30.0
 _POLL_SECONDS = 0.1
-_MOST_DAMAGED_ANSWERS = 5
+_MOST_DAMAGED_ANSWERS = 3
 _MESSAGES: dict[str, type] = {kind.__name__: kind for kind in (*protocol.ANSWERS, *protocol.NOTICES)}
 
 Answer = TypeVar("Answer")
