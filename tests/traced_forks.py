@@ -7,18 +7,21 @@ from pathlib import Path
 from harness import write
 from torch_forks import run_forked
 
+from hangbisect.under_test.common import ring
+
 START = """
-import atexit, runpy, sys
+import os, runpy, sys
 from hangbisect.under_test.tracer import hooks
 sys.path.insert(0, {here!r})
-__import__("os").chdir({here!r})
+os.chdir({here!r})
 {before}
 hooks.install("config.json")
 try:
     runpy.run_path({app!r}, run_name="__main__")
 except Exception:
     sys.excepthook(*sys.exc_info())
-    __import__("os")._exit(1)
+    sys.stdout.flush()
+    os._exit(1)
 """
 
 
@@ -37,3 +40,9 @@ def events(kind):
 
 def line(number, file="app.py"):
     return f"{os.path.abspath(file)}:{number}"
+
+
+def records(prefix="ring-"):
+    """The slots of every process's ring, oldest first."""
+    slots = [slot for path in Path("record").glob(f"{prefix}*") for slot in ring.slots(path.read_bytes())]
+    return sorted(slots, key=lambda slot: slot.began)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import threading
 from collections import defaultdict
@@ -10,10 +9,11 @@ from typing import Any, Callable, NamedTuple
 
 import torch as torch
 
+from ..os import this_process
 from .origins import ByStorage, Event, Origin, Origins, has_nan
 from .reference.comparison import Judgement
-from .reference.expectation import MOST_COPIED, Expectation, expect
-from .reference.schema import Named, Op, op_of
+from .reference.expectation import MOST_COPIED, ExpectedResult, expect
+from .reference.schema import Named, OpSchema, schema_of
 from .reference.tensors import FLOATS, is_finite, is_plain, passes_on, tensors_in
 
 # These launch nothing, but the checker has to be shown them: what comes of their contents is no finding.
@@ -33,21 +33,21 @@ _NO_REFERENCE = Judgement("undefined", "it made a NaN or an infinity from finite
 _FROM_A_MASK = Judgement("undefined", "it made a NaN from the -inf of a mask")
 
 
-class _Call(NamedTuple):
+class _Finished(NamedTuple):
     """An op that has just run."""
 
-    op: Op
+    op: OpSchema
     a: Named
     result: Any
     overwritten: list[Any]  # the float inputs that it wrote over
     was_finite: bool  # whether they were, as far as is known without a copy of them
-    expectation: Expectation | None
+    expectation: ExpectedResult | None
     judgement: Judgement | None
     where: Callable[[], Event]
 
 
 class Checker:
-    """Reports `value`, `forgiven` and `reference` events. It may be called from any thread."""
+    """Reports `value`, `harmless` and `reference` events. It may be called from any thread."""
 
     def __init__(self, report: Callable[[Event], None]) -> None:
         self.report = report
@@ -58,7 +58,7 @@ class Checker:
         self.found_wrong = False
         self.lock = threading.Lock()
         # Another thread may hold it at a fork.
-        os.register_at_fork(after_in_child=lambda: setattr(self, "lock", threading.Lock()))
+        this_process.after_fork_in_child(lambda: setattr(self, "lock", threading.Lock()))
 
     def run(
         self,
@@ -69,23 +69,23 @@ class Checker:
         where: Callable[[], Event],
         launch: Callable[[], Any],
     ) -> Any:
-        """`launch` calls `func` with those arguments."""
+        """Run the op by calling `launch`, check its result, and return that. `where` gives its place."""
         if self.found_wrong:
             return launch()
-        op = op_of(func)
+        op = schema_of(func)
         if op.name in ALLOCATES:
             return self._note_unwritten(launch())
         if first_time or op.written or op.name in _COPIES or self.origins.open or self.postponed.get(func):
-            return self._run_with_care(op, args, kwargs, first_time, where, launch)
+            return self._run_and_compare(op, args, kwargs, first_time, where, launch)
         # Most calls come this way, and cost one reduction.
         result = launch()
         if not (is_plain(result) and is_finite(result)):
-            self._watch(_Call(op, op.named(args, kwargs), result, [], True, None, None, where))
+            self._watch(_Finished(op, op.named(args, kwargs), result, [], True, None, None, where))
         return result
 
-    def _run_with_care(
+    def _run_and_compare(
         self,
-        op: Op,
+        op: OpSchema,
         args: Any,
         kwargs: Named,
         first_time: bool,
@@ -110,13 +110,16 @@ class Checker:
         elif op.name in (_SCALER_LOOKS, _SCALER_UPDATES):
             self._follow_scaler(op.name, bool(a["found_inf"].item()))
         elif watched:
-            self._watch(_Call(op, a, result, overwritten, was_finite, expectation, judgement, where))
+            self._watch(_Finished(op, a, result, overwritten, was_finite, expectation, judgement, where))
         if op.written and self.unwritten.values:
             self._count_writes(_floats([a[name] for name in op.written]))
         return result
 
     def _is_due(self, func: Any, args: Any, first_time: bool) -> bool:
-        """A case that first ran among NaNs, as in a step that a GradScaler skips, is compared once more."""
+        """Whether to compare this call with the reference: a case's first, or its first without NaNs around.
+
+        The second is for a case that first ran in a step which a GradScaler skipped.
+        """
         if first_time and self.origins.open:
             self.postponed[func].add(_shapes(args))
         elif not self.origins.open and self.postponed.get(func) and _shapes(args) in self.postponed[func]:
@@ -124,34 +127,34 @@ class Checker:
             return True
         return first_time
 
-    def _is_worth_watching(self, op: Op, overwritten: int) -> bool:
+    def _is_worth_watching(self, op: OpSchema, overwritten: int) -> bool:
         if not self.origins.open:
             return overwritten < _LARGE or not _WRITES_A_FEW.fullmatch(op.name)
         with self.lock:
             return not self.origins.beyond_masking
 
-    def _watch(self, call: _Call) -> None:
+    def _watch(self, call: _Finished) -> None:
         op, a = call.op, call.a
         results = [] if op.name in _LEAVES_GAPS else _floats(op.results(a, call.result))
         if op.name in _COPIES:
             _wait_for_copy(a, results)
-        if spoilt := _not_finite(results):
-            self._follow(call, spoilt, self._cause(call, spoilt))
+        if not_finite := _not_finite(results):
+            self._follow(call, not_finite, self._cause(call, not_finite))
         elif self.origins.open:
             with self.lock:
                 used = _floats([op.inputs(a), [a[name] for name in op.written]])
                 self.origins.absorb(op.name, used, gave_floats=bool(results))
 
-    def _cause(self, call: _Call, spoilt: list[Any]) -> Judgement | None:
-        """Why these results are not finite. None if the inputs account for it."""
+    def _cause(self, call: _Finished, not_finite: list[Any]) -> Judgement | None:
+        """Return why these results are not finite, or None if the inputs account for it."""
         gone = set(map(id, call.overwritten))
         before = call.expectation.before if call.expectation else call.a
         inputs = [value for value in call.op.inputs(before) if id(value) not in gone]
         if not call.was_finite or not all(map(is_plain, tensors_in(inputs))):
             return None
-        if all(passes_on(inputs, tensor) for tensor in spoilt):
+        if all(passes_on(inputs, tensor) for tensor in not_finite):
             return None
-        judgement = call.judgement or self._judge(call, spoilt[0].shape)
+        judgement = call.judgement or self._judge(call, not_finite[0].shape)
         if judgement.kind == "wrong":
             return judgement
         if any(self.unwritten.get(tensor, 0) for tensor in _floats(call.op.inputs(call.a))):
@@ -161,19 +164,20 @@ class Checker:
         if all(map(is_finite, inputs)):
             return _NO_REFERENCE
         is_a_mask = not self.origins.open and not self.origins.is_skipping and not self.origins.of(_floats(inputs))
-        return _FROM_A_MASK if is_a_mask and any(map(has_nan, spoilt)) else None
+        return _FROM_A_MASK if is_a_mask and any(map(has_nan, not_finite)) else None
 
-    def _judge(self, call: _Call, shape: Any) -> Judgement:
+    def _judge(self, call: _Finished, shape: Any) -> Judgement:
         if len(self.judged) >= _MOST_PLACES:
             self.judged.clear()
         earlier = self.judged[call.op.func, shape]
         if len(earlier) >= _MOST_JUDGED_IN_A_PLACE:
-            return earlier[-1]._replace(words="it made a NaN or an infinity from finite inputs, as it had before")
+            message = "it made a NaN or an infinity from finite inputs, as it had before"
+            return Judgement(earlier[-1].kind, message, earlier[-1].fits)
         expectation = call.expectation if call.overwritten else expect(call.op.func, (), call.a)
         earlier.append(expectation.judge(call.result) if expectation else _NO_REFERENCE)
         return earlier[-1]
 
-    def _follow(self, call: _Call, spoilt: list[Any], cause: Judgement | None) -> None:
+    def _follow(self, call: _Finished, not_finite: list[Any], cause: Judgement | None) -> None:
         if cause and cause.kind == "wrong":
             self._wrong(cause, call.where)
             return
@@ -185,7 +189,7 @@ class Checker:
                 exact = cause.kind == "undefined" or call.op.name == "exp"
                 in_backward = _backward_pass() != -1
                 origins = {Origin(_event(cause, call.where), exact, in_backward, cause is _FROM_A_MASK)}
-            self.origins.spread(origins, call.op.name, carriers, spoilt)
+            self.origins.spread(origins, call.op.name, carriers, not_finite)
 
     def _wrong(self, judgement: Judgement, where: Callable[[], Event]) -> None:
         self.found_wrong = True
@@ -212,7 +216,7 @@ class Checker:
 
 
 def _event(cause: Judgement, where: Callable[[], Event]) -> Event:
-    return {"event": "value", "kind": cause.kind, "words": cause.words, "fits": list(cause.fits), **where()}
+    return {"event": "value", "kind": cause.kind, "words": cause.message, "fits": list(cause.fits), **where()}
 
 
 def _shapes(args: Any) -> tuple[Any, ...]:
@@ -224,7 +228,7 @@ def _floats(value: Any) -> list[Any]:
 
 
 def _not_finite(tensors: list[Any]) -> list[Any]:
-    """An optimizer's hundreds of tensors are cleared by one wait for the device."""
+    """Return the tensors that hold a NaN or an infinity. Many finite ones cost only one wait for the device."""
     many_alike = len(tensors) > 3 and len({(tensor.device, tensor.dtype) for tensor in tensors}) == 1
     if many_alike and is_finite(torch.stack(torch._foreach_norm(tensors))):
         return []
@@ -232,7 +236,7 @@ def _not_finite(tensors: list[Any]) -> list[Any]:
 
 
 def _wait_for_copy(a: Named, results: list[Any]) -> None:
-    """One to the host may not have arrived yet."""
+    """Wait for a copy from a GPU to the host, which may not have arrived yet."""
     source = a["src" if "src" in a else "self"]
     if results and source.is_cuda and not results[0].is_cuda:
         torch.cuda.current_stream(source.device).synchronize()

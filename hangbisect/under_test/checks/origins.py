@@ -1,6 +1,6 @@
 """Following a NaN or an infinity from the op that made it, to see whether the program throws it away.
 
-An origin is forgiven once every tensor that holds its values has been used, and the last uses gave finite results.
+An origin is harmless once every tensor that holds its values has been used, and the last uses gave finite results.
 """
 
 from __future__ import annotations
@@ -61,9 +61,9 @@ def has_nan(tensor: Any) -> bool:
 @dataclass(eq=False)
 class Origin:
     event: Event
-    exact: bool  # it stands for no finite value, as log(0) does, so whatever finite comes of it is right
+    exact: bool  # its true value is not finite, as log(0) is not, so whatever finite comes of it is right
     in_backward: bool
-    from_a_mask: bool = False  # the rows of padding spoil by-products too, such as attention's weights
+    from_a_mask: bool = False  # rows of padding give NaNs in by-products too, such as attention's weights
     unused: set[StorageWeakRef] = field(default_factory=set)  # hold its values, and no op has read them yet
     step_was_skipped: bool = False
 
@@ -72,7 +72,7 @@ class Origins:
     def __init__(self, report: Callable[[Event], None]) -> None:
         self.report = report
         self.ids = itertools.count(1)
-        self.open: dict[Origin, int] = {}  # not forgiven, oldest first, with the ids that they were reported under
+        self.open: dict[Origin, int] = {}  # not yet harmless, oldest first, with the ids of their events
         self.held: ByStorage[set[Origin]] = ByStorage()
         self.skipping_for_forward = self.skipped_for_forward = False
         self.is_skipping = False
@@ -93,7 +93,7 @@ class Origins:
         return {origin for tensor in tensors for origin in self.held.get(tensor, set())}
 
     def spread(self, origins: set[Origin], name: str, inputs: list[Any], results: list[Any]) -> None:
-        """These results hold values of these origins. One that had been forgiven is reported anew."""
+        """Note that these results hold values of these origins. One that had seemed harmless is reported again."""
         for origin in origins:
             if origin not in self.open:
                 if origin.step_was_skipped:
@@ -105,7 +105,7 @@ class Origins:
             self.held.set(result, origins)
 
     def absorb(self, name: str, inputs: list[Any], *, gave_floats: bool) -> None:
-        """An op has read or overwritten these tensors, and all that it gave is finite."""
+        """Note that an op has read or overwritten these tensors, and that all its results are finite."""
         for origin in self.of(inputs) & self.open.keys():
             if gave_floats:
                 harmless = origin.exact or bool(_DISCARDS.fullmatch(name))
@@ -114,24 +114,28 @@ class Origins:
             if harmless:
                 origin.unused -= set(origin.unused if origin.from_a_mask else map(_place, inputs))
             if not origin.unused:
-                self._forgive(origin)
+                self._call_harmless(origin)
 
     def scaler_skips_step(self) -> None:
-        """A lower scale mends the backward pass. A forward pass that fails twice running is not let off."""
+        """Note that GradScaler skips this step.
+
+        Overflows in the backward pass are ignored, since a lower scale fixes them. One in the forward pass stays
+        reported if the step before had one too.
+        """
         self.is_skipping = True
         for origin in list(self.open):
             origin.step_was_skipped = True
             self.skipping_for_forward |= not origin.in_backward
             persists = self.skips_in_a_row >= _MOST_SKIPS if origin.in_backward else self.skipped_for_forward
             if not persists:
-                self._forgive(origin)
+                self._call_harmless(origin)
 
     def scaler_ends_step(self, *, skipped: bool) -> None:
         self.is_skipping = False
         self.skips_in_a_row = self.skips_in_a_row + 1 if skipped else 0
         self.skipped_for_forward, self.skipping_for_forward = self.skipping_for_forward, False
         for origin in [origin for origin in self.open if origin.step_was_skipped and not skipped]:
-            self._forgive(origin)
+            self._call_harmless(origin)
 
-    def _forgive(self, origin: Origin) -> None:
-        self.report({"event": "forgiven", "id": self.open.pop(origin)})
+    def _call_harmless(self, origin: Origin) -> None:
+        self.report({"event": "harmless", "id": self.open.pop(origin)})

@@ -13,16 +13,17 @@ from typing import Any
 
 import torch as torch
 
+from ..os import disk
 from .reference.tensors import is_plain, tensors_in
 
 MOST_BYTES = 256 * 2**20
 
 
 def save_inputs(path: str, func: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
-    """Returns once the file is on the disk. If it cannot be, returns why, and leaves no older file."""
+    """Save the op's tensors, and return None once they are on the disk. Otherwise return why, and leave no file."""
     tensors = tensors_in([args, list(kwargs.values())])
     try:
-        problem = _objection(tensors)
+        problem = _why_not_saved(tensors)
         if problem is None:
             _write(path, str(func), tensors)
     except (OSError, RuntimeError) as error:
@@ -40,7 +41,7 @@ def _bytes(tensor: Any) -> int:
     return int(_stored(tensor).numel() * tensor.element_size())
 
 
-def _objection(tensors: list[Any]) -> str | None:
+def _why_not_saved(tensors: list[Any]) -> str | None:
     if not all(map(is_plain, tensors)):
         return "one of them is not a plain dense tensor"
     total = sum(map(_bytes, tensors))
@@ -62,8 +63,4 @@ def _write(path: str, op: str, tensors: list[Any]) -> None:
         file.flush()
         os.fsync(file.fileno())
     os.replace(partial, path)
-    folder = os.open(os.path.dirname(os.path.abspath(path)), os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    disk.sync_folder(os.path.dirname(os.path.abspath(path)))

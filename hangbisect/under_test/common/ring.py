@@ -14,6 +14,8 @@ import struct
 from time import monotonic
 from typing import Any, Iterator, NamedTuple
 
+from ..os import descriptors, disk
+
 SLOTS = 1024
 SLOT_BYTES = 2048
 HEADER = struct.Struct("<BHQd")  # state, length of the record, sequence number, monotonic start
@@ -24,14 +26,13 @@ _HEADER_BYTES, _pack_header = HEADER.size, HEADER.pack_into
 
 class Ring:
     def __init__(self, folder: str, prefix: str) -> None:
-        try:
-            self.memory = _mapped(os.path.join(folder, f"{prefix}{os.getpid()}"))
-        except OSError:  # the program goes on, unrecorded
-            self.memory = mmap.mmap(-1, SLOTS * SLOT_BYTES)
+        self.memory = mmap.mmap(-1, SLOTS * SLOT_BYTES)
+        with contextlib.suppress(OSError):  # the program goes on, unrecorded
+            _keep_in_file(self.memory, os.path.join(folder, f"{prefix}{os.getpid()}"))
         self._numbers = itertools.count(1)
 
     def begin(self, record: bytes) -> int:
-        """Returns the slot. One that is still in flight is passed over."""
+        """Write the record as in flight, and return its slot. A slot that is still in flight is not reused."""
         memory, number = self.memory, next(self._numbers)
         slot, last_try = number % SLOTS * SLOT_BYTES, number + SLOTS
         while memory[slot] == IN_FLIGHT and number < last_try:
@@ -53,14 +54,14 @@ class Ring:
         HEADER.pack_into(self.memory, slot, RAISED, length + len(tail), number, began)
 
 
-def _mapped(path: str) -> mmap.mmap:
+def _keep_in_file(memory: mmap.mmap, path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)  # and not truncated, since the supervisor may have it mapped
     fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         # Real blocks, or a full disk would be a SIGBUS in the program.
-        os.posix_fallocate(fd, 0, SLOTS * SLOT_BYTES)
-        return mmap.mmap(fd, SLOTS * SLOT_BYTES)
+        disk.reserve(fd, SLOTS * SLOT_BYTES)
+        descriptors.back_with_file(memory, fd)
     finally:
         os.close(fd)
 
@@ -74,7 +75,7 @@ class Slot(NamedTuple):
 
 
 def slots(memory: bytes | mmap.mmap, only: int | None = None) -> Iterator[Slot]:
-    """A slot that is being written is passed over."""
+    """Yield the records of a ring, or `only` those in one state. One that is half written is left out."""
     for index, state in enumerate(memory[0 : len(memory) - SLOT_BYTES + 1 : SLOT_BYTES]):
         if state and only in (None, state):
             _, length, number, began = HEADER.unpack_from(memory, index * SLOT_BYTES)
@@ -85,5 +86,5 @@ def slots(memory: bytes | mmap.mmap, only: int | None = None) -> Iterator[Slot]:
 
 
 def fingerprint(memory: mmap.mmap) -> bytes:
-    """It changes whenever a record begins or ends: the states, and the low bytes of the numbers."""
+    """Return bytes that change whenever a record begins or ends: the states, and the low bytes of the numbers."""
     return b"".join(memory[offset::SLOT_BYTES] for offset in (0, 4, 5))

@@ -8,6 +8,8 @@ import os
 import time
 from typing import Any, NamedTuple, Sequence
 
+from . import secrets
+
 CONFIG_VARIABLE = "HANGBISECT_TRACE"  # the path of a Config, as JSON
 
 CASES = "cases.jsonl"  # each distinct case, synced before it first runs
@@ -17,8 +19,10 @@ PROGRAM = "process.json"  # the interpreter and the flags
 OPS = "ring-"
 COLLECTIVES = "collectives-"
 DUMP = "dump-"  # faulthandler's
+OWN_SIGNAL = "own-signal-"  # empty: the program itself handles the signal that asks for a dump
+STATUS = "status-"  # one byte, its exit code
 INPUTS = "inputs-"
-VALUES = "values-"  # the bad values that have not proved healthy
+VALUES = "values-"  # the bad values that have not proved harmless
 
 # What a ring holds besides torch's ops.
 IMPORT = "import torch"
@@ -35,7 +39,7 @@ class Config(NamedTuple):
     folder: str
     supervisor: int
     flags: list[str]  # the names of those to record
-    switches: list[tuple[str, str, Any, str, bool]]  # see machine/switches.py
+    switches: list[tuple[str, str, Any, str, bool]]  # see model/switches.py
     setup: str | None = None
     check: bool = False
     save: dict[str, Any] | None = None  # the `op`, `lines` and `module` of the call whose inputs are kept
@@ -44,9 +48,20 @@ class Config(NamedTuple):
     only_setup: bool = False  # run the setup after torch's import, and leave the program untraced
 
 
+def prints_stacks_on_signal(folder: str, pid: int) -> bool:
+    """Whether that process has a tracer, and has left to it the signal that asks for a dump."""
+    has_a_dump = os.path.exists(os.path.join(folder, f"{DUMP}{pid}"))
+    return has_a_dump and not os.path.exists(os.path.join(folder, f"{OWN_SIGNAL}{pid}"))
+
+
+def encoded(fields: dict[str, Any]) -> bytes:
+    """Return the fields as one line of JSON, with secrets hidden in their values."""
+    return json.dumps(secrets.of_this_process().hide_in(fields), separators=(",", ":")).encode()
+
+
 def log_event(folder: str, event: str, *, needed: bool = True, **fields: Any) -> None:
-    """A full disk must not break the program, and events that are not `needed` must not fill it."""
-    line = json.dumps({"event": event, "pid": os.getpid(), "time": time.monotonic(), **fields}) + "\n"
+    """Append an event to the record. A full disk is ignored, and one that is not `needed` is dropped past 8 MiB."""
+    line = encoded({"event": event, "pid": os.getpid(), "time": time.monotonic(), **fields}) + b"\n"
     with contextlib.suppress(OSError), open(os.path.join(folder, EVENTS), "ab", buffering=0) as file:
         if needed or file.tell() < _LARGEST_EVENTS:
-            file.write(line.encode())
+            file.write(line)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Iterator
 
 import torch
 
@@ -18,8 +18,17 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
 
 
+def tensors_among(values: Any) -> Iterator[Any]:
+    """Yield the tensors among these values, and in any lists among them."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from tensors_among(value)
+
+
 def key(values: Any, *first: Any) -> tuple[Any, ...]:
-    """Hashable, and holding on to no tensor. This runs for every op, so it is written for speed."""
+    """Return a hashable summary of the values, after `first`, that keeps no tensor alive. Written for speed."""
     parts = list(first)
     for value in values:
         kind = type(value)
@@ -27,7 +36,7 @@ def key(values: Any, *first: Any) -> tuple[Any, ...]:
             parts += kind, value
         elif kind in _TENSORS or (kind is not list and isinstance(value, torch.Tensor)):
             try:
-                parts += value.shape, value.stride(), value.dtype, value.device
+                parts += value.shape, value.stride(), value.dtype, value.is_cpu or value.device
             except RuntimeError:  # sparse or nested
                 parts += kind, value.device
         elif kind is list or kind is tuple:
@@ -38,7 +47,7 @@ def key(values: Any, *first: Any) -> tuple[Any, ...]:
 
 
 def identity(func: Any, args: Any, kwargs: Any) -> int:
-    """What makes a case new. A scalar operand, such as a learning rate that decays, does not."""
+    """Return a number that is equal for calls of one case. A scalar, such as a learning rate, does not count."""
     given = [*zip(func._schema.arguments, args), *((None, value) for value in kwargs.values())]
     return hash((func, key(value for formal, value in given if not _is_operand(formal, value))))
 
@@ -51,7 +60,7 @@ def _is_operand(formal: Any, value: Any) -> bool:
 
 
 def encoded(value: Any, devices: list[Any]) -> Any:
-    """Each device that is met is added to `devices`."""
+    """Return an argument as JSON holds it, and add each device that it names to `devices`."""
     if _is_dense(value):
         devices.append(value.device)
         sizes = {"shape": list(map(int, value.shape)), "stride": list(map(int, value.stride()))}

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import atexit
 import collections
-import contextlib
-import json
-import os
 import sys
 import threading
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
 
 from ..common import trace_files
 from ..common.ring import Ring
+from ..os import this_process
 from . import places
+from .arguments import tensors_among
 from .descriptions import fitted
+from .signal_handlers import interruptible
+from .streams import Streams, gpu_among
 
 WATCHER = "hangbisect collectives"
 _POLL_SECONDS = 0.05
@@ -35,15 +36,15 @@ _KINDS = {
 
 class _Pending(NamedTuple):
     slot: int
-    has_ended: Callable[[], bool]
+    query: Callable[[], bool]  # whether it has ended
     on_gpu: bool
 
 
 class Collectives:
-    def __init__(self, folder: str, locator: places.Places) -> None:
-        self._folder, self._places = folder, locator
+    def __init__(self, folder: str, locator: places.Places, streams: Streams) -> None:
+        self._folder, self._places, self._streams = folder, locator, streams
         self._forget()
-        os.register_at_fork(after_in_child=self._forget)
+        this_process.after_fork_in_child(self._forget)
 
     def _forget(self) -> None:
         self._ring: Ring | None = None
@@ -54,14 +55,14 @@ class Collectives:
         self._last = b""
 
     def notice_joins(self, c10d: Any) -> None:
-        """A rank that never begins a collective has to be known too."""
+        """Record each joining of a process group, so that a rank is known before its first collective."""
         real = c10d._update_default_pg
 
         def update_default_group(group: Any) -> None:
             real(group)
             if group is not None:
                 self._joins += 1  # groups are named anew each time
-                self._finish(self._begin(json.dumps({"op": trace_files.JOIN, "rank": group.rank()}).encode()))
+                self._finish(self._begin(trace_files.encoded({"op": trace_files.JOIN, "rank": group.rank()})))
 
         c10d._update_default_pg = update_default_group
 
@@ -75,16 +76,20 @@ class Collectives:
         # A functional collective returns at once, and is waited for by an op of its own.
         record = self._last if name == "wait_tensor" else self._describe(name, given)
         if not record:
-            return func(*args, **kwargs)
+            return interruptible(func, args, kwargs)
         slot = self._begin(record)
         try:
-            result = func(*args, **kwargs)
+            result = interruptible(func, args, kwargs)
         except BaseException:
             self._finish(slot)
             raise
-        gpu = next((tensor.device for tensor in _tensors(args) if tensor.is_cuda), None)
+        gpu = gpu_among(tensor.device for tensor in tensors_among(args))
+        query = self._query_for(result, gpu)
+        if query is None:
+            self._finish(slot)
+            return result
         with self._lock:
-            self.pending.append(_Pending(slot, _completion(result, gpu), gpu is not None))
+            self.pending.append(_Pending(slot, query, gpu is not None))
         self._poll()
         return result
 
@@ -104,13 +109,13 @@ class Collectives:
         self._counts[key] += 1
         self._begun += 1
         inputs = [value for word, value in given.items() if "input" in word] or list(given.values())
-        first = None if kind == "barrier" else next(_tensors(inputs), None)
+        first = None if kind == "barrier" else next(tensors_among(inputs), None)
         fields = {"op": kind, "rank": rank, "number": self._begun, "group": key, "place": self._counts[key]}
         fields["members"] = members[:128]
         if first is not None:
             fields.update(dtype=str(first.dtype)[6:], sizes=list(first.shape))
         lines = places.lines_of(self._places.of_any_caller(sys._getframe()))
-        self._last = fitted(json.dumps({**fields, "lines": lines}).encode())
+        self._last = fitted(trace_files.encoded({**fields, "lines": lines}))
         return self._last
 
     def _begin(self, record: bytes) -> int:
@@ -123,19 +128,34 @@ class Collectives:
         if self._ring:
             self._ring.end(slot)
 
+    def _query_for(self, result: Any, gpu: Any) -> Callable[[], bool] | None:
+        """Return a query of whether the collective has ended, or None if there is nothing to wait for."""
+        if gpu is not None and self._streams.is_this_stream_captured():
+            return None
+        work = _handle_of(result)
+        if work is not None:
+            return work.is_completed  # type: ignore[no-any-return]
+        # NCCL puts a collective that is not asynchronous on the current stream, and gives no handle for it.
+        return None if gpu is None else self._streams.mark(gpu)
+
+    def _has_ended(self, pending: _Pending) -> bool:
+        try:
+            return bool(self._streams.ask(pending.query)) if pending.on_gpu else pending.query()
+        except RuntimeError:  # it has failed, which the program will hear of by itself
+            return True
+
     def _poll(self) -> None:
         with self._lock:
             still_pending = []
             for pending in self.pending:
-                with contextlib.suppress(RuntimeError):  # it has failed, which the program will hear of by itself
-                    if not pending.has_ended():
-                        still_pending.append(pending)
-                        continue
-                self._finish(pending.slot)
+                if self._has_ended(pending):
+                    self._finish(pending.slot)
+                else:
+                    still_pending.append(pending)
             self.pending = still_pending
 
     def _start_watcher(self) -> None:
-        """The program may run no further op, and its last collective must not seem to be in flight for ever."""
+        """Start a thread that notices when collectives end, since the program may run no further op."""
         leaving = threading.Event()
 
         def watch() -> None:
@@ -160,24 +180,7 @@ def _group(given: dict[str, Any]) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(named) if isinstance(named, str) else named
 
 
-def _tensors(values: Any) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, (list, tuple)):
-            yield from _tensors(value)
-
-
-def _completion(result: Any, gpu: Any) -> Callable[[], bool]:
-    """How to tell that it has ended."""
-    if gpu is not None and torch.cuda.is_current_stream_capturing():
-        return lambda: True
+def _handle_of(result: Any) -> Any:
+    """Return the `Work` that a collective gave, if any."""
     work = result[-1] if isinstance(result, tuple) else result
-    if isinstance(work, torch.ScriptObject):
-        unboxed = torch.distributed.Work.unbox(work)
-        if unboxed is not None:
-            return unboxed.is_completed  # type: ignore[no-any-return]
-    if gpu is None:
-        return lambda: True
-    # NCCL puts a collective that is not asynchronous on the current stream, and gives no handle for it.
-    return torch.cuda.current_stream(gpu).record_event().query  # type: ignore[no-any-return]
+    return torch.distributed.Work.unbox(work) if isinstance(work, torch.ScriptObject) else None

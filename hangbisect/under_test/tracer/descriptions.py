@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import threading
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from ..common import ring, secrets
-from ..common.trace_files import Config
+from ..common import ring
+from ..common.trace_files import Config, encoded
 from . import arguments, places
+from .streams import gpu_among
 from .switch_readers import Switches
 
 _Value = TypeVar("_Value")
@@ -21,10 +24,10 @@ _MAY_COPY = {"to", "reshape", "contiguous", "flatten", "pin_memory", "reshape_as
 _ALLOCATES = ("empty", "new_empty", "resize_")
 _DOES_NO_WORK = ("_unsafe_view", "set_", "lift", "is_", "sym_", "detach", "record_")
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")
-_hide = secrets.of_this_process().hide
 
 
-class OpFacts(NamedTuple):
+@dataclass(frozen=True)
+class OpFacts:
     func: Any  # held, so that its id stays its own
     call: Any  # the op without its wrapper in Python
     recorded: bool = False
@@ -33,6 +36,7 @@ class OpFacts(NamedTuple):
     only_on_a_gpu: bool = False  # on the CPU it merely reads a number, which an optimiser does for every weight
     toggles: Any = None  # reads the switches that a program may change from one call of it to the next
     is_view: bool = False
+    is_native: bool = False  # torch's own, and not one that the program or a library defines
 
 
 class Description(NamedTuple):
@@ -57,13 +61,25 @@ class Descriptions:
     def _facts_of(self, func: Any) -> OpFacts:
         namespace, _, name = func._schema.name.partition("::")
         if namespace in _COLLECTIVE_NAMESPACES:
-            return OpFacts(func, func, collective=True)
+            return OpFacts(func, func, collective=True, is_native=True)
         call = func._op if type(func) is torch._ops.OpOverload else func
+        if _writes_without_counting(func):
+            call = functools.partial(_with_version_counting, call)
+        is_native = namespace == "aten"
         views = any(r.alias_info is not None and not r.alias_info.is_write for r in func._schema.returns)
         if namespace in ("prim", "profiler") or name.startswith(_DOES_NO_WORK) or (views and name not in _MAY_COPY):
-            return OpFacts(func, call, is_view=views)
+            return OpFacts(func, call, is_view=views, is_native=is_native)
         launches, reads_a_number = not name.startswith(_ALLOCATES), name == "_local_scalar_dense"
-        return OpFacts(func, call, True, launches, False, reads_a_number, self._switches.toggles_of(name))
+        toggles = self._switches.toggles_of(name)
+        return OpFacts(
+            func,
+            call,
+            recorded=True,
+            launches=launches,
+            only_on_a_gpu=reads_a_number,
+            toggles=toggles,
+            is_native=is_native,
+        )
 
     def add_call(self, key: Any, op: OpFacts, args: Any, kwargs: Any) -> Description:
         devices: list[Any] = []
@@ -75,35 +91,50 @@ class Descriptions:
         }
         if "scaled_dot_product" in name:
             call["backends"] = _attention_backends()
-        gpu = next((device for device in devices if device.type == "cuda"), None)
         identity = arguments.identity(op.func, args, kwargs) if op.launches else None
         text = opening({"op": name, "launches": op.launches, **call})
-        return _cached(self.calls, key, Description(name, text, gpu, identity))
+        return _cached(self.calls, key, Description(name, text, gpu_among(devices), identity))
 
     def add_place(self, key: tuple[tuple[places.Place, places.Place | None], int]) -> bytes:
-        """The end of a JSON object."""
+        """Describe a place and a thread as the end of a JSON object, and remember that."""
         (place, forward), thread = key
         fields = {**places.fields(place, forward), "thread": thread, "tid": threading.get_native_id()}
-        return _cached(self.places, key, b"," + _compact(fields)[1:])
+        return _cached(self.places, key, b"," + encoded(fields)[1:])
+
+
+def _writes_without_counting(func: Any) -> bool:
+    """Whether the op writes to its arguments, and leaves their version counters to the ops that it calls."""
+    writes = any(formal.alias_info is not None and formal.alias_info.is_write for formal in func._schema.arguments)
+    name = ".".join(filter(None, (func._schema.name, func._schema.overload_name)))
+    is_registered = writes and torch._C._dispatch_has_kernel(name)
+    return is_registered and not torch._C._dispatch_has_kernel_for_dispatch_key(name, "ADInplaceOrView")
+
+
+def _with_version_counting(call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call an op, such as `_foreach_add_`, with version counting on. torch turns it off below a dispatch mode."""
+    key = torch._C.DispatchKey.ADInplaceOrView
+    was_off = torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+    torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
+    try:
+        return call(*args, **kwargs)
+    finally:
+        torch._C._dispatch_tls_set_dispatch_key_excluded(key, was_off)
 
 
 def opening(fields: dict[str, Any]) -> bytes:
-    return _compact(fields)[:-1]
+    """Return the fields as the start of a JSON object, without its closing brace."""
+    return encoded(fields)[:-1]
 
 
 def fitted(record: bytes) -> bytes:
-    """As much of it as a slot holds."""
+    """Return the record, less its longest kinds of field if a slot of the ring cannot hold it."""
     if len(record) <= LONGEST_RECORD:
         return record
     fields = json.loads(record)
     expendable = next(
         name for name in ("args", "kwargs", "forward_lines", "lines", "module", "switches") if name in fields
     )
-    return fitted(_compact({name: value for name, value in fields.items() if name != expendable}))
-
-
-def _compact(fields: dict[str, Any]) -> bytes:
-    return _hide(json.dumps(fields, separators=(",", ":"))).encode()
+    return fitted(encoded({name: value for name, value in fields.items() if name != expendable}))
 
 
 def _cached(cache: dict[Any, _Value], key: Any, value: _Value) -> _Value:

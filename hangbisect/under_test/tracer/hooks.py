@@ -6,13 +6,11 @@ Importing torch any earlier would come before the flags that the program sets fo
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import functools
 import importlib.util
 import json
 import os
 import platform
-import signal
 import sys
 import threading
 from importlib.machinery import ModuleSpec
@@ -21,8 +19,13 @@ from typing import Any, Callable
 
 from ..common import secrets, trace_files
 from ..common.ring import Ring
-from ..os import linux, system
+from ..common.torch_version import torch_versions
+from ..os import this_process
+from . import signal_handlers
 from .last_words import LastWords
+from .signal_handlers import uninterrupted
+from .stack_dumps import StackDumps
+from .threads import Threads
 
 Execute = Callable[[ModuleType], None]
 _setup_globals: dict[str, Any] = {}  # kept, and with them any kernels that the setup registers
@@ -65,23 +68,18 @@ class _ImportHooks:
 class _Tracing:
     def __init__(self, config: trace_files.Config) -> None:
         self._config = config
-        self._enter_mode: Callable[[], None] | None = None
         self._threads_at_fork: list[str] = []
-        self._dump: int | None = None
         self._last_words = LastWords(config.folder)
         self._imports = _ImportHooks()
+        self._threads = Threads()
+        self._dumps = StackDumps(config.folder)
+        signal_handlers.wrap_handlers(self._dumps.note_handler)
         self._introduce_process()
-        os.register_at_fork(before=self._count_threads, after_in_child=self._introduce_process)
-        threading.setprofile(self._on_call)
-        sys.setprofile(self._on_call)  # in case it is another thread that imports torch
+        this_process.before_fork(self._count_threads)
+        this_process.after_fork_in_child(self._introduce_process)
+        this_process.after_fork_in_child(self._dumps.open_for_this_process)
         self._imports.after("multiprocessing.process", self._last_words.hear_workers)
         self._imports.around("torch", self._import_torch)
-
-    def _on_call(self, *_: object) -> None:
-        """A profile function, since only a thread itself can enter a dispatch mode."""
-        if self._enter_mode:
-            sys.setprofile(None)
-            self._enter_mode()
 
     def _count_threads(self) -> None:
         others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
@@ -89,34 +87,21 @@ class _Tracing:
 
     def _introduce_process(self) -> None:
         folder = self._config.folder
-        linux.allow_sampling_by(self._config.supervisor)
+        this_process.allow_sampling_by(self._config.supervisor)
         fields = {
             "parent": os.getppid(),
             "rank": os.environ.get("RANK"),
             "forked_beside": self._threads_at_fork[:8],
         }
         trace_files.log_event(folder, "began", needed=False, **fields)
-        with contextlib.suppress(OSError):
-            own = os.open(
-                os.path.join(folder, f"{trace_files.DUMP}{os.getpid()}"),
-                os.O_WRONLY | os.O_CREAT | os.O_APPEND,
-                0o666,
-            )
-            if self._dump is None:
-                self._dump = own
-                faulthandler.enable(own)
-                faulthandler.register(signal.SIGURG, own)  # a signal that harms no process that ignores it
-            else:
-                os.dup2(own, self._dump, inheritable=False)
-                os.close(own)
 
     def _describe_program(self) -> None:
-        """The interpreter and the flags that a replay needs. The program may have set some itself."""
+        """Save the interpreter and the flags that a replay needs. The program may have set some itself."""
         seal = secrets.of_this_process().seal_variable
         flags = {name: seal(name, value) for name, value in os.environ.items() if name in self._config.flags}
         path = os.path.join(self._config.folder, trace_files.PROGRAM)
         torch_folder = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", ""))
-        facts = {"python": platform.python_version(), **system.torch_versions(torch_folder)}
+        facts = {"python": platform.python_version(), **torch_versions(torch_folder)}
         with contextlib.suppress(OSError):
             with open(f"{path}.{os.getpid()}", "w", encoding="utf-8") as file:
                 json.dump({"python": sys.executable, "flags": flags, "facts": facts}, file)
@@ -125,23 +110,24 @@ class _Tracing:
             os.replace(file.name, path)
 
     def _import_torch(self, execute: Execute, torch: ModuleType) -> None:
-        if sys.getprofile() == self._on_call:
-            sys.setprofile(None)
-        ring = Ring(self._config.folder, trace_files.OPS)
-        slot = ring.begin(json.dumps({"op": trace_files.IMPORT}).encode())
-        self._describe_program()
+        self._threads.stop_waiting()
+        ring = uninterrupted(Ring, self._config.folder, trace_files.OPS)
+        slot = ring.begin(trace_files.encoded({"op": trace_files.IMPORT}))
         try:
+            uninterrupted(self._describe_program)
             execute(torch)
-            self._arm(torch, ring)
+            enter_mode = uninterrupted(self._prepare, ring)
+            _run_setup(self._config, torch)
+            self._threads.enter_from_now_on(enter_mode)
         finally:
             ring.end(slot)
 
-    def _arm(self, torch: ModuleType, ring: Ring) -> None:
-        from . import composite, inspections, mode, triton_kernels
+    def _prepare(self, ring: Ring) -> Callable[[], None]:
+        """Hook into torch, and return the function that starts recording a thread's ops."""
+        from . import compiler, composite, inspections, mode, triton_kernels
         from .recorder import Recorder
 
         recorder = Recorder(self._config, ring, self._describe_program, inspections.inspection_for(self._config))
-        _run_setup(self._config, torch)
 
         def blame_a_composite(error: BaseException) -> None:
             call = None if str(error) == recorder.last_error else composite.failed_call(error)
@@ -149,12 +135,14 @@ class _Tracing:
                 recorder.log_failed_call(*call, error)
 
         mode.stay_out_of_jit_traces()
+        recorder.streams.notice_captures()
         self._last_words.before = blame_a_composite
         for name in triton_kernels.LAUNCHERS:
             self._imports.after(name, functools.partial(triton_kernels.wrap_launcher, recorder))
         self._imports.after("torch.distributed.distributed_c10d", recorder.collectives.notice_joins)
-        self._enter_mode = functools.partial(mode.enter, recorder)
-        self._enter_mode()
+        if compiler.needs_adapting():
+            self._imports.after("torch._dynamo", functools.partial(compiler.adapt_older_compiler, mode.TracingMode))
+        return functools.partial(mode.enter, recorder)
 
 
 def _run_setup(config: trace_files.Config, torch: ModuleType) -> None:
@@ -164,6 +152,8 @@ def _run_setup(config: trace_files.Config, torch: ModuleType) -> None:
 
 
 def install(config_path: str) -> None:
+    """Start tracing this process, as the `Config` in that file says."""
+    secrets.follow_environment(config_path)
     with open(config_path, encoding="utf-8") as file:
         config = trace_files.Config(**json.load(file))
     if config.only_setup:

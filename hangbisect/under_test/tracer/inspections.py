@@ -10,34 +10,36 @@ import time
 from typing import Any, Callable
 
 from ..common import trace_files
+from ..os import this_process
 from .recorder import Inspect
 
 _MOST_KEPT = 16
 
 
 def inspection_for(config: trace_files.Config) -> Inspect | None:
+    """Return the function to run each op through for `--check` or `--save-inputs`, or None for neither."""
     values = _BadValues(config.folder)
     check = _checking(values) if config.check else None
     return _saving(config.folder, config.save, check, values) if config.save else check
 
 
 class _BadValues:
-    """A program may make a NaN and mask it in every step, so only those that stand are kept on disk."""
+    """Keeps on disk the bad values that have not proved harmless. A program may mask a NaN in every step."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._standing: dict[int, dict[str, Any]] = {}
-        os.register_at_fork(after_in_child=self._standing.clear)
+        self._unresolved: dict[int, dict[str, Any]] = {}
+        this_process.after_fork_in_child(self._unresolved.clear)
 
     @property
     def has_a_wrong_one(self) -> bool:
-        return any(value["kind"] == "wrong" for value in list(self._standing.values()))
+        return any(value["kind"] == "wrong" for value in list(self._unresolved.values()))
 
     def report(self, event: dict[str, Any]) -> None:
         if event["event"] == "value":
-            self._standing[event["id"]] = {**event, "pid": os.getpid(), "time": time.monotonic()}
-        elif event["event"] == "forgiven":
-            self._standing.pop(event["id"], None)
+            self._unresolved[event["id"]] = {**event, "pid": os.getpid(), "time": time.monotonic()}
+        elif event["event"] == "harmless":
+            self._unresolved.pop(event["id"], None)
         if event["event"] == "reference" or event.get("kind") == "wrong":
             trace_files.log_event(self._folder, **event)
         if event["event"] != "reference":
@@ -46,8 +48,9 @@ class _BadValues:
     def _write(self) -> None:
         path = os.path.join(self._folder, f"{trace_files.VALUES}{os.getpid()}")
         with contextlib.suppress(OSError):
-            with open(f"{path}.{threading.get_ident()}", "w", encoding="utf-8") as file:
-                file.writelines(json.dumps(value) + "\n" for value in list(self._standing.values())[:_MOST_KEPT])
+            with open(f"{path}.{threading.get_ident()}", "wb") as file:
+                kept = list(self._unresolved.values())[:_MOST_KEPT]
+                file.writelines(trace_files.encoded(value) + b"\n" for value in kept)
             os.replace(file.name, path)
 
 
@@ -63,7 +66,7 @@ def _checking(values: _BadValues) -> Inspect:
 
 
 def _saving(folder: str, wanted: dict[str, Any], check: Inspect | None, values: _BadValues) -> Inspect:
-    """Each call from the suspect's place replaces the file, so the last to be saved is the one that fails."""
+    """Return an inspection that saves the wanted call's inputs each time, so that the failing call's remain."""
     from ..checks.saving import save_inputs
 
     def save(func: Any, args: Any, kwargs: Any, is_new: bool, record: bytes, launch: Callable[[], Any]) -> Any:

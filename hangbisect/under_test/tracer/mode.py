@@ -14,36 +14,34 @@ from torch.utils._python_dispatch import (
     _get_current_dispatch_mode,
     _pop_mode,
     _pop_mode_temporarily,
+    _push_mode,
 )
 
+from . import signal_handlers, subclasses
+from .compiler import hide_from_compiler
 from .recorder import Recorder
+from .signal_handlers import interruptible, postponed
 
-# These tensors communicate inside their ops, so they are let to take an op apart while the mode looks on.
-_DISTRIBUTED = ("DTensor", "AsyncCollectiveTensor")
 _JIT_TRACER = re.compile(r"_create_(function|method|graph)_(from_trace|by_tracing)(_with_dict)?")
 _threads = threading.local()
-
-
-def hide_from_compiler(function: Any) -> bool:
-    """Keep torch.compile out of a function and all that it calls, without importing the compiler."""
-    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
-    if not hasattr(frames, "set_code_exec_strategy"):
-        return False
-    compiler: Any = frames
-    compiler.set_code_exec_strategy(
-        function.__code__, compiler._FrameExecStrategy(*[compiler._FrameAction.SKIP] * 2)
-    )
-    return True
+_has_torch_function, _without_torch_function = torch._C._has_torch_function, torch._C.DisableTorchFunction
+_AS_IT_IS = contextlib.nullcontext()
 
 
 def enter(recorder: Recorder) -> None:
-    """The thread holds on to its mode: torch 2.4 frees one that it pops, if nothing else does, and then uses it."""
-    mode = _Mode(recorder).__enter__()
-    _threads.held = mode if threading.current_thread() is threading.main_thread() else _ThreadExit(mode)
+    """Put the mode on in this thread, once.
+
+    It is pushed, not entered: `__enter__` also sets flags for the whole process, by which torch 2.5 to 2.8 turn
+    torch.compile off. The thread holds on to it, since torch 2.4 frees one that it pops, and then uses it.
+    """
+    if not hasattr(_threads, "held"):
+        mode = TracingMode(recorder)
+        _push_mode(mode)
+        _threads.held = mode if threading.current_thread() is threading.main_thread() else _ThreadExit(mode)
 
 
 def stay_out_of_jit_traces() -> None:
-    """Under any dispatch mode, torch.jit.trace takes some results for constants."""
+    """Turn the mode off while torch.jit.trace records, which under any mode takes some results for constants."""
     for owner in (torch._C, torch._C.ScriptModule):
         for name in filter(_JIT_TRACER.fullmatch, dir(owner)):
             setattr(owner, name, _without_the_mode(getattr(owner, name)))
@@ -51,9 +49,8 @@ def stay_out_of_jit_traces() -> None:
 
 def _without_the_mode(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        with (
-            _pop_mode_temporarily() if isinstance(_get_current_dispatch_mode(), _Mode) else contextlib.nullcontext()
-        ):
+        is_on = isinstance(_get_current_dispatch_mode(), TracingMode)
+        with _pop_mode_temporarily() if is_on else contextlib.nullcontext():
             return function(*args, **kwargs)
 
     return call
@@ -62,7 +59,7 @@ def _without_the_mode(function: Callable[..., Any]) -> Callable[..., Any]:
 class _ThreadExit:
     """Leaves the mode as its thread ends. torch would free it later, and abort if Python had begun to exit."""
 
-    def __init__(self, mode: _Mode) -> None:
+    def __init__(self, mode: TracingMode) -> None:
         self.mode, self.thread = mode, threading.get_ident()
 
     def __del__(self, current: Callable[[], int] = threading.get_ident) -> None:
@@ -70,7 +67,7 @@ class _ThreadExit:
             _pop_mode()
 
 
-class _Mode(TorchDispatchMode):  # type: ignore[misc]
+class TracingMode(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
     def __init__(self, recorder: Recorder) -> None:
@@ -86,24 +83,32 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
     def ignore_compile_internals(cls) -> bool:
         return True  # or torch.compile would fall back to eager, and the program would not be the same
 
+    @signal_handlers.postpones
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and any(kind.__name__ in _DISTRIBUTED for kind in types):
-            return NotImplemented
         recorder, kwargs = self._recorder, kwargs or {}
-        op = self._ops.get(id(func)) or recorder.descriptions.add_op(func)
-        if op.recorded and (not op.only_on_a_gpu or args[0].is_cuda):
-            described, caller = recorder.describe(op, args, kwargs), sys._getframe().f_back
-            return recorder.run(described, func, op.call, args, kwargs, caller, recorder.inspect)
-        if op.collective:
-            return recorder.collectives.run(func, args, kwargs)
         try:
-            result = op.call(*args, **kwargs)
-        except Exception as error:
-            recorder.log_failed_call(func, args, kwargs, sys._getframe().f_back, error)
-            raise
-        if recorder.watched and op.is_view:
-            recorder.note_view(op, args, kwargs, sys._getframe().f_back)
-        return result
+            if types and subclasses.runs_other_ops(types, args, kwargs):
+                return NotImplemented  # torch then calls the subclass, with this mode still on
+            op = self._ops.get(id(func)) or recorder.descriptions.add_op(func)
+            # The program's `__torch_function__` must not see our calls. Python code inside an op may need its own.
+            hide = op.is_native or (op.recorded and _has_torch_function(args))
+            with _without_torch_function() if hide else _AS_IT_IS:
+                if op.recorded and (not op.only_on_a_gpu or args[0].is_cuda):
+                    described, caller = recorder.describe(op, args, kwargs), sys._getframe().f_back
+                    return recorder.run(described, func, op.call, args, kwargs, caller, recorder.inspect)
+                if op.collective:
+                    return recorder.collectives.run(func, args, kwargs)
+                try:
+                    result = interruptible(op.call, args, kwargs)
+                except Exception as error:
+                    recorder.log_failed_call(func, args, kwargs, sys._getframe().f_back, error)
+                    raise
+                if recorder.watched and op.is_view:
+                    recorder.note_view(op, args, kwargs, sys._getframe().f_back)
+                return result
+        finally:
+            if postponed:
+                signal_handlers.run_postponed()
 
 
-hide_from_compiler(_Mode.__torch_dispatch__)
+hide_from_compiler(TracingMode.__torch_dispatch__)

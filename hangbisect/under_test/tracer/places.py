@@ -64,7 +64,10 @@ class Places:
         self._forward: list[tuple[int, int, Place | None] | None] = [None] * _REMEMBERED_NODES
 
     def of_frame(self, frame: FrameType | None) -> Place:
-        """A library's innermost line is often that of a general layer, and the next tells which layer it is."""
+        """Return the place that this frame and its callers are at.
+
+        Two lines of libraries are kept: the innermost is often a general layer's, and the next tells which it is.
+        """
         codes, own = self._codes, None
         library: tuple[str, ...] = ()
         while frame:
@@ -93,7 +96,7 @@ class Places:
         return known
 
     def _of_module_call(self, call: FrameType) -> Place:
-        """The frames around a call cannot move while it lasts, so their place is kept among its locals."""
+        """Return the place of a module's call, and keep it among the call's locals: its callers cannot move."""
         library, own, _ = self.of_frame(call.f_back)
         variables = call.f_locals
         module = variables["self"]
@@ -104,9 +107,15 @@ class Places:
         return place
 
     def _learn_paths(self, root: Any) -> tuple[Any, str]:
-        """The outermost module is met first, so a path is from there."""
-        for path, module in root.named_modules():
-            self._name(module, path or type(module).__name__)
+        """Name this module and all inside it. The outermost is called first, so paths begin there."""
+        seen, waiting = set(), [("", root)]
+        while waiting:  # as `named_modules` does, which the program may have overridden
+            path, module = waiting.pop()
+            if module is not None and id(module) not in seen:
+                seen.add(id(module))
+                self._name(module, path or type(module).__name__)
+                inside = vars(module).get("_modules", {}).items()
+                waiting += reversed([(f"{path}.{name}" if path else name, child) for name, child in inside])
         return self._module_paths[id(root)]
 
     def _name(self, module: Any, path: str) -> None:
@@ -114,7 +123,10 @@ class Places:
         paths[key] = weakref.ref(module, lambda _: paths.pop(key, None)), path
 
     def with_forward(self, frame: FrameType | None) -> tuple[Place, Place | None]:
-        """Autograd numbers a node just before its op runs. Each thread counts for itself, so numbers can clash."""
+        """Return this frame's place and, for a backward op, the place of its forward call.
+
+        Autograd numbers a node just before its op runs. Each thread counts for itself, so numbers can clash.
+        """
         place, node = self.of_frame(frame), _running_node()
         if _next_node_number is None:
             return place, None
@@ -129,7 +141,7 @@ class Places:
         return place, None
 
     def of_any_caller(self, frame: FrameType | None) -> Place:
-        """A GPU's backward pass runs in a thread of torch's, so there the caller is taken to be the main thread."""
+        """Return this frame's place, or the main thread's if it has none, as in a GPU's backward pass."""
         place = self.of_frame(frame)
         main = threading.main_thread().ident or 0
         return self.of_frame(sys._current_frames().get(main)) if place == _NOWHERE else place

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import time
@@ -14,10 +15,12 @@ from typing import Any, Callable
 
 from ..common import secrets, trace_files
 from ..common.ring import DONE, Ring
+from ..os import disk, this_process
 from . import arguments
 from .collectives import Collectives
 from .descriptions import LONGEST_RECORD, Description, Descriptions, OpFacts, fitted, opening
 from .places import Places
+from .signal_handlers import interruptible, is_from_a_handler
 from .streams import Stream, Streams
 from .watched_calls import WatchedCalls
 
@@ -33,19 +36,23 @@ class Recorder:
     def __init__(
         self, config: trace_files.Config, ring: Ring, on_first_op: Callable[[], None], inspect: Inspect | None
     ) -> None:
-        self.descriptions, self.places = Descriptions(config), Places()
-        self.collectives = Collectives(config.folder, self.places)
+        self.descriptions, self.places, self.streams = Descriptions(config), Places(), Streams()
+        self.collectives = Collectives(config.folder, self.places, self.streams)
+        self.watched = WatchedCalls(config) if config.watched else None
         self.last_error = ""
         self.inspect = inspect
         self._folder = config.folder
         self._ring: Ring | None = ring
         self._on_first_op = on_first_op
-        self._known: set[int | None] = {None}  # None stands for what launches nothing
+        self._passes: dict[int, int] = {}  # how often each known case has ended well in this process
         self._errors: set[tuple[bytes, str]] = set()
-        self.watched = WatchedCalls(config) if config.watched else None
-        self._streams = Streams()
         self._last_gpu_place = b"}"
-        os.register_at_fork(after_in_child=lambda: setattr(self, "_ring", None))
+        this_process.after_fork_in_child(self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        """A forked child has its own ring and its own counts. Its parent's cases are listed already."""
+        self._ring = None
+        self._passes = dict.fromkeys(self._passes, 0)
 
     def describe(self, op: OpFacts, args: Any, kwargs: Any) -> Description:
         key = arguments.key(args, id(op.func), op.toggles and op.toggles())
@@ -71,46 +78,61 @@ class Recorder:
         caller: Any,
         inspect: Inspect | None,
     ) -> Any:
-        """`op_call` does what `func` does."""
-        name, text, gpu, identity = described
+        """Record the op, run it by `op_call`, wait for it, and return its result. `func` is shown to `inspect`."""
+        name, text, gpu, case = described
         place, stream = self._place_of(caller), None
         ring = self._ring or self._new_ring()
         if gpu is not None:
+            stream = self.streams.current(gpu.index)
             # A wait could keep another rank from the collective that this one's stream is waiting for.
-            if not (self.collectives.pending and self.collectives.any_pending_on_gpu()):
-                stream = self._streams.current(gpu.index)
-            if stream is None:
+            if stream is None or (self.collectives.pending and self.collectives.any_pending_on_gpu()):
                 # It may wait for what lies ahead of it, through no fault of its own. So would an inspection.
-                text, inspect = text + b',"behind":true', None
+                text, stream, inspect = text + b',"behind":true', None, None
             else:
                 self._await_unseen_work(ring, stream, place)
         record = text + place
         if len(record) > LONGEST_RECORD:
             record = fitted(record)
-        is_new = identity not in self._known
-        is_listed = not is_new or self._list(identity, record)
+        is_new = case is not None and case not in self._passes
+        must_flush = is_new and not self._list(case, record)
+        if inspect:  # the time that an inspection takes is not the op's
+            launch = functools.partial(self._launch, ring, record, case, must_flush, stream, op_call, args, kwargs)
+            result = inspect(func, args, kwargs, is_new, record, launch)
+        else:
+            result = self._launch(ring, record, case, must_flush, stream, op_call, args, kwargs)
+        if self.watched:
+            self.watched.note(name, place, case or text, record)
+        return result
 
-        def launch() -> Any:
-            slot = ring.begin(record)
-            if not is_listed:
-                ring.memory.flush()
-            try:
-                result = op_call(*args, **kwargs)
-                if stream:
-                    stream.wait()
-            except BaseException as error:
-                self._failed(ring, slot, record, error)
-                raise
-            ring.memory[slot] = DONE
-            if self.watched:
-                self.watched.note(name, place, identity or text, lambda: record)
-            return result
-
-        # The time that an inspection takes is not the op's.
-        return inspect(func, args, kwargs, is_new, record, launch) if inspect else launch()
+    def _launch(
+        self,
+        ring: Ring,
+        record: bytes,
+        case: Any,
+        must_flush: bool,
+        stream: Stream | None,
+        op_call: Any,
+        args: Any,
+        kwargs: Any,
+    ) -> Any:
+        passes = self._passes.get(case)
+        slot = ring.begin(record if passes is None else b'{"passed_before":%d,%b' % (passes, record[1:]))
+        if must_flush:
+            ring.memory.flush()
+        try:
+            result = interruptible(op_call, args, kwargs)
+            if stream:
+                stream.wait()
+        except BaseException as error:
+            self._failed(ring, slot, record, error, passes)
+            raise
+        ring.memory[slot] = DONE
+        if passes is not None:
+            self._passes[case] = self._passes.get(case, passes) + 1  # another thread may have counted meanwhile
+        return result
 
     def note_view(self, op: OpFacts, args: Any, kwargs: Any, caller: Any) -> None:
-        """Report a view that was taken at a watched line.
+        """Report a view, if it was taken at a watched line.
 
         Where a workaround cuts a call into pieces above the dispatch mode, only its slices show the whole size.
         """
@@ -118,14 +140,14 @@ class Recorder:
             described, place = self.describe(op, args, kwargs), self._place_of(caller)
             # Views of one tensor are one case, whichever part of it they take.
             case = described.name, str(arguments.key(args[:1]))
-            self.watched.note(described.name, place, case, lambda: fitted(described.text + place))
+            self.watched.note(described.name, place, case, described.text + place)
 
     def _new_ring(self) -> Ring:
         self._ring = Ring(self._folder, trace_files.OPS)
         return self._ring
 
     def _await_unseen_work(self, ring: Ring, stream: Stream, place: bytes) -> None:
-        """Work that is on the stream already was not launched by the op that is about to run."""
+        """Wait for work that is on the stream already, so that the op about to run is not blamed for it."""
         slot = None
         try:
             if not stream.is_idle():
@@ -142,42 +164,47 @@ class Recorder:
         before = json.loads(opening({"op": ""}) + self._last_gpu_place)
         return fitted(opening({"op": trace_files.UNSEEN, "after": before.get("lines", [])[-1:]}) + place)
 
-    def _list(self, identity: int | None, record: bytes) -> bool:
+    def _list(self, case: Any, record: bytes) -> bool:
         """Put a new case on the disk before it runs: it may take the machine down. False if the list is full."""
-        if len(self._known) == 1:
+        if not self._passes:
             self._on_first_op()
-        if len(self._known) >= 2 * _MOST_CASES:
-            self._known = {None, *list(self._known)[:_MOST_CASES]}
-        self._known.add(identity)
-        with contextlib.suppress(OSError), open(
-            os.path.join(self._folder, trace_files.CASES), "ab", buffering=0
-        ) as cases:
-            if len(self._known) <= _MOST_CASES and cases.tell() < _LARGEST_CASES_FILE:
+        if len(self._passes) >= 2 * _MOST_CASES:
+            self._passes = dict(list(self._passes.items())[:_MOST_CASES])
+        self._passes[case] = 0
+        path = os.path.join(self._folder, trace_files.CASES)
+        with contextlib.suppress(OSError), open(path, "ab", buffering=0) as cases:
+            if len(self._passes) <= _MOST_CASES and cases.tell() < _LARGEST_CASES_FILE:
                 cases.write(b"%f %s\n" % (time.monotonic(), record))
-                os.fdatasync(cases.fileno())
+                disk.sync_data(cases.fileno())
                 return True
         return False
 
-    def _failed(self, ring: Ring, slot: int, record: bytes, error: BaseException) -> None:
-        if isinstance(error, Exception):
-            ring.raised(slot, self._log_error(record, error))
+    def _failed(
+        self, ring: Ring, slot: int, record: bytes, error: BaseException, passes: int | None = None
+    ) -> None:
+        """End the op's slot, and log its error. Ctrl-C and the program's own alarms are not its errors."""
+        if isinstance(error, Exception) and not is_from_a_handler(error):
+            ring.raised(slot, self._log_error(record, error, passes))
         else:
-            ring.end(slot)  # Ctrl-C is not the op's error
+            ring.end(slot)
 
     def log_failed_call(self, func: Any, args: Any, kwargs: Any, caller: Any, error: BaseException) -> None:
-        """For an op that was not in the ring when it raised."""
-        if hasattr(func, "_schema"):
-            record = fitted(
-                self.describe(self.descriptions.add_op(func), args, kwargs).text + self._place_of(caller)
-            )
+        """Record an op that raised without being in the ring, such as a view or a composite op."""
+        if hasattr(func, "_schema") and not is_from_a_handler(error):
+            described = self.describe(self.descriptions.add_op(func), args, kwargs)
+            record = fitted(described.text + self._place_of(caller))
             ring = self._ring or self._new_ring()
             self._failed(ring, ring.begin(record), record, error)
 
-    def _log_error(self, record: bytes, error: Exception) -> str:
+    def _log_error(self, record: bytes, error: Exception, passes: int | None) -> str:
+        """Log each distinct error of a call once. Returns its first line."""
         self.last_error = str(error)
-        message = secrets.of_this_process().hide(f"{type(error).__name__}: {error}")
+        message = secrets.of_this_process().hide(f"{type(error).__name__}: {self.last_error}")
         message = message.strip().partition("\n")[0][:500]
         if (record, message) not in self._errors and len(self._errors) < _MOST_ERRORS:
             self._errors.add((record, message))
-            trace_files.log_event(self._folder, "raised", call=json.loads(record), error=message)
+            call = json.loads(record)
+            if passes is not None:
+                call["passed_before"] = passes
+            trace_files.log_event(self._folder, "raised", call=call, error=message)
         return message

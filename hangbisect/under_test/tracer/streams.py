@@ -1,14 +1,22 @@
-"""Which stream an op's kernels go to, and whether it may be waited for."""
+"""Which stream an op's kernels go to, and whether the GPU may be asked about its work now."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple
+import functools
+import threading
+import weakref
+from typing import Any, Callable, Iterable, NamedTuple
 
 import torch
 
-_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
-    lambda n: torch.cuda.current_stream(n).cuda_stream
-)
+from ..os import this_process
+
+GPU_TYPE = "cuda"  # ROCm's too
+
+
+def gpu_among(devices: Iterable[Any]) -> Any:
+    """Return the first of these devices that is a GPU, or None."""
+    return next((device for device in devices if device.type == GPU_TYPE), None)
 
 
 class Stream(NamedTuple):
@@ -17,15 +25,55 @@ class Stream(NamedTuple):
 
 
 class Streams:
+    """All that the tracer asks of a GPU.
+
+    While a graph is captured, a query or a wait can break the capture, even from another thread and about another
+    stream. So none is made then.
+    """
+
     def __init__(self) -> None:
         self._known: dict[tuple[int, int], Stream] = {}
+        self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
+            lambda index: torch.cuda.current_stream(index).cuda_stream
+        )
+        self._capturing: dict[int, Any] = {}  # a weak reference to each graph, by its id
+        self._query_lock = threading.RLock()
+        this_process.after_fork_in_child(lambda: setattr(self, "_query_lock", threading.RLock()))
+
+    def notice_captures(self) -> None:
+        """Wrap torch's graphs, so that every thread knows when a capture is under way."""
+        graph_class = torch.cuda.CUDAGraph
+        real_begin, real_end = graph_class.capture_begin, graph_class.capture_end
+
+        @functools.wraps(real_begin)
+        def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
+            key = id(graph)
+            with self._query_lock:
+                self._capturing[key] = weakref.ref(graph, lambda _: self._capturing.pop(key, None))
+            try:
+                return real_begin(graph, *args, **kwargs)
+            except BaseException:
+                self._capturing.pop(key, None)
+                raise
+
+        @functools.wraps(real_end)
+        def capture_end(graph: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return real_end(graph, *args, **kwargs)
+            finally:
+                self._capturing.pop(id(graph), None)
+
+        graph_class.capture_begin, graph_class.capture_end = capture_begin, capture_end
 
     def current(self, index: int | None) -> Stream | None:
-        """None while a graph is captured, which a wait would break."""
+        """Return this thread's stream on that GPU, or None while a graph is captured."""
+        if self._capturing:
+            return None
         if index is None:
             index = torch.cuda.current_device()
-        key = index, _raw_stream(index)
-        if key[1] and torch.cuda.is_current_stream_capturing():  # the default stream never is
+        key = index, self._raw_stream(index)
+        # An extension may capture by itself. The default stream is never captured.
+        if key[1] and torch.cuda.is_current_stream_capturing():
             return None
         return self._known.get(key) or self._add(key)
 
@@ -33,3 +81,15 @@ class Streams:
         bare: Any = super(torch.cuda.Stream, torch.cuda.current_stream(key[0]))  # its own methods only forward
         stream = self._known[key] = Stream(bare.query, bare.synchronize)
         return stream
+
+    def is_this_stream_captured(self) -> bool:
+        return bool(torch.cuda.is_current_stream_capturing())
+
+    def mark(self, device: Any) -> Callable[[], bool]:
+        """Return a query of whether the work that is on this thread's stream now has ended."""
+        return torch.cuda.current_stream(device).record_event().query  # type: ignore[no-any-return]
+
+    def ask(self, query: Callable[[], bool]) -> bool | None:
+        """Return the query's answer, or None while a graph is captured. No capture begins during the query."""
+        with self._query_lock:
+            return None if self._capturing else query()

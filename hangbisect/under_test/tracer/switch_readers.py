@@ -36,7 +36,10 @@ class Switches:
 
 
 def _note_choices() -> dict[str, str]:
-    """Asking torch for its BLAS library would start an AMD GPU, and would not tell a choice from a default."""
+    """Return a dict that will hold the BLAS library, once the program chooses one.
+
+    Asking torch would start an AMD GPU, and would not tell a choice from a default.
+    """
     chosen: dict[str, str] = {}
     real: Any = getattr(torch._C, "_set_blas_preferred_backend", None)
 

@@ -9,21 +9,24 @@ from typing import Any, Callable
 import torch
 
 from . import arguments
+from .compiler import hide_from_compiler
 from .descriptions import Description, opening
-from .mode import hide_from_compiler
 from .recorder import Recorder
+from .signal_handlers import uninterrupted
+from .streams import gpu_among
 
 _MOST_CACHED = 4096
 Naming = Callable[[Any, Any, Any], "tuple[str, Any]"]  # a launcher and its arguments, to a name and a grid
 
 
 def _by_hand(kernel: Any, args: Any, kwargs: Any) -> tuple[str, Any]:
-    grid = kwargs.get("grid")
-    if callable(grid):
+    """A grid that is a function is replaced in `kwargs` by its result, so that it is called only once."""
+    if callable(kwargs.get("grid")):
         names = getattr(kernel, "arg_names", ())
         defaults = {p.name: p.default for p in getattr(kernel, "params", ()) if p.has_default}
-        grid = grid({**defaults, **dict(zip(names, args)), **kwargs})
-    return kernel.fn.__name__, grid
+        given = {**defaults, **dict(zip(names, args)), **kwargs}
+        kwargs["grid"] = kwargs["grid"](given)
+    return kernel.fn.__name__, kwargs.get("grid")
 
 
 def _by_inductor(tuner: Any, args: Any, kwargs: Any) -> tuple[str, Any]:
@@ -49,10 +52,7 @@ def wrap_launcher(recorder: Recorder, module: Any) -> None:
     real = launcher.run
     known: dict[Any, Description] = {}
 
-    @functools.wraps(real)
-    def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("warmup"):
-            return real(kernel, *args, **kwargs)
+    def launch(kernel: Any, args: Any, kwargs: Any, caller: Any) -> Any:
         try:
             name, grid = naming(kernel, args, kwargs)
             grid = None if grid is None else [int(size) for size in grid]
@@ -66,7 +66,13 @@ def wrap_launcher(recorder: Recorder, module: Any) -> None:
             known[key] = _describe(name, grid, args, named, hash(key))
         # The ops by which Triton tunes or interprets a kernel are no ops of the program's.
         with torch._C._DisableTorchDispatch():
-            return recorder.run(known[key], real, real, (kernel, *args), kwargs, sys._getframe(1), None)
+            return recorder.run(known[key], real, real, (kernel, *args), kwargs, caller, None)
+
+    @functools.wraps(real)
+    def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("warmup"):
+            return real(kernel, *args, **kwargs)
+        return uninterrupted(launch, kernel, args, kwargs, sys._getframe(1))
 
     hide_from_compiler(run)
     launcher.run = run
@@ -83,5 +89,4 @@ def _describe(name: str, grid: list[int] | None, args: Any, named: dict[str, Any
             **{word: arguments.encoded(value, devices) for word, value in named.items()},
         },
     }
-    gpu = next((device for device in devices if device.type == "cuda"), None)
-    return Description(f"triton.{name}", opening(fields), gpu, identity)
+    return Description(f"triton.{name}", opening(fields), gpu_among(devices), identity)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import json
-from typing import Any, Callable
+from typing import Any
 
 from ..common import trace_files
+from .descriptions import fitted
 
 # One line, such as `trainer.train()`, may run a whole model. No op may crowd out the rest.
 _MOST_CASES_OF_AN_OP = 2048
@@ -24,7 +25,7 @@ class WatchedCalls:
         self._reported: set[Any] = set()
         self._cases_by_op: collections.Counter[str] = collections.Counter()
 
-    def note(self, op: str, place: bytes, case: Any, record: Callable[[], bytes]) -> None:
+    def note(self, op: str, place: bytes, case: Any, record: bytes) -> None:
         """Log this call if it is watched, and `case` is new at its lines. `place` is the end of its record."""
         lines = self._lines_by_place.get(place)
         if lines is None:
@@ -34,7 +35,7 @@ class WatchedCalls:
         if len(self._reported) < _MOST_CASES and self._cases_by_op[op] < _MOST_CASES_OF_AN_OP:
             self._reported.add((lines, case))
             self._cases_by_op[op] += 1
-            trace_files.log_event(self._folder, "completed", needed=False, call=json.loads(record()))
+            trace_files.log_event(self._folder, "completed", needed=False, call=json.loads(fitted(record)))
 
     def _watched_lines_of(self, place: bytes) -> frozenset[str]:
         if len(self._lines_by_place) >= _MOST_PLACES:
