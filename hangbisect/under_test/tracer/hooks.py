@@ -79,6 +79,7 @@ class _Tracing:
         this_process.after_fork_in_child(self._introduce_process)
         this_process.after_fork_in_child(self._dumps.open_for_this_process)
         self._imports.after("multiprocessing.process", self._last_words.hear_workers)
+        self._imports.after("multiprocessing.pool", self._last_words.hear_pools)
         self._imports.around("torch", self._import_torch)
 
     def _count_threads(self) -> None:
