@@ -23,7 +23,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 from hangbisect.codegen.kinds import script_of
 from hangbisect.model.call import Call, spelled_call
-from hangbisect.ops.recorded_aten import as_aten
+from hangbisect.ops.definitions.aten import as_aten
 from hangbisect.ops.spec import ScriptContext
 
 DTYPES = ("float32", "float16", "bfloat16")

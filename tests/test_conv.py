@@ -120,8 +120,8 @@ def from_torch():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("hangbisect.codegen.value_check._BLOCK_VALUES", 40)
         in_blocks = [render(case, ScriptContext(check=True)) for case in CASES]
-    spoiled = [script.replace(follow_up, f"    y.data[(-1,) * y.dim()] += 9\n{follow_up}") for script in checked]
-    scripts = {"sound": checked + in_blocks, "spoiled": spoiled}
+    corrupted = [script.replace(follow_up, f"    y.data[(-1,) * y.dim()] += 9\n{follow_up}") for script in checked]
+    scripts = {"sound": checked + in_blocks, "corrupted": corrupted}
     asked = {"scripts": scripts, "calls": list(CALLS), "backward": BACKWARD, "model": MODEL}
     return json.loads(subprocess.check_output([sys.executable, "-c", DRIVER], input=json.dumps(asked), text=True))
 
@@ -136,7 +136,7 @@ def test_each_kind_runs_and_agrees_with_its_reference_whole_and_in_blocks(from_t
 
 
 def test_the_check_sees_one_wrong_value(from_torch):
-    assert all("wrong values" in (error or "") for error in from_torch["raised"]["spoiled"])
+    assert all("wrong values" in (error or "") for error in from_torch["raised"]["corrupted"])
 
 
 def test_a_recorded_op_is_ours_only_where_it_is_the_same(from_torch):

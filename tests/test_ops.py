@@ -1,6 +1,9 @@
 """Every op's script, run for real on the CPU, and the commands that are built on them."""
 
 import ast
+import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +12,7 @@ import pytest
 from harness import (
     EXAMPLES,
     NO_CPU_FLAGS,
+    ROOT,
     SHAPES,
     as_json,
     cures,
@@ -19,8 +23,10 @@ from harness import (
     run_scripts,
     write,
 )
+from torch_forks import PLANT
 
 from hangbisect import UsageError, make_case
+from hangbisect.codegen.bundle import needed_by
 from hangbisect.codegen.kinds import describe
 from hangbisect.ops import catalogue
 from hangbisect.ops.spec import ScriptContext
@@ -34,14 +40,69 @@ def test_every_op_runs_and_its_check_raises_no_false_alarm():
     assert [(describe(cases[n // 2]), error) for n, error in enumerate(raised) if error] == []
 
 
-@pytest.mark.parametrize("spoil", ["+= 1", "= float('nan')"])
-def test_the_check_sees_one_wrong_value_in_the_last_row_and_column(spoil):
+@pytest.mark.parametrize("corrupt", ["+= 1", "= float('nan')"])
+def test_the_check_sees_one_wrong_value_in_the_last_row_and_column(corrupt):
     ops = ("linear", "matmul", "attention", "softmax", "conv", "ffn", "memcpy")
     cases = [make_case(op, SHAPES[op][-1], dtype=dtype) for op in ops for dtype in ("fp32", "fp16", "bf16")]
     follow_up = '    print("[phase] follow-up"'
-    spoiled = f"    y[(-1,) * y.dim()] {spoil}\n{follow_up}"
-    raised = run_scripts([render(case, ScriptContext(check=True)).replace(follow_up, spoiled) for case in cases])
+    corrupted = f"    y[(-1,) * y.dim()] {corrupt}\n{follow_up}"
+    raised = run_scripts([render(case, ScriptContext(check=True)).replace(follow_up, corrupted) for case in cases])
     assert all("wrong values" in (error or "") for error in raised)
+
+
+def test_the_check_sees_small_late_rows_of_causal_attention_go_wrong_in_bf16():
+    script = render(make_case("attention", "1x1x2048x8", dtype="bf16", causal=True), ScriptContext(check=True))
+    follow_up = '    print("[phase] follow-up"'
+    corrupted = script.replace(follow_up, f"    y[:, :, -8:] = 0\n{follow_up}")
+    healthy, wrong = run_scripts([script, corrupted])
+    assert healthy is None and "wrong values" in wrong
+
+
+def test_the_bundler_copies_what_is_named_in_an_order_that_runs(tmp_path, monkeypatch):
+    files = {
+        "__init__": "",
+        "a": "import functools\nfrom .b import Base\n\n# Why.\n@functools.total_ordering\nclass Derived(Base): ...\n",
+        "b": "from math import floor as down\nLOW, HIGH = 1, 2\nunused = 0\n\n"
+        "class Base:\n    def __lt__(self, unused):\n        return down(HIGH) < unused + LOW\n",
+    }
+    (tmp_path / "bundled").mkdir()
+    for name, text in files.items():
+        (tmp_path / "bundled" / f"{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    imports, definitions = needed_by("Derived()", ("bundled",))
+    assert imports == ["import functools", "from math import floor as down"]
+    assert [text.partition("\n")[0] for text in definitions] == ["LOW, HIGH = 1, 2", "class Base:", "# Why."]
+    names = {}
+    exec("\n".join(imports + definitions), names)
+    assert names["Derived"]() >= 1
+
+
+def test_an_op_that_is_added_in_one_file_is_a_command_is_recognised_and_is_cut():
+    """The fault is SIMULATED."""
+    shutil.copytree(ROOT / "hangbisect", "copy/hangbisect")
+    shutil.copy(ROOT / "tests" / "added_op.py", "copy/hangbisect/ops/definitions/running_sum.py")
+
+    def python(*arguments):
+        path = os.pathsep.join([str(Path("copy").absolute()), os.environ.get("PYTHONPATH", "")])
+        command, env = [sys.executable, *arguments], os.environ | {"PYTHONPATH": path}
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=200).stdout
+
+    recognise = """
+from hangbisect.codegen.kinds import describe
+from hangbisect.model.call import Call
+from hangbisect.ops.catalogue import cases_of
+x = {"shape": [40, 6], "stride": [6, 1], "dtype": "float16", "device": "cpu"}
+for axis in (1, 0):
+    print(describe(cases_of(Call("aten.cumsum.default", args=[x, axis]))[0]))
+"""
+    assert python("-c", recognise) == "running-sum 40x6 fp16\naten.cumsum.default d0=40 d1=6 fp16\n"
+    setup = write(
+        "setup.py", PLANT + "plant('cumsum', lambda result, args: len(result) > 16 and os.abort())\nimport os"
+    )
+    options = ("--check", "--setup", setup, "--json", "--out", "out", *CPU, *NO_CPU_FLAGS)
+    (finding,) = json.loads(python("-m", "hangbisect", "running-sum", "40x6", *map(str, options)))["findings"]
+    assert finding["smallest"]["dims"] == {"rows": 17, "cols": 1}
+    assert "in pieces of at most 16 along axis 0" in Path("out/workaround.py").read_text()
 
 
 def test_scripts_for_a_gpu_are_python_3_8_too():

@@ -2,14 +2,17 @@
 
 import ast
 import math
+from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from torch_forks import PLANT, in_torch, run_forked
 
+from hangbisect import make_case
 from hangbisect.codegen.kinds import script_of
 from hangbisect.model.call import Call, spelled_call
 from hangbisect.model.case import Change, changed
-from hangbisect.ops.recorded_aten import as_aten
+from hangbisect.ops.definitions.aten import as_aten
 from hangbisect.ops.spec import ScriptContext
 
 # The bodies of the tests that are marked with it run after these lines, in a process that has torch.
@@ -23,11 +26,11 @@ from hangbisect.under_test.checks.checker import Checker
 aten = torch.ops.aten
 torch.manual_seed(0)
 
-def judged(func, *args, spoil=None, **kwargs):
+def judged(func, *args, corrupt=None, **kwargs):
     expected = expectation.expect(func, args, kwargs)
     result = func(*args, **kwargs)
-    if spoil:
-        spoil(args[0] if result is None else result)
+    if corrupt:
+        corrupt(args[0] if result is None else result)
     return expected.judge(result)
 
 class Checking(TorchDispatchMode):
@@ -124,11 +127,11 @@ def test_pieces_are_right_where_the_op_is_and_find_a_fault_in_its_first_or_last_
         outputs = 3 if any(func is call[0] for call in backward) else 1
         for output, place in itertools.product(range(outputs), (0, -1)):
 
-            def spoil(result, output=output, place=place):
+            def corrupt(result, output=output, place=place):
                 tensor = tensors_in(result)[output]
                 tensor[(place,) * tensor.dim()] += 30
 
-            assert judged(func, *args, spoil=spoil).kind == "wrong", (func, output, place)
+            assert judged(func, *args, corrupt=corrupt).kind == "wrong", (func, output, place)
 
 
 @with_torch
@@ -182,10 +185,10 @@ def test_of_a_huge_tensor_only_pieces_are_copied_and_a_nan_anywhere_is_found():
     pieces = [piece.window[0] for piece in expected._excerpts([normed], None)]
     assert (pieces[0].start, pieces[-1].stop) == (0, len(rows)) and sum(p.stop - p.start for p in pieces) < 2**12
     cutting._WHOLE, cutting._EXCERPT, expectation.MOST_COPIED = 2**11, 2**10, 2**10
-    found = judged(aten.tanh.default, torch.randn(900, 500), spoil=lambda y: y[321, 77].fill_(math.nan))
+    found = judged(aten.tanh.default, torch.randn(900, 500), corrupt=lambda y: y[321, 77].fill_(math.nan))
     assert found.kind == "wrong" and f"element {321 * 500 + 77} is nan" in found.message
     assert judged(aten.add_.Tensor, torch.randn(900, 500), 3).kind == "right"
-    assert judged(aten.add_.Tensor, torch.randn(900, 500), 3, spoil=lambda y: y[-1].zero_()).kind == "wrong"
+    assert judged(aten.add_.Tensor, torch.randn(900, 500), 3, corrupt=lambda y: y[-1].zero_()).kind == "wrong"
 
 
 @with_torch
@@ -203,19 +206,67 @@ def test_an_overflow_and_an_undefined_value_are_not_wrong():
 @with_torch
 def test_right_answers_that_differ_from_the_reference_are_no_alarm():
     ties = torch.tensor([[3.0, 1, 3, 3]])
-    assert judged(aten.argmax.default, ties, 1, spoil=lambda y: y.fill_(3)).kind == "right"
-    assert judged(aten.argmax.default, ties, 1, spoil=lambda y: y.fill_(1)).kind == "wrong"
-    assert judged(aten.topk.default, ties, 2, spoil=lambda y: y[1].copy_(torch.tensor([3, 2]))).kind == "right"
+    assert judged(aten.argmax.default, ties, 1, corrupt=lambda y: y.fill_(3)).kind == "right"
+    assert judged(aten.argmax.default, ties, 1, corrupt=lambda y: y.fill_(1)).kind == "wrong"
+    assert judged(aten.topk.default, ties, 2, corrupt=lambda y: y[1].copy_(torch.tensor([3, 2]))).kind == "right"
     ones, places = torch.ones(5000).bfloat16(), torch.zeros(5000).long()
     assert (
-        judged(aten.index_add.default, ones[:1], 0, places, ones, spoil=lambda y: y.fill_(256)).kind == "unchecked"
+        judged(aten.index_add.default, ones[:1], 0, places, ones, corrupt=lambda y: y.fill_(256)).kind
+        == "unchecked"
     )
     twice = aten.index_put.default, torch.zeros(2), [places[:2]], torch.tensor([5.0, 9.0])
-    assert judged(*twice, spoil=lambda y: y[0].fill_(5)).kind == "unchecked"
+    assert judged(*twice, corrupt=lambda y: y[0].fill_(5)).kind == "unchecked"
     hilbert = 1 / (torch.arange(9.0) + torch.arange(1.0, 10)[:, None])
     assert judged(aten.linalg_inv_ex.default, hilbert).kind == "unchecked"
     assert judged(aten.floor_divide.default, torch.arange(3000) * 0.1, torch.tensor(0.1)).kind != "wrong"
     assert judged(aten.eq.Scalar, torch.tensor([0.1]).half(), 0.1).kind != "wrong"
+
+
+@with_torch
+def test_a_grossly_wrong_sum_is_wrong_in_half_precision_too():
+    for dtype in (torch.bfloat16, torch.float16):
+        image, small, rows = (
+            torch.randn(shape, dtype=dtype) for shape in ([2, 3, 48, 48], [2, 3, 24, 24], [900, 8])
+        )
+        places, one = torch.randint(60, [900]), torch.ones([], dtype=dtype)
+        largest = aten.max_pool2d_with_indices(image, [3, 3], [2, 2], [1, 1])[1]
+        for func, *args in [
+            (aten.avg_pool2d_backward.default, small, image, [3, 3], [2, 2], [1, 1], False, True, None),
+            (
+                aten.max_pool2d_with_indices_backward.default,
+                small,
+                image,
+                [3, 3],
+                [2, 2],
+                [1, 1],
+                [1],
+                False,
+                largest,
+            ),
+            (aten.upsample_bilinear2d_backward.default, image, [48, 48], [2, 3, 24, 24], False),
+            (aten.reflection_pad2d_backward.default, image, small, [12] * 4),
+            (aten.embedding_dense_backward.default, rows, places, 60, -1, False),
+            (aten.index_add.default, rows[:60], 0, places, rows),
+            (aten.mse_loss_backward.default, one, rows, -rows, 1),
+            (aten.div.Scalar, rows, 3000),
+        ]:
+            assert judged(func, *args).kind == "right", (func, dtype)
+            for corrupt in (torch.Tensor.zero_, lambda y: y.copy_(y.roll(1, -1))):
+                assert judged(func, *args, corrupt=corrupt).kind == "wrong", (func, dtype)
+
+
+@with_torch
+def test_rounded_coordinates_of_a_long_interpolation_are_no_alarm_but_a_shift_is():
+    signal, image = torch.randn(1, 1, 22050), torch.randn(1, 1, 4, 9000)
+    for func, *args in [
+        (aten.upsample_linear1d.default, signal, [48000], False),
+        (aten.upsample_linear1d_backward.default, signal, [22050], [1, 1, 48000], True),
+        (aten.upsample_bicubic2d.default, image, [5, 12345], False),
+    ]:
+        assert judged(func, *args).kind != "wrong", func
+        assert judged(func, *args, corrupt=lambda y: y.copy_(y.roll(1, -1))).kind == "wrong", func
+    assert judged(aten.upsample_nearest1d.default, signal[..., :500], [500 * 41], 41.0).kind != "wrong"
+    assert judged(aten.upsample_nearest1d.default, signal, [22050 * 2], corrupt=torch.Tensor.neg_).kind == "wrong"
 
 
 @with_torch
@@ -330,6 +381,21 @@ def test_a_checked_replay_fails_only_on_wrong_values():
     assert ast.parse(script_of(case, ScriptContext("cuda:0", check=True)).text, feature_version=(3, 8))
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_workaround_is_imported_and_its_gradients_are_checked_only_when_asked(dtype):
+    Path("workaround.py").write_text("print('imported')")
+    pool = as_aten(Call("aten.avg_pool2d.default", args=[tensor(2, 3, 12, 14), [3, 3], [2, 2], [1, 1]]))
+    cases = {"avg_pool2d_backward": pool, "_softmax_backward_data": make_case("softmax", "9x300")}
+    healthy = "import os, sys; sys.path.append(os.path.dirname(__file__))\n"
+    for backward, case in cases.items():
+        case = replace(changed(case, Change({}, {"dtype": dtype})), files={"workaround.py": "digest"})
+        verified = replace(case, params=case.params | {"verify": True})
+        faulty = healthy + PLANT + f"plant('{backward}', lambda result, args: result.copy_(result.roll(1, -1)))"
+        for ran in (replayed(case, faulty, check=False), replayed(verified, healthy, check=False)):
+            assert ran.code == 0 and "imported" in ran.out, ran.err
+        assert "wrong values: the gradient of input 1" in replayed(verified, faulty, check=False).err
+
+
 def test_a_strided_replay_can_be_made_contiguous():
     view = tensor(4, 2, 6, stride=[60, 6, 1])
     case = as_aten(Call("aten.reflection_pad1d.default", args=[view, [1, 1]]))
@@ -373,11 +439,11 @@ def test_a_nan_that_is_made_from_a_mask_is_followed():
     padding, future = torch.tensor([[True, False, False]]), torch.ones(3, 3).triu(1).bool()
     assert findings(lambda: layer(x, x, x, key_padding_mask=padding, attn_mask=future)[0][~padding].sum()) == []
     logits = torch.tensor([[-math.inf, 1.0, 2.0]])
-    assert judged(aten.argmax.default, logits, 1, spoil=lambda y: y.zero_()).kind == "wrong"
+    assert judged(aten.argmax.default, logits, 1, corrupt=lambda y: y.zero_()).kind == "wrong"
 
 
 @with_torch
-def test_a_backward_pass_that_no_scale_mends_is_a_finding():
+def test_a_backward_pass_that_no_scale_fixes_is_a_finding():
     def train():
         weight, scaler = torch.zeros(2, requires_grad=True), torch.amp.GradScaler("cpu")
         optimizer = torch.optim.SGD([weight], 0.1)

@@ -33,16 +33,16 @@ for line in sys.stdin:
     print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
 
-# SIMULATED: `spoil(result, args)` runs after the real CPU kernel of an op, in every dtype.
+# SIMULATED: `corrupt(result, args)` runs after the real CPU kernel of an op, in every dtype.
 PLANT = """
 import warnings, torch
 warnings.simplefilter("ignore")
 library = torch.library.Library("aten", "IMPL")
-def plant(op, spoil):
+def plant(op, corrupt):
     real = torch.library.get_kernel("aten::" + op, "CPU")
     def faulty(keys, *args, **named):
         result = real.call_boxed(keys, *args, **named)
-        spoil(result, args)
+        corrupt(result, args)
         return result
     library.impl(op, faulty, "CPU", with_keyset=True)
 """

@@ -48,7 +48,7 @@ def check_lines(case: Case, reference: BlockReference, flops: int, on_gpu: bool)
     products = f"value_checks.products_dtype(y.dtype, on_cpu={not on_gpu}, uses_cudnn={reference.uses_cudnn})"
     compare = [
         *reference.want,
-        f"bad = value_checks.differs(got[some, rows], want, {reference.scale:.3g}, tolerance)",
+        f"bad = value_checks.differs(got[some, rows], want, {reference.typical}, tolerance)",
         *wrong_values("bad.any()", 'f"{bad.sum()} differ, from row {rows.start + bad.nonzero()[0, 1]}"'),
     ]
     return [

@@ -78,7 +78,7 @@ class BlockReference:
     rows: int
     row_values: int  # the widest intermediate of one row
     want: Sequence[str]
-    scale: float = 1.0  # the size of a typical value of the result
+    typical: str = "1"  # Python for the size of a typical value in those rows
     uses_cudnn: bool = False  # which has TF32 on by default
 
 

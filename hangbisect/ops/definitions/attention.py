@@ -69,11 +69,13 @@ def _body(case: Case, context: ScriptContext) -> Body:
         *([f'logits = logits.masked_fill({hidden}, float("-inf"))'] if causal else []),
         'want = torch.einsum("grk,gkd->grd", (logits - logits.logsumexp(-1, True)).exp(), values)',
     ]
-    # A result is a mean over the keys, so it shrinks as they grow. Under a mask the first rows see few.
-    scale = 1.0 if causal else min(1.0, 4 / math.sqrt(kv))
+    # A row is a mean over the keys that it sees, so it shrinks as they grow.
+    typical = f"{min(1, 4 / math.sqrt(kv)):.3g}"
+    if causal:
+        typical = f"4 / (torch.arange({seq})[rows, None] + 1).clamp(16, {max(kv, 16)}).sqrt()"
     row_values = max(kv, width, kv * width // seq)
     return Body(
-        alloc, stages, BlockReference("qkv", "y.flatten(0, 1)", batch * heads, seq, row_values, want, scale)
+        alloc, stages, BlockReference("qkv", "y.flatten(0, 1)", batch * heads, seq, row_values, want, typical)
     )
 
 

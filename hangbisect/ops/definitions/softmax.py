@@ -37,7 +37,9 @@ def _body(case: Case, context: ScriptContext) -> Body:
         f"logits = x.reshape(1, -1, {cols})[some, rows].double()",
         "want = (logits - logits.logsumexp(-1, True)).exp()",
     ]
-    reference = BlockReference("x", f"y.reshape(1, -1, {cols})", 1, math.prod(shape[:-1]), cols, want, 1 / cols)
+    reference = BlockReference(
+        "x", f"y.reshape(1, -1, {cols})", 1, math.prod(shape[:-1]), cols, want, f"1 / {cols}"
+    )
     return Body([f"x = {random(case, context, shape, order=order)}"], {"op": op}, reference)
 
 

@@ -1,4 +1,4 @@
-"""Comparing one excerpt of a result with its reference."""
+"""Compares one excerpt of a result with its reference, and tells a wrong value from what rounding can do."""
 
 import contextlib
 import functools
@@ -10,6 +10,7 @@ import torch
 
 from .excerpts import Excerpt
 from .formulas import labels_of
+from .interpolation import coordinate_error, may_take_other_pixels
 from .schema import ORDERS, OpSchema, any_of
 from .tensors import DTYPE_NAMES, FLOATS, extremes, is_finite, passes_on, tensors_in, with_tensors
 from .tolerance import allowed_error, products_dtype, tolerance_of
@@ -22,17 +23,18 @@ _WRITES_BY_INDEX = any_of("_?(unsafe_)?index_put(_impl)? index_copy scatter put"
 # These may add up in the result's own dtype, as atomics do. So do a GPU's scans, and a CPU's norm gradients.
 _ADDS_IN_ITS_DTYPE = any_of(r""".*index_(add|reduce|put).* scatter.* put prod col2im .*embedding_(bag|.*backward).*
     .*(pad.d|pool|upsample|unfold).*_backward .*segment_reduce.* bincount trace addbmm""")
-_HAS_STAGES = any_of(".*(loss|dist|entropy|transformer|multi_head|linear|rnn|lstm|gru|addbmm|addr|matrix_exp).*")
+# These keep values between their stages in the inputs' dtype. A loss's gradient has no such stages.
+_HAS_STAGES = any_of(r""".*(loss|entropy)(?!.*backward).*
+    .*(dist|transformer|multi_head|linear|rnn|lstm|gru|addbmm|addr|matrix_exp).*""")
+_NEVER_CANCELS = any_of("(_foreach_)?(mul|div)")
 
 
 class Judgement(NamedTuple):
-    kind: str  # one of _KINDS. "undefined" is a NaN or an infinity that the reference makes too
-    words: str = ""
-    fits: Tuple[str, ...] = ()  # the dtypes that would hold an overflow
+    """What a comparison found."""
 
-    @property
-    def message(self) -> str:  # OLD NAME of the field: words
-        return self.words
+    kind: str  # see expectation._KINDS. "undefined" is a NaN or an infinity that the reference makes too
+    message: str = ""
+    fits: Tuple[str, ...] = ()  # the dtypes that would hold an overflow
 
 
 def _wide(dtype: Any) -> Any:
@@ -44,6 +46,8 @@ def _row_mean(values: Any) -> Any:
 
 
 class ExcerptComparison:
+    """One excerpt of an op's result, and its inputs, on the CPU. `judge` compares it with the reference."""
+
     def __init__(self, op: OpSchema, excerpt: Excerpt, got: Any, on_cpu: bool) -> None:
         self.op, self.excerpt, self.on_cpu = op, excerpt, on_cpu
         self.a = {name: with_tensors(value, lambda t: t.detach().cpu()) for name, value in excerpt.inputs.items()}
@@ -64,7 +68,7 @@ class ExcerptComparison:
         self.inner = torch.finfo(self.narrowest if staged else torch.float32)  # of the values on the way
 
     def chosen(self, result: Any) -> Any:
-        """Indices stand for the values that they choose, since any of several equal values will do."""
+        """Return the result, with indices replaced by the values that they choose, since any of a tie will do."""
         if not self.by_value:
             return result
         x, dim = self.a["self"], self.a.get("dim")
@@ -72,6 +76,8 @@ class ExcerptComparison:
         return x.gather(dim, result.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :]).clamp(0, x.size(dim) - 1))
 
     def reference(self, change: Callable[[Any], Any] = lambda t: t, wide: Callable[[Any], Any] = _wide) -> Any:
+        """Compute the excerpt in the dtypes that `wide` gives, with `change` applied to each float input."""
+
         def copied(tensor: Any) -> Any:
             copy = tensor.to(wide(tensor.dtype), copy=True, memory_format=torch.contiguous_format)
             return change(copy) if copy.dtype in FLOATS else copy
@@ -89,6 +95,7 @@ class ExcerptComparison:
         return want.to(_wide(self.got.dtype), copy=True)  # which settles a lazy conjugate
 
     def judge(self) -> Judgement:
+        """Return whether the excerpt is right, wrong, an overflow, undefined, or cannot be checked."""
         if self.excerpt.formula.products and not self.excerpt.formula.axes and not all(map(is_finite, self.floats)):
             return Judgement("unchecked", "LAPACK can crash on inputs that are not finite")
         want, got = self.reference(), self.got.to(_wide(self.got.dtype))
@@ -115,7 +122,7 @@ class ExcerptComparison:
         return Judgement("right" if (known | (got == want)).any() else "unchecked")
 
     def largest(self) -> float:
-        """Of the inputs, apart from masks."""
+        """Return the size of the largest input value, apart from masks."""
         sizes = [t.abs().double().masked_fill(t.real <= 0.99 * torch.finfo(t.dtype).min, 0) for t in self.floats]
         numbers = [
             abs(n) for n in self.inputs if isinstance(n, (int, float)) and self.excerpt.formula.result == "*"
@@ -123,6 +130,7 @@ class ExcerptComparison:
         return float(max([0, *numbers, *(size.nan_to_num(0, 0, 0).max().item() for size in sizes)]))
 
     def overflow(self, peak: float) -> Optional[Judgement]:
+        """Return the overflow that explains a NaN or an infinity, if any. `peak` is the largest true value."""
         dtypes = [self.got.dtype, *(t.dtype for t in self.floats if t.dim())]
         limits, largest = min(map(torch.finfo, dtypes), key=lambda limits: limits.max), self.largest()
         squares = largest * largest * max((t.size(-1) for t in self.floats if t.dim()), default=1)
@@ -139,6 +147,7 @@ class ExcerptComparison:
         return Judgement("overflow", f"{what} {peak:.3g}, and {name} ends at {limits.max:.5g}", tuple(roomy[:2]))
 
     def disagreement(self, want: Any, bad: Any, allowed: Any) -> Judgement:
+        """Judge the values marked `bad`: wrong, unless a right kernel could have given them."""
         if self.is_ambiguous():
             return Judgement("unchecked", "right kernels may disagree on these inputs")
         bad = bad & ~self.within_rounding(want, allowed)
@@ -154,6 +163,7 @@ class ExcerptComparison:
         )
 
     def is_ambiguous(self) -> bool:
+        """Return whether two right kernels may give different results for these inputs."""
         name, a, largest = self.op.name, self.a, self.largest()
         takes_masks = re.search("softmax|attention|^add$", name) or ORDERS(name)
         if not self.finite_inputs and not (takes_masks and all(extremes(v)[1] < math.inf for v in self.inputs)):
@@ -168,11 +178,10 @@ class ExcerptComparison:
         if re.fullmatch("max_pool.d_with_indices_backward", name):
             window = (a[key] for key in ("self", "kernel_size", "stride", "padding", "dilation", "ceil_mode"))
             return not torch.equal(getattr(torch.ops.aten, name[:-9])(*window)[1], a["indices"])
-        if "upsample" in name:  # which pixel is taken hangs on the rounding of the scale
+        if "upsample" in name:  # which pixel is taken depends on the rounding of the scale
             if not self.floats or any(isinstance(scale, float) and scale % 1 for scale in self.inputs):
                 return True
-            planes = zip(self.floats[0].shape[2:], self.got.shape[2:])
-            return "nearest" in name and any(max(pair) % min(pair) for pair in planes)
+            return "nearest" in name and may_take_other_pixels(name, self.floats[0], self.got)
         from_floats = self.floats or any(isinstance(value, float) for value in self.inputs)
         means = tensors_in([a.get("mean"), a.get("save_mean")])  # of one value each, the result is all rounding
         return bool(
@@ -186,7 +195,7 @@ class ExcerptComparison:
         )
 
     def within_rounding(self, want: Any, allowed: Any) -> Any:
-        """Where the result is no further off than small changes to the inputs, or a long sum, could put it."""
+        """Return a mask of the values that small changes to the inputs, or a long sum, could put as far off."""
         got, others = self.got.to(want.dtype), list(map(self.reference, self.nudges()))
         if not self.on_cpu or got.dtype not in FLOATS:  # what the CPU does too is no fault of a GPU's
             with contextlib.suppress(RuntimeError):
@@ -195,18 +204,41 @@ class ExcerptComparison:
             return functools.reduce(torch.logical_or, (other == got for other in others), got == want)
         moves = ((other - want).abs().nan_to_num(math.inf, math.inf) for other in others)
         spread = functools.reduce(torch.maximum, moves, torch.zeros_like(allowed))
-        labelled = zip(labels_of(self.excerpt.formula.result, got.dim()), got.shape)
-        apart = math.prod(size for label, size in labelled if not label.isupper())
-        terms = max((t.numel() for t in self.floats), default=1) / apart
-        also = "_norm_backward" in self.op.name and self.excerpt.place if self.on_cpu else "cum" in self.op.name
-        narrow = _ADDS_IN_ITS_DTYPE(self.op.name) or also
-        drift = terms * (torch.finfo(self.narrowest).eps if narrow else 2**-26)
-        floor = 4 * self.inner.eps * self.largest() + torch.finfo(self.narrowest).tiny
-        room = allowed * (1 + drift / self.tolerance) + 4 * (spread + _row_mean(spread)) + floor
+        room = allowed * (1 + self.drift() / self.tolerance) + 4 * (spread + _row_mean(spread)) + self.floor()
         return ((got - want).abs() <= room) | (4 * spread * self.tolerance > allowed)
 
+    def floor(self) -> float:
+        """Return the error that any value may have, however small it is, from what the op computes on the way."""
+        cancellation = 0 if _NEVER_CANCELS(self.op.name) else 4 * self.inner.eps * self.largest()
+        coordinates = coordinate_error(self.op.name, self.floats[0], self.got) if self.floats else 0
+        return float(cancellation + coordinates + torch.finfo(self.narrowest).tiny)
+
+    def drift(self) -> Any:
+        """Return the share of each value that a sum of as many terms could lose."""
+        name, excerpt = self.op.name, self.excerpt
+        labelled = zip(labels_of(excerpt.formula.result, self.got.dim()), self.got.shape)
+        apart = math.prod(size for label, size in labelled if not label.isupper())
+        most_terms = max((t.numel() for t in self.floats), default=1) / apart
+        on_this_device = "_norm_backward" in name and excerpt.place if self.on_cpu else "cum" in name
+        if not (_ADDS_IN_ITS_DTYPE(name) or on_this_device):
+            return most_terms * 2**-26
+        # In half precision a few hundred terms excuse any result, so they are counted wherever they can be.
+        is_plain_sum = not re.search("prod|multiply|norm|logcum", f"{name} {self.a.get('reduce')}")
+        return (self.terms() if is_plain_sum else most_terms) * torch.finfo(self.narrowest).eps
+
+    def terms(self) -> Any:
+        """Return how many terms each value of a weighted sum has, by giving the op ones and then random signs.
+
+        Ones give the sum of the weights. Signs give, on average, the root of the sum of their squares.
+        """
+        random = torch.Generator().manual_seed(0)
+        weights = self.reference(torch.ones_like).abs()
+        signed = self.reference(lambda t: torch.randn(t.shape, generator=random, device="cpu").sign().to(t.dtype))
+        one_weight = signed.abs().square().sum() / weights.sum()
+        return (weights / one_weight).nan_to_num(1)
+
     def nudges(self) -> Iterator[Callable[[Any], Any]]:
-        """Changes of a rounding or two: to every value at random, and to each of the first inputs as a whole."""
+        """Yield changes of a rounding or two: to every value at random, and to whole inputs in turn."""
         step, tiny = self.tolerance / 8, torch.finfo(self.narrowest).tiny
 
         def shaken(random: Any, step: float, t: Any) -> Any:

@@ -11,6 +11,8 @@ _EXCERPT, _WHOLE, _MOST_IN_AN_EXCERPT = 2**19, 2**22, 2**24
 
 
 class Excerpt(NamedTuple):
+    """A window of one result, with the parts of the inputs that it is computed from."""
+
     formula: Formula
     inputs: Named
     place: int  # among the results
@@ -24,7 +26,7 @@ def _window(shape: Tuple[int, ...], pattern: str, windows: Windows) -> Tuple[sli
 
 
 def _first_not_finite(tensor: Any) -> List[int]:
-    """Its position, found by halving: a mask of the whole might not fit on the device."""
+    """Return the position of the first NaN or infinity, by halving: a mask might not fit on the device."""
     position = []
     while tensor.dim():
         low, high = 0, len(tensor)
@@ -37,7 +39,7 @@ def _first_not_finite(tensor: Any) -> List[int]:
 
 
 def excerpts_of(formula: Formula, a: Named, place: int, got: Any, *, finite: bool) -> Iterator[Excerpt]:
-    """The whole if it is small. Else the first, the last, some between, and the first that is not finite."""
+    """Yield a small result whole. Of others: the start, the end, some between, and the first NaN or infinity."""
     labels = labels_of(formula.result, got.dim())
     sizes = {label: size for label, size in zip(labels, got.shape) if not label.isupper()}
     for name, pattern in formula.axes.items():

@@ -19,7 +19,7 @@ _KINDS = ("wrong", "overflow", "undefined", "right", "unchecked")
 
 
 class ExpectedResult:
-    """What an op was given. It keeps a copy of whatever the op will overwrite."""
+    """Holds what an op was given, with a copy of whatever it will overwrite, so that its result can be judged."""
 
     def __init__(self, op: OpSchema, a: Named) -> None:
         self.op, self.given, self.before = op, a, a
@@ -73,6 +73,7 @@ class ExpectedResult:
                 yield Judgement("unchecked", f"the reference raised {type(error).__name__}: {error}"[:200])
 
     def judge(self, result: Any) -> Judgement:
+        """Compare excerpts of the result with the reference, and return the worst that is found."""
         found = []
         try:
             for judgement in self._judgements(result):
@@ -86,7 +87,7 @@ class ExpectedResult:
 
 
 def expect(func: Any, args: Any, kwargs: Named) -> Optional[ExpectedResult]:
-    """To be called before `func(*args, **kwargs)`, where `func` is an overload. None if it has no reference."""
+    """Return what will judge the overload's result, or None if it has no reference. Call it before the op runs."""
     op = schema_of(func)
     a = op.named(args, kwargs)
     chance = next((a[name] for name in ("dropout_p", "dropout") if name in a), 1) and a.get("train") is not False
@@ -99,6 +100,3 @@ def expect(func: Any, args: Any, kwargs: Named) -> Optional[ExpectedResult]:
         return ExpectedResult(op, a)
     except Exception:  # such as no memory for a copy. It is the op's part to object to its arguments
         return None
-
-
-Expectation = ExpectedResult  # OLD NAME

@@ -37,6 +37,8 @@ _PATTERNS = (
 
 
 class Formula(NamedTuple):
+    """How to compute one result of an op, and which axes of its inputs a window of that result needs."""
+
     compute: Callable[[Named], Any]  # one result
     axes: Dict[str, str]  # a pattern for each argument that can be cut
     result: str = "-"
@@ -45,7 +47,7 @@ class Formula(NamedTuple):
 
 
 def _by_torch(op: OpSchema, index: int, by_twin: bool, a: Named) -> Any:
-    """The op itself. If the CPU is under test, its `out=` twin is another way into the kernel."""
+    """Compute a result by the op itself. If the CPU is under test, use its `out=` twin, another way in."""
     if "output_mask" in a:
         a["output_mask"] = [place == index for place in range(len(a["output_mask"]))]
     if "input_size" in a and "upsample" in op.name:
@@ -160,7 +162,7 @@ def _convolution(op: OpSchema, a: Named, index: int, got: Any, by_torch: Callabl
     stride, padding, dilation = ((list(a[name]) * 3)[: len(plane)] for name in ("stride", "padding", "dilation"))
 
     def crop(a: Named, windows: Windows) -> Named:
-        """The part of the input that a tile of the result sees, and the zeros around it."""
+        """Keep the part of the input that a tile of the result sees, and the zeros around it."""
         x, zeros = a["input"], []
         for n, label in enumerate(plane):
             tile, size = windows.get(label, slice(0, got.size(n + 2))), x.size(n + 2)
@@ -179,7 +181,7 @@ def _convolution(op: OpSchema, a: Named, index: int, got: Any, by_torch: Callabl
 
 
 def formula_of(op: OpSchema, a: Named, index: int, got: Any, on_cpu: bool) -> Formula:
-    """It may restate the arguments, in `a`."""
+    """Return the formula for result number `index` of this call. It may change the arguments in `a` to suit."""
     name, by_torch = op.name, functools.partial(_by_torch, op, index, on_cpu)
     slots = [slot for slot, kind in op.types.items() if "Tensor" in kind]
     rank = max((t.dim() for t in tensors_in([a[slot] for slot in slots])), default=0)
@@ -219,7 +221,7 @@ def formula_of(op: OpSchema, a: Named, index: int, got: Any, on_cpu: bool) -> Fo
 
 
 def labels_of(pattern: str, rank: int) -> List[str]:
-    """One for each axis. A tensor with too few has the last ones, as in broadcasting."""
+    """Return the pattern's label for each axis. A tensor with too few has the last ones, as in broadcasting."""
     head, rest, tail = re.split(r"([*-]|$)", pattern, maxsplit=1)
     spare = range(rank - len(head) - len(tail), 0, -1)
     labels = [*head, *(str(n) if rest == "*" else "X" for n in spare), *tail]

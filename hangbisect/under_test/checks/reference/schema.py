@@ -12,6 +12,7 @@ Named = Dict[str, Any]  # an op's arguments, by their names in its schema
 
 
 def any_of(names: str) -> Callable[[str], Any]:
+    """Return a test of whether a name matches one of these regular expressions, which spaces separate."""
     return re.compile("|".join(names.split())).fullmatch
 
 
@@ -20,6 +21,8 @@ ORDERS = any_of("arg(max|min|sort) sort topk max min (nan)?median kthvalue cum(m
 
 
 class OpSchema(NamedTuple):
+    """An overload of an op, with what its schema says of its arguments."""
+
     func: Any
     name: str  # the same for its in-place form
     defaults: Named  # every argument, in order
@@ -28,10 +31,11 @@ class OpSchema(NamedTuple):
     outs: List[str]
 
     def named(self, args: Any, kwargs: Named) -> Named:
+        """Return a call's arguments by name, with the defaults filled in."""
         return {**self.defaults, **dict(zip(self.defaults, args)), **kwargs}
 
     def unread(self, a: Named) -> List[str]:
-        """The arguments whose values it ignores, and which may be memory that was never written."""
+        """Return the arguments whose values it ignores, and which may be memory that was never written."""
         no_share = isinstance(a.get("beta"), (int, float)) and a["beta"] == 0 and "add" in self.name
         unread = [*self.outs, "logsumexp"]  # which is padded
         if no_share or _IGNORES_SELF(self.name):
@@ -39,11 +43,12 @@ class OpSchema(NamedTuple):
         return [*unread, "running_mean", "running_var"] if a.get("training") else unread
 
     def inputs(self, a: Named) -> List[Any]:
+        """Return the values that the op reads, as one flat list."""
         unread = self.unread(a)
         return leaves([value for name, value in a.items() if name not in unread])
 
     def results(self, a: Named, result: Any) -> List[Any]:
-        """In their places, with None for by-products, whose contents differ from one kernel to the next."""
+        """Return the op's results in order, with None for by-products, which differ from one kernel to the next."""
         if result is None:
             return tensors_in([a[name] for name in self.written])
         found = leaves(result)
@@ -54,6 +59,7 @@ class OpSchema(NamedTuple):
         return [t if keep and is_plain(t) else None for t, keep in zip(found, wanted)]
 
     def call(self, a: Named, func: Any = None, **outs: Any) -> Any:
+        """Call the op, or another overload that takes the same arguments."""
         formals = self.func._schema.arguments
         args = [a[formal.name] for formal in formals if not formal.kwarg_only]
         return (func or self.func)(*args, **{f.name: a[f.name] for f in formals if f.kwarg_only}, **outs)
@@ -72,6 +78,3 @@ def schema_of(func: Any) -> OpSchema:
 
 def has_tag(op: OpSchema, tag: str) -> bool:
     return getattr(torch.Tag, tag, None) in op.func.tags
-
-
-Op, op_of = OpSchema, schema_of  # OLD NAMES

@@ -1,4 +1,4 @@
-"""What is asked of a tensor's kind and of its values."""
+"""Small questions about a tensor's kind and its values."""
 
 import math
 from typing import Any, Callable, List, Tuple
@@ -20,6 +20,7 @@ def tensors_in(value: Any) -> List[Any]:
 
 
 def is_plain(tensor: Any) -> bool:
+    """Return whether it is an ordinary dense tensor, whose values can be read."""
     dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return dense and tensor.dtype in _DTYPES and not (tensor.is_nested or tensor.is_meta or tensor._is_zerotensor())
 
@@ -29,7 +30,7 @@ def storage_of(tensor: Any) -> Any:
 
 
 def extremes(value: Any) -> Tuple[float, float]:
-    """The least and the greatest of a number or a tensor, which is not copied. NaN if it holds one."""
+    """Return the least and the greatest value of a number or a tensor, without a copy. NaN if it holds one."""
     if not isinstance(value, torch.Tensor):
         return (value, value) if isinstance(value, float) else (0, 0)
     if value.dtype not in FLOATS or not value.numel():
@@ -47,7 +48,7 @@ def is_finite(value: Any) -> bool:
 
 
 def passes_on(inputs: List[Any], result: Any) -> bool:
-    """Whether a result that is not finite owes that to its inputs: to a NaN, an infinity, or a mask."""
+    """Return whether a result that is not finite owes that to its inputs: to a NaN, an infinity, or a mask."""
     masked = False
     for value in inputs:
         low, high = extremes(value)
@@ -59,6 +60,7 @@ def passes_on(inputs: List[Any], result: Any) -> bool:
 
 
 def with_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Return the value with `change` applied to each tensor in it."""
     if isinstance(value, (list, tuple)):
         return [with_tensors(item, change) for item in value]
     return change(value) if isinstance(value, torch.Tensor) else value
