@@ -148,7 +148,7 @@ def replay_op(workers, records, device):
     for record in random.Random(0).sample(records, min(REPLAYS_OF_AN_OP, len(records))):
         call = Call(**record)
         case = as_aten(call)
-        context = ScriptContext("cuda:0" if device == "cuda" else device, check=True, process_settings=False)
+        context = ScriptContext("cuda:0" if device == "cuda" else device, check=True)
         reasons.append(workers.run(replay, script_of(case, context).text, device) if case else "it has no case")
         if reasons[-1] and "wrong values" in reasons[-1]:
             alarms.append(f"replay of {spelled_call(call)}: {reasons[-1]}")

@@ -23,7 +23,7 @@ from harness import (
     run_scripts,
     write,
 )
-from torch_forks import PLANT
+from torch_forks import PLANT, run_forked
 
 from hangbisect import UsageError, make_case
 from hangbisect.codegen.bundle import needed_by
@@ -54,14 +54,14 @@ def test_the_check_sees_small_late_rows_of_causal_attention_go_wrong_in_bf16():
     script = render(make_case("attention", "1x1x2048x8", dtype="bf16", causal=True), ScriptContext(check=True))
     follow_up = '    print("[phase] follow-up"'
     corrupted = script.replace(follow_up, f"    y[:, :, -8:] = 0\n{follow_up}")
-    healthy, wrong = run_scripts([script, corrupted])
-    assert healthy is None and "wrong values" in wrong
+    assert run_forked(script).code == 0 and "wrong values" in run_forked(corrupted).err
 
 
 def test_the_bundler_copies_what_is_named_in_an_order_that_runs(tmp_path, monkeypatch):
     files = {
         "__init__": "",
-        "a": "import functools\nfrom .b import Base\n\n# Why.\n@functools.total_ordering\nclass Derived(Base): ...\n",
+        "a": "import functools\nfrom .b import Base\n\n"
+        "# Why.\n@functools.total_ordering\nclass Derived(Base): ...\n",
         "b": "from math import floor as down\nLOW, HIGH = 1, 2\nunused = 0\n\n"
         "class Base:\n    def __lt__(self, unused):\n        return down(HIGH) < unused + LOW\n",
     }

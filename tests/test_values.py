@@ -390,7 +390,8 @@ def test_a_workaround_is_imported_and_its_gradients_are_checked_only_when_asked(
     for backward, case in cases.items():
         case = replace(changed(case, Change({}, {"dtype": dtype})), files={"workaround.py": "digest"})
         verified = replace(case, params=case.params | {"verify": True})
-        faulty = healthy + PLANT + f"plant('{backward}', lambda result, args: result.copy_(result.roll(1, -1)))"
+        fault = "lambda result, args: result.itemsize < 8 and result.copy_(result.roll(1, -1))"
+        faulty = f"{healthy}{PLANT}plant('{backward}', {fault})"
         for ran in (replayed(case, faulty, check=False), replayed(verified, healthy, check=False)):
             assert ran.code == 0 and "imported" in ran.out, ran.err
         assert "wrong values: the gradient of input 1" in replayed(verified, faulty, check=False).err

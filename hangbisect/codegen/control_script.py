@@ -47,7 +47,7 @@ control()
 
 
 def render(case: Case, context: ScriptContext) -> Script:
-    """With no device in the context it takes the GPU, if torch has one."""
+    """Return the control's script. With no device in the context it takes the GPU, if torch has one."""
     lines = [
         *preamble("The control: a tiny copy and add. Written by hangbisect; it needs only torch.", case, context),
         phase("import"),

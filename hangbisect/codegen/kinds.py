@@ -20,12 +20,14 @@ def _named_description(case: Case) -> str:
 
 
 @dataclass(frozen=True)
-class Kind:
+class CaseKind:
+    """How cases of one kind are rendered, named and judged."""
+
     script: Callable[[Case, ScriptContext], Script]
     params: tuple[str, ...] = ()  # the keys that its cases may have
     label: Callable[[Case], str] = _named_label
     description: Callable[[Case], str] = _named_description
-    # Its script runs on the stack's torch device, so the tiny copy and add is a fair control for it.
+    # Its script runs on the environment's torch device, so the tiny copy and add is a fair control for it.
     uses_device: bool = True
     # Exit 0 is a pass and 125 untestable. Otherwise the script has to reach its last phase.
     judged_by_exit_code: bool = False
@@ -41,8 +43,8 @@ def _traced_errors(case: Case) -> tuple[str, ...] | None:
     return tuple(part.params["error"] for part in traced if "error" in part.params) if traced else None
 
 
-def _ops_kind(*params: str) -> Kind:
-    return Kind(
+def _ops_kind(*params: str) -> CaseKind:
+    return CaseKind(
         op_script.render,
         params,
         naming.steps_label,
@@ -52,8 +54,8 @@ def _ops_kind(*params: str) -> Kind:
     )
 
 
-def _user_code_kind(script: Callable[[Case, ScriptContext], Script], *params: str) -> Kind:
-    return Kind(
+def _user_code_kind(script: Callable[[Case, ScriptContext], Script], *params: str) -> CaseKind:
+    return CaseKind(
         script,
         (*params, "name", "floors", "alternatives"),
         uses_device=False,
@@ -69,26 +71,27 @@ KINDS = {
         for op in catalogue.OPS.values()
     },
     SEQUENCE: _ops_kind("feed"),
-    control_script.CONTROL: Kind(control_script.render),
+    control_script.CONTROL: CaseKind(control_script.render),
     user_code.RUN: _user_code_kind(user_code.render_command, "command", "save"),
     user_code.FUNCTION: _user_code_kind(user_code.render_function),
 }
 
 
-def kind_of(case: Case) -> Kind:
+def kind_of(case: Case) -> CaseKind:
     return KINDS[case.op]
 
 
 def script_of(case: Case, context: ScriptContext) -> Script:
+    """Return the script that runs the case, which is also its repro."""
     return kind_of(case).script(case, context)
 
 
 def label(case: Case) -> str:
-    """The short name of a case, such as `linear 3840x2560`."""
+    """Return the short name of a case, such as `linear 3840x2560`."""
     return kind_of(case).label(case)
 
 
 def describe(case: Case) -> str:
-    """The label, with everything else that sets the case apart."""
+    """Return the label, with everything else that sets the case apart."""
     settings = (f"{name}={value}" for name, value in {**case.switches, **case.env}.items())
     return " ".join([kind_of(case).description(case), *settings])

@@ -25,6 +25,8 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_
 
 @dataclass(frozen=True)
 class Script:
+    """A script's text, in two parts."""
+
     opening: str  # up to the end of the setup file. A process that cases share runs it once
     work: str
 
@@ -34,7 +36,7 @@ class Script:
 
 
 def preamble(title: str, case: Case, context: ScriptContext) -> list[str]:
-    """The lines that come before torch is imported."""
+    """Return the lines that come before torch is imported."""
     future = sorted(_split_setup(context.setup or "")[0])
     written = {name: value for name, value in case.env.items() if not _is_inherited(name, value)}
     flags = [f"os.environ[{name!r}] = {sealed.literal(value)}" for name, value in written.items()]
@@ -50,7 +52,7 @@ def preamble(title: str, case: Case, context: ScriptContext) -> list[str]:
     return [
         f"# {title!a}".replace("'", ""),
         *future,
-        *([_PROCESS_SETTINGS] if context.process_settings else []),
+        _PROCESS_SETTINGS,
         *sealed.helper_for(written, case.choices, case.params.get("command"), context.setup),
         *(["import os", "", *flags] if flags else []),
         "",
@@ -58,12 +60,12 @@ def preamble(title: str, case: Case, context: ScriptContext) -> list[str]:
 
 
 def _is_inherited(name: str, value: str) -> bool:
-    """The script runs without it too, as it has to on a maintainer's machine."""
+    """Return whether the flag's value is private, and so left to the environment."""
     return value == placeholder(name) or (is_selector(name) and bool(names_in(value)))
 
 
 def sends_channels_last_to_miopen(case: Case, context: ScriptContext) -> bool:
-    """Whether the script sets the flag for that, which it does unless the case decides on it."""
+    """Return whether the script sets the flag by which MIOpen gets channels-last tensors. The case may decide."""
     is_undecided = MIOPEN_CHANNELS_LAST not in (*case.env, *context.unset)
     is_channels_last = any(
         "MIOpen" in rocm_libraries(part) and part.choices.get("layout") == "channels-last" for part in case.parts
@@ -72,13 +74,14 @@ def sends_channels_last_to_miopen(case: Case, context: ScriptContext) -> bool:
 
 
 def setup_lines(context: ScriptContext) -> list[str]:
+    """Return the user's setup file under its own phase, or nothing if there is none."""
     if context.setup is None:
         return []
     return ["", phase("setup"), _split_setup(context.setup)[1].strip("\n"), "# End of the setup file.", ""]
 
 
 def _split_setup(setup: str) -> tuple[list[str], str]:
-    """Its `__future__` imports, which are legal only at the top of a script, and the rest."""
+    """Return the setup's `__future__` imports, which are legal only at the top of a script, and the rest."""
     if names_in(setup):
         return [], sealed.executed(setup)
     if "__future__" not in setup:

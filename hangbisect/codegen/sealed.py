@@ -23,11 +23,12 @@ def with_secrets(text, given=dict(os.environ)):
 
 
 def helper_for(*values: object) -> list[str]:
-    """What has to come before the `literal` of any of these."""
+    """Return the definition that must come before the `literal` of these values, if any holds a secret."""
     return [_WITH_SECRETS] if names_in(values) else []
 
 
 def literal(value: object) -> str:
+    """Return Python for the value, in which each secret's placeholder is read from the environment."""
     if not names_in(value):
         return ascii(value)
     if isinstance(value, Mapping):
@@ -38,6 +39,6 @@ def literal(value: object) -> str:
 
 
 def executed(source: str) -> str:
-    """Filled in as text, since a secret may lie in any kind of literal."""
+    """Return Python that fills in the source's secrets and runs it. They may lie in any kind of literal."""
     lines = "\n".join(f"    {line!a}" for line in source.splitlines(keepends=True))
     return f'exec(compile(with_secrets(\n{lines}\n), "<setup>", "exec"))'

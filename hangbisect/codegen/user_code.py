@@ -92,7 +92,7 @@ def user_case(
     choices: Mapping[str, Sequence[str]],
     **params: object,
 ) -> Case:
-    """A dim is its start, or (floor, start). A choice starts at its first value."""
+    """Make a case of the user's code. A dim is its start, or (floor, start). A choice starts at its first."""
     ranges = {name: size if isinstance(size, tuple) else (min(1, size), size) for name, size in dims.items()}
     for name in (*dims, *choices):
         if not name.isidentifier():
@@ -112,7 +112,7 @@ def user_case(
 
 
 def command_line(case: Case) -> list[str]:
-    """Only declared names are replaced, and in one pass, so a value is never read as a name."""
+    """Return the command with the case's values filled in, in one pass, so that no value is read as a name."""
     values = {**case.dims, **case.choices}
     return [
         PLACEHOLDER.sub(lambda name: str(values.get(name[1], name[0])), word) for word in case.params["command"]
@@ -120,23 +120,23 @@ def command_line(case: Case) -> list[str]:
 
 
 def is_python(case: Case) -> bool:
+    """Return whether the user's code runs inside the script's own process, as a function or a `.py` file does."""
     return case.op == FUNCTION or (case.op == RUN and case.params["command"][0].endswith(".py"))
 
 
 def render_command(case: Case, context: ScriptContext) -> Script:
+    """Return the script that runs the user's command or `.py` file."""
     work = (_FILE if is_python(case) else _COMMAND).format(argv=literal(command_line(case)))
     return Script(_opening("A command. Written by hangbisect.", case, context), work)
 
 
 def render_function(case: Case, context: ScriptContext) -> Script:
+    """Return the script that unpickles the user's function and calls it."""
     payload = "\n".join(f'    "{row}"' for row in textwrap.wrap(context.function or "", 100))
     work = _FUNCTION.format(payload=payload, dims=ascii(case.dims), choices=literal(case.choices))
     return Script(_opening("A function, pickled by multiprocess. Written by hangbisect.", case, context), work)
 
 
 def _opening(title: str, case: Case, context: ScriptContext) -> str:
-    if is_python(case):
-        start = [_TIMED_IMPORT, phase("setup")]
-    else:
-        start = [_STACKS_IN_ANY_PYTHON] if context.process_settings else []
+    start = [_TIMED_IMPORT, phase("setup")] if is_python(case) else [_STACKS_IN_ANY_PYTHON]
     return "\n".join([*preamble(title, case, context), *start, *setup_lines(context)])

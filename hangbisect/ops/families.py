@@ -96,9 +96,3 @@ def by_shape(ops: tuple[str, ...], axes: str, shape: Sequence[Size], free: Seque
     dims = {name: (size,) for name, size in zip(names, shape, strict=True)}
     nouns = {name: f"along axis {n}" for n, name in enumerate(names)}
     return Family(ops, axes, dims, _resizable({names[n]: dims[names[n]] for n in reversed(free)}), nouns)
-
-
-def family_of(case: Case) -> Family | None:  # OLD PATH: use catalogue.family_of
-    from hangbisect.ops import catalogue
-
-    return catalogue.family_of(case)

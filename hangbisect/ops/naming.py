@@ -8,34 +8,38 @@ _MOST_STEPS_DESCRIBED = 6
 
 
 def op_name(case: Case) -> str:
-    """Such as `linear`, or `aten.cumsum.default`."""
+    """Return the name of the case's op, such as `linear`, or `aten.cumsum.default`."""
     return f"{case.op}.{case.params['target']}" if "target" in case.params else case.op
 
 
 def with_dims(name: str, case: Case) -> str:
+    """Return the name, followed by each dim as `name=size`."""
     return " ".join([name, *(f"{dim}={size}" for dim, size in case.dims.items())])
 
 
 def op_label(case: Case) -> str:
+    """Return the op and its shape, such as `linear 3840x2560`."""
     if OPS[case.op].shapes:
         return f"{case.op} {spelled(case)[0]}"
     return with_dims(op_name(case), case)
 
 
 def op_description(case: Case) -> str:
+    """Return the label, the dtype, and each option that is not at its default."""
     options = spelled(case)[1] if OPS[case.op].shapes else {}
     others = (f"{name}={value}" for name, value in options.items() if name != "dtype")
     return " ".join([op_label(case), case.choices["dtype"], *others])
 
 
 def steps_label(case: Case) -> str:
-    """An op alone is a sequence of one step."""
+    """Return the label of one op, those of a few steps, or the count of many."""
     if len(case.parts) > _MOST_STEPS_IN_A_LABEL:
         return f"{len(case.parts)} steps"
     return " then ".join(map(op_label, case.parts))
 
 
 def steps_description(case: Case) -> str:
+    """Return the description of one op, those of a few steps, or the count of many."""
     if len(case.parts) > _MOST_STEPS_DESCRIBED:
         return steps_label(case)
     return "; then ".join(map(op_description, case.parts))

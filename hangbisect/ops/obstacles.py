@@ -7,6 +7,7 @@ from hangbisect.ops import catalogue
 
 
 def obstacle(case: Case, machine: Machine) -> Outcome | None:
+    """Return `unsupported` or `oom` if the machine cannot run the case, and None if it may."""
     on_cpu = machine.backend == "cpu"
     if on_cpu and (part := catalogue.needs_gpu(case)):
         return Outcome("unsupported", message=f"{part} needs a GPU")

@@ -1,4 +1,4 @@
-"""Shapes, sizes and dtypes, as people type them."""
+"""Reads shapes, sizes and dtypes as people type them."""
 
 import math
 import re
@@ -20,6 +20,7 @@ _DTYPES = {
 
 
 def parse_size(text: str, *, in_bytes: bool = False, least: int = 1) -> int:
+    """Read a whole number or, with `in_bytes`, a size such as `64MiB`."""
     match = _SIZE.fullmatch(text.strip().lower())
     unit = _UNITS.get(match[2]) if match and (in_bytes or not match[2]) else None
     if not match or unit is None or ("." in match[1] and unit == 1):
@@ -32,7 +33,7 @@ def parse_size(text: str, *, in_bytes: bool = False, least: int = 1) -> int:
 
 
 def parse_shape(text: str, *, in_bytes: bool = False, least: int = 1) -> tuple[int, ...]:
-    """`3840x2560`, `3840×2560`, `3840,2560`, `(3840, 2560)` or `torch.Size([3840, 2560])`."""
+    """Read `3840x2560`, `3840×2560`, `3840,2560`, `(3840, 2560)` or `torch.Size([3840, 2560])`."""
     bare = text.strip().lower()
     if wrapped := _WRAPPED.fullmatch(bare):
         bare = (wrapped[1] or wrapped[2] or wrapped[3] or "").strip().removesuffix(",")
@@ -51,6 +52,7 @@ def parse_switch(text: str) -> str:
 
 
 def find_dtype(text: str) -> str | None:
+    """Return our name for a dtype in any usual spelling, such as `fp16` for `torch.half`, or None."""
     spelling = text.strip().lower().removeprefix("torch.")
     return next((dtype for dtype, spellings in _DTYPES.items() if spelling in spellings), None)
 

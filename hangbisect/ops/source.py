@@ -1,4 +1,4 @@
-"""Pieces of script text that ops share."""
+"""Lines and expressions that the scripts of several ops use."""
 
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -8,6 +8,7 @@ from hangbisect.ops.spec import DTYPES, ScriptContext, item_size
 
 
 def phase(name: str) -> str:
+    """Return the line by which a script says that it begins this phase."""
     return f'print("[phase] {name}", flush=True)'
 
 
@@ -20,7 +21,7 @@ def dtype(case: Case) -> str:
 
 
 def on_device(maker: str, arguments: str, case: Case, context: ScriptContext) -> str:
-    """A call of `maker` whose result is on the device, in the way that the case's `inputs` says."""
+    """Return a call of `maker` whose result is on the device, in the way that the case's `inputs` says."""
     if case.choices["inputs"] == "device":
         return f"{maker}({arguments}, device=device)"
     return f"{maker}({arguments}).to(device{', copy=True' if context.device == 'cpu' else ''})"
@@ -29,7 +30,7 @@ def on_device(maker: str, arguments: str, case: Case, context: ScriptContext) ->
 def random(
     case: Case, context: ScriptContext, shape: Sequence[int], *, order: Sequence[int] = (), fan_in: int = 1
 ) -> str:
-    """A random tensor. `order` lists its axes as they lie in memory; `fan_in` scales it as a weight is."""
+    """Return Python for a random tensor. `order` is that of its axes in memory; `fan_in` scales it as a weight."""
     stored = [shape[axis] for axis in order] or shape
     text = on_device("torch.randn", f"{', '.join(map(str, stored))}, dtype={dtype(case)}", case, context)
     if fan_in > 1:
@@ -40,11 +41,11 @@ def random(
 
 
 def wrong_values(condition: str, detail: str) -> list[str]:
-    """`detail` is a Python expression for a string."""
+    """Return lines that fail with the verdict `wrong` if the condition holds. `detail` is a Python string."""
     return [f"if {condition}:", f'    raise AssertionError("wrong values: " + {detail})']
 
 
 def raw_bytes(case: Case, *sizes: int) -> tuple[str, int]:
-    """The dtype for buffers of these sizes in bytes, and its own size: uint8 if they are not whole values."""
+    """Return the dtype for buffers of these sizes in bytes, and its size: uint8 if they are not whole values."""
     item = item_size(case)
     return ("torch.uint8", 1) if any(size % item for size in sizes) else (dtype(case), item)

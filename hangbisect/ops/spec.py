@@ -23,7 +23,6 @@ class ScriptContext:
     check: bool = False
     function: str | None = None  # a pickled callable
     backend: str = "cpu"
-    process_settings: bool = True  # off only in a run that goes on with the scripts of format 1
 
     @property
     def sync(self) -> list[str]:

@@ -123,7 +123,7 @@ def _family(case: Case) -> Family | None:
     if "rows" in case.dims and case.dims.get("pitch", 0) > case.dims[row]:
         dims = {"bytes": (row,), "rows": ("rows",)}
     on_device = [side == "d" for side in case.choices["direction"].split("2")]
-    condition = f"copies_between({on_device[0]}, {on_device[1]}, a)"
+    condition = f"copies_between({on_device[0]}, {on_device[1]}, args)"
     return Family(
         ("copy_",),
         "copy_axes",
