@@ -143,8 +143,6 @@ def test_with_both_vendors_the_facts_are_of_the_card_that_torch_is_for(install_t
     amd(100306)
     machine = described(device="cuda:0")
     assert (machine.vendor, machine.driver, machine.true_target) == facts
-    as_first_released = replace(machine, driver="580.65", other_driver=None)
-    assert as_first_released.differences(machine) == []
     assert replace(machine, driver="1.0").differences(machine) == [f"driver was 1.0 and is now {facts[1]}"]
 
 

@@ -14,7 +14,7 @@ from harness import NO_CPU_FLAGS, as_json, calls, cures, hangbisect, program, wr
 from hangbisect import Result, to_json, write_report
 from hangbisect.report.shown_script import without_home
 from hangbisect.under_test.common.identity import without_identity
-from hangbisect.under_test.common.secrets import Secrets
+from hangbisect.under_test.common.secrets import Encoded, Secrets
 
 KEY, TOKEN, PASSWORD = "k3y-0f-th3-4p1", "t0ken.of.the.shell", 'it\'s "$ecret" \\9'
 SHAPED = "hf_" + "MadeUp0" * 4
@@ -102,7 +102,7 @@ def test_a_command_with_secrets_is_searched_resumed_and_run_again_by_hand():
         assert sys.argv[2:] == ["--api-key", {KEY!r}, "--password", {PASSWORD!r}], "not given"
         assert os.environ["HF_TOKEN"] == {TOKEN!r} and from_setup == "s3tup-only", "not given"
         if n > 2:
-            sys.exit(f"refused: {{sys.argv[3]}} {{os.environ['HF_TOKEN']}} {{os.environ.get('FAR_SECRET')}}")
+            sys.exit(f"refused: {{sys.argv[3]}} {{os.environ['HF_TOKEN']}} {{os.environ.get('REMOTE_SECRET')}}")
     """)
     setup = write(
         "setup.py", 'import builtins\naccess_token: str = f"s3tup-only"\nbuiltins.from_setup = access_token\n'
@@ -111,7 +111,7 @@ def test_a_command_with_secrets_is_searched_resumed_and_run_again_by_hand():
         *("--dim", "n=4", "--keep", "HF_TOKEN", "--setup", setup, "--max-hangs", "1"),
         *(
             "--launcher",
-            "env FAR_SECRET=far-0nly",
+            "env REMOTE_SECRET=rem0te-only",
             "--control",
             "test 'c0ntrol-pw' = c0ntrol-pw # --token c0ntrol-pw",
         ),
@@ -128,7 +128,7 @@ def test_a_command_with_secrets_is_searched_resumed_and_run_again_by_hand():
     assert Path("out/journal.jsonl").read_bytes() == before
 
     for_the_repro = {"HF_TOKEN": TOKEN, "API_KEY": KEY, "PASSWORD": PASSWORD, "ACCESS_TOKEN": "s3tup-only"}
-    for_the_run = {"FAR_SECRET": "far-0nly", "TOKEN": "c0ntrol-pw", "PASSWORD_2": "rec0ver-pw"}
+    for_the_run = {"REMOTE_SECRET": "rem0te-only", "TOKEN": "c0ntrol-pw", "PASSWORD_2": "rec0ver-pw"}
     needed = shell | for_the_repro | for_the_run
     assert as_json("resume", "out", "--max-hangs", "99", env=needed).finding["smallest"]["dims"] == {"n": 3}
     so_far = calls()
@@ -140,17 +140,17 @@ def test_a_command_with_secrets_is_searched_resumed_and_run_again_by_hand():
     assert bare.returncode == 125 and "set ACCESS_TOKEN" in bare.stderr
 
 
-def test_a_secret_of_the_far_side_alone_is_kept_out_too():
-    launcher = write("launch.sh", 'export FAR_TOKEN=far-0nly OTHER_SECRET=als0-far; exec "$@"\n')
-    fault = program('sys.exit(os.environ["FAR_TOKEN"] + " and " + os.environ["OTHER_SECRET"])')
-    ran = as_json("run", *QUICK, "--launcher", f"sh {launcher}", "--keep", "FAR_TOKEN", "--", fault)
-    assert ran.finding["message"] == "<secret> and <secret>" and files_with("far-0nly", "als0-far") == []
+def test_a_secret_of_the_remote_side_alone_is_kept_out_too():
+    launcher = write("launch.sh", 'export REMOTE_TOKEN=rem0te-only OTHER_SECRET=als0-remote; exec "$@"\n')
+    fault = program('sys.exit(os.environ["REMOTE_TOKEN"] + " and " + os.environ["OTHER_SECRET"])')
+    ran = as_json("run", *QUICK, "--launcher", f"sh {launcher}", "--keep", "REMOTE_TOKEN", "--", fault)
+    assert ran.finding["message"] == "<secret> and <secret>" and files_with("rem0te-only", "als0-remote") == []
 
 
 def test_a_launcher_that_fails_does_not_leave_its_secret_in_the_result():
     launcher = write("launch.sh", 'echo "denied: $2" >&2; exit 1\n')
-    stacks = ("--launcher", f"sh {launcher} --token {KEY}", "--launcher", f"env A_TOKEN={TOKEN}")
-    ran = as_json("versions", "--out", "out", *stacks, "--", "run", "--", "true")
+    launchers = ("--launcher", f"sh {launcher} --token {KEY}", "--launcher", f"env A_TOKEN={TOKEN}")
+    ran = as_json("versions", "--out", "out", *launchers, "--", "run", "--", "true")
     assert "denied: <secret>" in ran.json["targets"][0]["result"]["reason"] and files_with(KEY, TOKEN) == []
 
 
@@ -243,3 +243,12 @@ def test_a_login_is_sealed_and_a_user_and_group_are_not():
 
 def test_a_secret_in_brackets_is_sealed():
     assert "made-up" not in Secrets({}).seal_text('api_key = (\n    "made-up-value"\n)', is_command=False)
+
+
+def test_hiding_keeps_a_records_keys_numbers_and_encoded_text():
+    record = {"kwargs": {"num_token": 40960000, "api_key": "plain"}, "args": ([KEY], None), "packed": Encoded(KEY)}
+    assert Secrets({"A_TOKEN": KEY}).hide_in(record) == {
+        "kwargs": {"num_token": 40960000, "api_key": "<secret>"},
+        "args": [["<secret>"], None],
+        "packed": KEY,
+    }

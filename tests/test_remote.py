@@ -102,7 +102,7 @@ def srun(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("way", ["ssh", "srun"])
-def test_a_hang_is_found_and_killed_on_the_far_side(way, request):
+def test_a_hang_is_found_and_killed_on_the_remote_side(way, request):
     options = (
         "--launcher",
         request.getfixturevalue(way),
@@ -137,12 +137,12 @@ def test_a_search_outlives_the_simulated_crash_of_the_test_machine():
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("needs a mount namespace, to give the remote side a boot id of its own")
     write("boot_id", "first")
-    bind = 'mount --bind boot_id /proc/sys/kernel/random/boot_id; echo $$ > far.pid; exec "$@"'
+    bind = 'mount --bind boot_id /proc/sys/kernel/random/boot_id; echo $$ > remote.pid; exec "$@"'
     launcher = write("launcher.sh", f"exec unshare --mount sh -c '{bind}' sh \"$@\"")
     crash = """
         if n > 32:
             open("boot_id", "w").write(str(os.getpid()))
-            os.kill(int(open("far.pid").read()), signal.SIGKILL)
+            os.kill(int(open("remote.pid").read()), signal.SIGKILL)
             time.sleep(600)
     """
     options = ("--launcher", f"sh {launcher}", "--python", sys.executable, "--dim", "n=100", "--out", "out")

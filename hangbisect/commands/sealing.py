@@ -15,7 +15,8 @@ _QUOTED_WORD = re.compile(r"""'[^']*'(?:"'"'[^']*')*""")  # as shlex.quote write
 
 
 def sealed(job: Job, secrets: Secrets) -> Job:
-    _sealed(job, secrets)  # a value that is known for a secret in one place may have stood bare in an earlier one
+    """Return the job with a placeholder for each secret, which `secrets` remembers."""
+    _sealed(job, secrets)  # a value that is known for a secret in one place may appear unnamed in an earlier one
     return _sealed(job, secrets)
 
 
@@ -55,7 +56,7 @@ def _variables(env: Mapping[str, str], secrets: Secrets) -> dict[str, str]:
 
 
 def _case(case: Case, secrets: Secrets) -> Case:
-    """Only the user's own code has free text in its case."""
+    """Seal a case's variables, and the command and name of a case that runs the user's own code."""
     params = dict(case.params)
     if "name" in params:
         params["name"] = secrets.hide(params["name"])
@@ -72,6 +73,7 @@ def _case(case: Case, secrets: Secrets) -> Case:
 
 
 def require_secrets(job: Job, secrets: Secrets) -> None:
+    """Take the values of a stored job's placeholders from the environment, or raise with those that are missing."""
     settings = job.settings
     places = {
         "the command": (job.entries, job.program),
@@ -96,5 +98,5 @@ def require_secrets(job: Job, secrets: Secrets) -> None:
 
 
 def whole_command(line: str, secrets: Secrets) -> str:
-    """A placeholder makes its word a quoted one, which the value may not need or may need otherwise."""
+    """Return the shell line with its placeholders filled in, and each such argument quoted for its real value."""
     return _QUOTED_WORD.sub(lambda word: shlex.quote(secrets.reveal(shlex.split(word[0])[0])), line)

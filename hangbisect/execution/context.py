@@ -24,7 +24,7 @@ class Meter:
         self.probes = 0
         self.best: str | None = None
         self._began = time.monotonic()
-        self._said: set[str] = set()
+        self._topics: set[str] = set()
         self._lock = threading.Lock()
 
     @property
@@ -36,10 +36,10 @@ class Meter:
             self.probes += 1
 
     def is_first(self, topic: str) -> bool:
-        """True once for each topic."""
+        """Return True the first time that a topic is given."""
         with self._lock:
-            first = topic not in self._said
-            self._said.add(topic)
+            first = topic not in self._topics
+            self._topics.add(topic)
         return first
 
 

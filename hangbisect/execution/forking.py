@@ -26,14 +26,14 @@ class WarmHost:
             self._ready_on = None  # the host has died, and the next fork starts another
 
     def can_fork(self, health: Health) -> bool:
-        """Starts the host if need be, which the health check does."""
+        """Return whether the next probe can be a fork. If the host is not running, a health check starts it."""
         self._is_wanted = True
         if self._may_start and not self.is_ready:
             health.check()
         return self.is_ready
 
     def control_problem(self) -> str | None:
-        """Run the control, in a fork if that may be. The host is used only once the control has passed in one."""
+        """Run the control and return what is wrong, if anything. Forks are used once it has passed in one."""
         if self.is_ready:
             return self._control.problem(fork=True)
         if not self._may_start:

@@ -52,7 +52,7 @@ class Health:
         if problem is None:
             return
         self._blame_last_probe()
-        run.observer.note(f"The device is not well: {problem}. Waiting for it.")
+        run.observer.note(f"The device failed its health check: {problem}. Waiting for it.")
         if self._waiting_helps:
             problem = self._wait()
         if problem and settings.recover:

@@ -118,7 +118,7 @@ def test_the_override_of_the_cards_own_node_is_the_one_that_is_changed():
 
 
 def test_doctor_finds_the_override_where_even_the_control_has_no_code():
-    shutil.copy(HERE / "torch_stand_in.py", "torch.py")
+    shutil.copy(HERE / "fake_torch.py", "torch.py")
     ran = as_json("doctor", *on([*simulated_machine(target=GFX1031), f"PYTHONPATH={Path.cwd()}"]))
     assert (ran.code, ran.finding["verdict"]) == (125, "unsupported")
     assert "this torch has no code for gfx1031" in ran.finding["message"]

@@ -53,12 +53,12 @@ class Span(NamedTuple):
 
 
 def variable_name(name: str) -> str:
-    """`--api-key` and `apiKey` are API_KEY."""
+    """Return the name as an environment variable's: `--api-key` and `apiKey` are API_KEY."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name, flags=re.ASCII).strip("_").upper()
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether this value of a variable or an option is one."""
+    """Return whether this value of a variable or an option is a secret."""
     name = variable_name(name)
     if name.endswith("_VISIBLE_DEVICES"):
         return "GPU-" in value or "MIG-" in value
@@ -71,19 +71,19 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def _looks_random(value: str) -> bool:
-    """Unlike `layer_12.weight`, it has a long run in which digits come before letters, or cases alternate."""
+    """Return whether it has a long run of mixed digits and letters or mixed cases, unlike `layer_12.weight`."""
     runs = re.findall(r"[A-Za-z\d]{7,}", value)
     return any(re.search(r"\d[A-Za-z]|[a-z][A-Z]{2}|[A-Za-z]\d{3}", run) or len(run) >= 14 for run in runs)
 
 
 def is_distinctive(value: str) -> bool:
-    """Whether it would hardly stand in other text by chance."""
+    """Return whether the value is unlikely to appear in other text by chance."""
     shortest = 10 if value.isdigit() else 8 if value.isalpha() else 6
     return len(value) >= shortest and not _COMMON_VALUE.fullmatch(value)
 
 
 def spans(text: str, known: Container[str] = (), *, is_command: bool = False) -> Iterator[Span]:
-    """Outside a command, what follows a secret's name may be code or prose, so it has to look the part."""
+    """Yield the places of secrets. Outside a command, what follows a secret's name must also look like one."""
     for match in _SHAPES.finditer(text):
         name = match.lastgroup or ""
         if not _COMMON_VALUE.fullmatch(match[name]) or match[name] in ("password", "secret"):
@@ -108,5 +108,5 @@ def _is_its_value(name: str, found: re.Match[str], known: Container[str], is_com
     # With a comma it is a call such as setdefault("HF_TOKEN", "…"), or else a list of names.
     if found["quote"] and (separator in ("=", ":") or (separator and name.isupper() and not value.isupper())):
         return True
-    looks_the_part = re.search(r"\d", value) and is_distinctive(value) and not re.search(r"[(\[]", value)
-    return bool((separator or is_option) and looks_the_part)
+    looks_like_one = re.search(r"\d", value) and is_distinctive(value) and not re.search(r"[(\[]", value)
+    return bool((separator or is_option) and looks_like_one)

@@ -1,4 +1,4 @@
-"""Time in which we were awake."""
+"""A clock that leaves out the time in which this process was paused."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ _LONGEST_TURN = 1.0
 
 
 class Stopwatch:
-    """A gap between two readings means that we were stopped, frozen or suspended, and so does not count."""
+    """Counts seconds. A long gap between readings means that we were stopped or suspended, and is left out."""
 
     def __init__(self) -> None:
         self._last = time.monotonic()

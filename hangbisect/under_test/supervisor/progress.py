@@ -1,4 +1,4 @@
-"""Signs that processes are getting somewhere. CPU use and output are none, since a hang has those too."""
+"""Signs that processes are making progress. CPU use and output are none, since a hang has those too."""
 
 from __future__ import annotations
 

@@ -39,7 +39,7 @@ def find_sampler(ours: str | None) -> str | None:
 
 
 class Sampling:
-    """py-spy at work on some processes. It pauses each for a moment, and changes nothing in it."""
+    """One round of py-spy on some processes, in the background. Each is paused for a moment, and not changed."""
 
     def __init__(self, sampler: str | None, tasks: Sequence[Task]) -> None:
         # Read first, since a thread that has just been sampled is awake.
@@ -104,12 +104,12 @@ class Sampling:
     def _collect(self, pid: int, options: tuple[str, ...], output: IO[bytes]) -> None:
         with output:
             output.seek(0)
-            said = output.read().decode(errors="replace")
+            printed = output.read().decode(errors="replace")
         try:
-            dump = json.loads(said)
+            dump = json.loads(printed)
         except ValueError:
-            if not _NOT_PYTHON.search(said) and options == _NATIVE:
-                self.problem = "py-spy: " + (said.strip().partition("\n")[0][:200] or "it gave no answer")
+            if not _NOT_PYTHON.search(printed) and options == _NATIVE:
+                self.problem = "py-spy: " + (printed.strip().partition("\n")[0][:200] or "it gave no answer")
                 self._waiting.append((pid, _PYTHON_ONLY))
             return
         polling = {t["os_thread_id"]: t["frames"] for t in dump if lock_files.is_polling(t["frames"])}

@@ -23,10 +23,10 @@ _TICK_SECONDS = 0.1
 
 
 class ScriptWatch:
-    """Each phase runs on a clock, and each clock has a deadline.
+    """Holds a script to its deadlines: each phase runs on a clock, and each clock has a deadline.
 
     Time on a clock adds up, so no order of markers can put the deadline off for ever. Only a new step
-    of a sequence winds the clocks back, and only as often as there are steps.
+    of a sequence resets the clocks, and only as often as there are steps.
     """
 
     def __init__(self, child: Child, channel: Channel, sampler: str | None, request: RunScript) -> None:
