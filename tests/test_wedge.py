@@ -41,13 +41,13 @@ def test_a_device_that_comes_back_by_itself_is_waited_for():
 
 def test_without_a_control_a_case_that_passed_serves_as_one():
     fault = program(
-        "if len(open('calls.log').readlines()) > 5 and not os.path.exists('repaired'): sys.exit(1)\nsys.exit(n > 700)"
+        "if len(open('calls.log').readlines()) > 5 and not os.path.exists('fixed'): sys.exit(1)\nsys.exit(n > 700)"
     )
     ran = as_json("run", "--dim", "n=1000", "--recover-timeout", 1, "--out", "out", "--", fault, "{n}")
     assert (ran.code, ran.finding["confirmed"]) == (3, False) and "passed before, and now fails" in ran.json[
         "reason"
     ]
-    assert as_json("resume", "out", "--recover", "touch repaired").finding["smallest"]["dims"] == {"n": 701}
+    assert as_json("resume", "out", "--recover", "touch fixed").finding["smallest"]["dims"] == {"n": 701}
 
 
 @pytest.mark.parametrize("control", ["no-such-command", "false"])

@@ -93,6 +93,12 @@ class Exits(Protocol):
     def is_segfault(self, status: int | None) -> bool:
         """Return whether the process, or the one that its shell ran, died of a bad memory access."""
 
+    def is_request_to_stop(self, number: int) -> bool:
+        """Return whether a signal politely asks a process to end, as SIGTERM does."""
+
+    def is_kill(self, number: int) -> bool:
+        """Return whether a signal is the one that ends a process at once, and cannot be caught."""
+
 
 class ThisProcess(Protocol):
     """What a process arranges for itself."""
@@ -108,6 +114,15 @@ class ThisProcess(Protocol):
 
     def dump_stacks_on_request(self, fd: int) -> None:
         """Answer `Processes.request_stack_dump` by writing every thread's Python stack to the file."""
+
+    def on_signal_sent(self, function: Callable[[int, int], object]) -> None:
+        """Call the function before Python code signals a process, with its pid (minus a group's) and the signal."""
+
+    def on_child_failed(self, function: Callable[[int, int], object]) -> None:
+        """Call the function with the pid and exit status of each child that Python code finds to have failed."""
+
+    def save_exit_code(self, path: str) -> None:
+        """Write this process's exit code to the file as one byte when it exits, where the system can."""
 
     def stop_signals(self) -> dict[int, Literal["ctrl-c", "termination"]]:
         """Return the signals that ask us to stop, and what each means."""

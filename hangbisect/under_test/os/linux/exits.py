@@ -13,3 +13,11 @@ def crash_name(status: int) -> str | None:
 
 def is_segfault(status: int | None) -> bool:
     return status in (-signal.SIGSEGV, 128 + signal.SIGSEGV)  # the second is how a shell passes it on
+
+
+def is_request_to_stop(number: int) -> bool:
+    return number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE)
+
+
+def is_kill(number: int) -> bool:
+    return number == signal.SIGKILL

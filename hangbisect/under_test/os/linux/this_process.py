@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import faulthandler
+import functools
 import os
 import signal
-from typing import Callable, Literal
+from typing import Any, Callable, Literal
 
 STACK_REQUEST = signal.SIGURG  # it harms no process that has no handler for it
 _PR_SET_PDEATHSIG = 1
@@ -30,6 +31,47 @@ def allow_sampling_by(supervisor: int) -> None:
 
 def dump_stacks_on_request(fd: int) -> None:
     faulthandler.register(STACK_REQUEST, fd)
+
+
+def on_signal_sent(function: Callable[[int, int], object]) -> None:
+    def wrap(send: Callable[[int, int], None], sign: int) -> None:
+        def report_and_send(target: int, number: int) -> None:
+            if isinstance(target, int) and isinstance(number, int) and number:
+                function(sign * target, number)
+            send(target, number)
+
+        _replace_in_os(send, report_and_send)
+
+    wrap(os.kill, 1)
+    wrap(os.killpg, -1)
+
+
+def on_child_failed(function: Callable[[int, int], object]) -> None:
+    wait = os.waitpid
+
+    def wait_and_report(pid: int, options: int) -> tuple[int, int]:
+        child, status = wait(pid, options)
+        if child and os.WIFSIGNALED(status):
+            function(child, -os.WTERMSIG(status))
+        elif child and os.WIFEXITED(status) and os.WEXITSTATUS(status):
+            function(child, os.WEXITSTATUS(status))
+        return child, status
+
+    _replace_in_os(wait, wait_and_report)
+
+
+def _replace_in_os(real: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+    functools.update_wrapper(wrapper, real)
+    wrapper.__module__ = "os"  # so that it can still be pickled, by name
+    setattr(os, real.__name__, wrapper)
+
+
+def save_exit_code(path: str) -> None:
+    # Python's exit handlers are not told the code. glibc's are called as `f(code, argument)`, which is also how
+    # `fputc` is called, and it flushes its files after them. musl has no `on_exit`.
+    _libc.fopen.restype = ctypes.c_void_p
+    if hasattr(_libc, "on_exit") and (file := _libc.fopen(os.fsencode(path), b"we")):
+        _libc.on_exit(_libc.fputc, ctypes.c_void_p(file))
 
 
 def stop_signals() -> dict[int, Literal["ctrl-c", "termination"]]:
