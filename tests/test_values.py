@@ -49,8 +49,8 @@ class Checking(TorchDispatchMode):
         return self.checker.run(func, args, kwargs, first_time, where, lambda: func(*args, **kwargs))
 
     def findings(self):
-        forgiven = {event["id"] for event in self.events if event["event"] == "forgiven"}
-        return [(e["kind"], e["op"]) for e in self.events if e["event"] == "value" and e["id"] not in forgiven]
+        harmless = {event["id"] for event in self.events if event["event"] == "harmless"}
+        return [(e["kind"], e["op"]) for e in self.events if e["event"] == "value" and e["id"] not in harmless]
 
 def findings(program):
     with Checking() as checking:
@@ -338,7 +338,7 @@ def test_what_a_program_masks_or_never_wrote_is_no_finding():
 
 
 @with_torch
-def test_training_is_unchanged_and_a_scalers_skipped_steps_are_forgiven():
+def test_training_is_unchanged_and_a_scalers_skipped_steps_are_harmless():
     def train(size=1.0, steps=8):
         torch.manual_seed(1)
         net = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Dropout(), torch.nn.Linear(16, 4))
@@ -358,7 +358,7 @@ def test_training_is_unchanged_and_a_scalers_skipped_steps_are_forgiven():
     with Checking() as checking:
         checked = train()
     assert checked == train() and 2**14 < checked[1] < 2**22
-    assert checking.findings() == [] and any(event["event"] == "forgiven" for event in checking.events)
+    assert checking.findings() == [] and any(event["event"] == "harmless" for event in checking.events)
     assert findings(lambda: train(size=1e5, steps=3))[0] == ("overflow", "_to_copy.default")
     plant("sum.dim_IntList", lambda result, args: result.neg_())  # its first call has only NaNs to go on
     assert findings(train)[-1] == ("wrong", "sum.dim_IntList")
