@@ -12,6 +12,7 @@ if sys.platform != "linux":
 
 from . import linux as _system
 
+descriptors: interface.Descriptors = _system.descriptors
 disk: interface.Disk = _system.disk
 exits: interface.Exits = _system.exits
 hardware: interface.Hardware = _system.hardware

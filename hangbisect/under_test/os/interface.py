@@ -5,6 +5,7 @@ No call waits without a bound, unless it says so.
 
 from __future__ import annotations
 
+import mmap
 import os
 import subprocess
 from typing import (
@@ -84,6 +85,19 @@ class Disk(Protocol):
         """Grow the file to `size` with real blocks, so that no later write can fail. Raise OSError if full."""
 
 
+class Descriptors(Protocol):
+    """Files that we hold open inside the user's program, which may close every descriptor and reuse the numbers."""
+
+    def back_with_file(self, memory: mmap.mmap, fd: int) -> None:
+        """Map the file in place of this anonymous memory, keeping no descriptor."""
+
+    def copy_out_of_reach(self, fd: int) -> int:
+        """Return a copy of the descriptor, with a number that the program will not be given."""
+
+    def is_free_or_same(self, fd: int, file: os.stat_result) -> bool:
+        """Return whether this number is closed, or still belongs to that file."""
+
+
 class Exits(Protocol):
     """What an exit status means."""
 
@@ -102,6 +116,10 @@ class Exits(Protocol):
 
 class ThisProcess(Protocol):
     """What a process arranges for itself."""
+
+    @property
+    def STACK_REQUEST(self) -> int | None:
+        """The signal that asks for a stack dump, on a system that uses one."""
 
     def before_fork(self, function: Callable[[], object]) -> None:
         """Call the function before each fork, on a system that has forks."""

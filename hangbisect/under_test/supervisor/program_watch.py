@@ -234,8 +234,9 @@ class ProgramWatch:
 
     def _with_python_stacks(self, process: protocol.ProcessStacks) -> protocol.ProcessStacks:
         """Ask the tracer for the Python stacks of a process in which the sampler saw none."""
-        before = self._folder.dump_of(process.pid)
-        if before is None or any(thread.python for thread in process.threads):
+        before = self._folder.dump_of(process.pid) or ""
+        can_be_asked = trace_files.prints_stacks_on_signal(self._folder.path, process.pid)
+        if not can_be_asked or any(thread.python for thread in process.threads):
             return process
         processes.request_stack_dump(process.pid)
         waited = Stopwatch()

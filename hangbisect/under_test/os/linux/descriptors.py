@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -13,12 +14,7 @@ _MAP_FIXED = 0x10
 
 
 def back_with_file(memory: mmap.mmap, fd: int) -> None:
-    """Map the file in place of this anonymous memory, keeping no descriptor.
-
-    Python's own mapping of a file keeps one, and closes that number when it is freed, whoever has it by then.
-    """
-    import ctypes  # not at the start of every Python
-
+    # Python's own mapping of a file keeps a descriptor, and closes that number when it is freed, whoever has it.
     map_at = ctypes.CDLL(None, use_errno=True).mmap
     map_at.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     map_at.restype = ctypes.c_void_p
@@ -29,10 +25,7 @@ def back_with_file(memory: mmap.mmap, fd: int) -> None:
 
 
 def copy_out_of_reach(fd: int) -> int:
-    """Return a copy of the descriptor with a number that is too high for the program to be given.
-
-    A new file gets the lowest free number, and with the usual limit on open files this one is beyond the limit.
-    """
+    # A new file gets the lowest free number, and with the usual limit on open files this one is beyond the limit.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     try:
@@ -42,7 +35,6 @@ def copy_out_of_reach(fd: int) -> int:
 
 
 def is_free_or_same(fd: int, file: os.stat_result) -> bool:
-    """Whether this number is closed, or still is that file's."""
     try:
         return os.path.samestat(os.fstat(fd), file)
     except OSError:
