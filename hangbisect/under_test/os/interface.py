@@ -118,8 +118,8 @@ class ThisProcess(Protocol):
     """What a process arranges for itself."""
 
     @property
-    def STACK_REQUEST(self) -> int | None:
-        """The signal that asks for a stack dump, on a system that uses one."""
+    def STACK_REQUEST(self) -> int:
+        """The signal that asks for a stack dump, or 0 on a system that uses none."""
 
     def before_fork(self, function: Callable[[], object]) -> None:
         """Call the function before each fork, on a system that has forks."""
