@@ -39,7 +39,7 @@ def other_errors(recording: Recording) -> list[Failure]:
     counted.sort(key=lambda death: (bool(endings.OF_A_CHILD.search(death.with_causes)), death.time))
     exits = [
         Failure("error", f"{endings.process_name(recording, pid)} ended with exit code {code}", None)
-        for pid in dict.fromkeys(event.pid for event in recording.events(Began) if event.pid in recording.rings)
+        for pid in dict.fromkeys(event.pid for event in recording.events(Began))
         if (code := endings.exit_status(recording, pid) or 0) > 0
         and _was_launched_to_work(pid, recording)
         and endings.signalled_at(recording, pid) is None

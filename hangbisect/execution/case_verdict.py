@@ -27,7 +27,12 @@ _WHY_STOPPED = {
 _ERROR_LINE = re.compile(r"^.*(?:fault|error|assert|abort|exception|what\(\)).*$", re.IGNORECASE | re.MULTILINE)
 # Only a cold start prints the warnings of `import torch`, and a fork has to read the same.
 _WARNINGS = re.compile(r"^(?:\S.*:\d+: \w*Warning: .*(?:\n  .*)?|\[W.*)$", re.MULTILINE)
-_RECOVERED = re.compile(r"warn|fall(?:ing|s)? ?back|rocblaslt error|^[WE]\d{4} |: [WE] \S+\.cc:", re.IGNORECASE)
+# A warning, a fallback, TensorFlow's start-up log, or a program's report that all is well.
+_HARMLESS = re.compile(
+    r"warn|fall(?:ing|s)? ?back|rocblaslt error|: [WE] \S+\.cc:| status\b(?!.*(?:error|fail))|_SUCCESS\b"
+    r"|error\W+(?:none|no error|0)$",
+    re.IGNORECASE,
+)
 # As faulthandler, C++, a shell and torch's launchers tell of one.
 _CRASH_REPORT = re.compile(
     r"^Fatal Python error: .*|^terminate called after .*|^(?:\S.*: +\d+ +)?(?:Segmentation fault|Aborted|Bus error"
@@ -171,10 +176,10 @@ def _printed_failure(output: str) -> tuple[Verdict, str] | None:
 
 
 def _is_a_gpu_failure(line: str) -> bool:
-    """Return whether the line reports one. A library's warning may quote an error that it recovered from."""
+    """Return whether the line reports one. A warning may quote an error that a library recovered from."""
     if line.startswith("  ") or not messages.is_gpu_error(line):
         return False
-    return bool(messages.GPU_FAULT.search(line)) or not _RECOVERED.search(line)
+    return bool(messages.GPU_FAULT.search(line)) or not _HARMLESS.search(line)
 
 
 def _failure(seen: Observation, status: int, said: str, expected: Expectation) -> tuple[Verdict, str]:

@@ -29,6 +29,7 @@ class LastWords:
         self._log("endingslogged")
         self._hook_exceptions()
         self._hook_signals_and_waits()
+        self._hook_the_end_of_threads()
         atexit.register(self._at_exit)
 
     def hear_workers(self, module: Any) -> None:
@@ -50,7 +51,6 @@ class LastWords:
             process.run = functools.partial(run, process.run)  # which a subclass may have overridden
             status = real(process, *args, **kwargs)
             self._log("exiting")
-            self._await_ops_in_flight()
             return status
 
         module.BaseProcess._bootstrap = bootstrap
@@ -117,10 +117,19 @@ class LastWords:
             hook.__module__ = "os"  # so that it can still be pickled, by name
             setattr(os, name, hook)
 
+    def _hook_the_end_of_threads(self) -> None:
+        """Python joins its threads before it runs exit handlers, which may take torch's kernels away."""
+        join_threads = threading._shutdown  # type: ignore[attr-defined]
+
+        def shutdown() -> None:
+            join_threads()
+            self._await_ops_in_flight()
+
+        threading._shutdown = shutdown  # type: ignore[attr-defined]
+
     def _at_exit(self) -> None:
         self._log_death(getattr(sys, "last_value", None))  # in case the program has replaced the hook
         self._log("exiting")
-        self._await_ops_in_flight()
         if "torch" in sys.modules and not self._is_worker:
             with contextlib.suppress(ImportError, AttributeError):  # no ctypes, or no glibc
                 from ..os import exit_status
