@@ -7,12 +7,15 @@ from pathlib import Path
 import pytest
 from harness import as_json, started, wait_until, write
 
+from hangbisect.diagnosis.stall import diagnose
+from hangbisect.under_test.common.protocol import ProcessStacks, Snapshot, ThreadStack
+
 NO_TORCH = ("--stall-after", 1, "--startup-timeout", 1.5, "--out", "out")
 HEAD = "import atexit, os, subprocess, threading, time\n"
 
 
 @pytest.mark.parametrize(
-    ("body", "words", "line"),
+    ("body", "expected", "line"),
     [
         ("lock = threading.Lock()\nlock.acquire()\nlock.acquire()", "is blocked on a lock", 4),
         ("subprocess.run(['sleep', '600'])", "waits for a child process", 2),
@@ -25,11 +28,11 @@ HEAD = "import atexit, os, subprocess, threading, time\n"
         ("open('slow.py', 'w').write('import time\\ntime.sleep(600)')\nimport slow", "at import of slow.py", 2),
     ],
 )
-def test_it_leads_with_what_the_program_does_and_the_users_line(body, words, line):
+def test_it_leads_with_what_the_program_does_and_the_users_line(body, expected, line):
     ran = as_json("trace", *NO_TORCH, "--", "python", write("app.py", HEAD + body))
     stall = ran.json["trace"]["stall"]
     assert (ran.code, ran.json["verdict"], ran.json["trace"]["suspect"]) == (1, "hang", None)
-    assert words in stall["summary"] and stall["line"].endswith(f".py:{line}")
+    assert expected in stall["summary"] and stall["line"].endswith(f".py:{line}")
     assert stall["processes"][0]["threads"][0]["native"]
     assert "[Issue]" not in Path("out/report.md").read_text()
 
@@ -126,3 +129,63 @@ def test_a_monitor_that_runs_ops_is_not_blamed_for_the_main_threads_deadlock():
         tool.send_signal(signal.SIGINT)
         stall = json.loads(tool.communicate(timeout=60)[0])["trace"]["stall"]
     assert stall["line"].endswith("app.py:6") and stall["summary"].startswith("the program is blocked on a lock")
+
+
+POOL = "import multiprocessing, os, signal\nforks = multiprocessing.get_context('fork')\n"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (
+            "class Gone:\n    def __reduce__(self): return open, ('gone',)\nforks.Pool(1).apply(Gone)",
+            "the pool's result thread has died of FileNotFoundError",
+        ),
+        (
+            "forks.Pool(1).apply(signal.raise_signal, [9])",
+            "was killed by SIGKILL; the program waits for a worker's",
+        ),
+        (
+            "import queue, threading\nthreading.Thread(target=lambda: {}['k'], name='feed').start()\nqueue.Queue().get()",
+            "thread feed has died of KeyError: 'k' at app.py:4; the program waits on a queue at app.py:5",
+        ),
+        (
+            "import fcntl\nheld = open('my.lock', 'w'); fcntl.flock(held, 2)\nfcntl.flock(open('my.lock'), 2)",
+            "my.lock (held by process",
+        ),
+    ],
+)
+def test_it_names_what_the_program_waits_for_in_vain(body, expected):
+    ran = as_json("trace", *NO_TORCH, "--", "python", write("app.py", POOL + body))
+    assert expected in ran.json["trace"]["stall"]["summary"]
+
+
+LIBRARY = "/env/lib/python3.11/site-packages/"
+
+
+def process(pid, *python, rank=None, **more):
+    return ProcessStacks(pid, rank, threads=(ThreadStack("MainThread", python, state="S", **more),))
+
+
+def test_a_build_that_waits_for_a_stale_lock_is_not_compiling():
+    stack = (f"{LIBRARY}torch/utils/file_baton.py:50 in wait", f"{LIBRARY}torch/utils/cpp_extension.py:9 in load")
+    stall = diagnose(Snapshot((process(1, *stack, "app.py:4 in <module>", lock_file="build/lock"),)))
+    assert stall.summary == "the program waits for the lock file build/lock at app.py:4"
+
+
+def test_ranks_in_one_place_are_folded():
+    stack = (f"{LIBRARY}torch/distributed/distributed_c10d.py:9 in init_process_group", "app.py:8 in <module>")
+    stall = diagnose(Snapshot(tuple(process(10 + rank, *stack, rank=rank) for rank in range(2))))
+    assert stall.summary.startswith("both ranks wait at app.py:8") and stall.line == "app.py:8"
+
+
+def test_the_rank_that_strays_inside_a_library_is_named_with_its_frames():
+    outer = (f"{LIBRARY}coach/loop.py:5 in fit", "app.py:8 in <module>")
+    in_torch = f"{LIBRARY}torch/distributed/distributed_c10d.py:9 in all_reduce"
+    usual = (in_torch, f"{LIBRARY}coach/loop.py:30 in epoch", *outer)
+    stray = (in_torch, f"{LIBRARY}coach/io.py:7 in save", f"{LIBRARY}coach/loop.py:41 in epoch", *outer)
+    ranks = tuple(process(10 + rank, *(stray if rank == 5 else usual), rank=rank) for rank in range(8))
+    assert diagnose(Snapshot(ranks)).summary == (
+        "the ranks' stacks differ: rank 5 is at coach/io.py:7 in save, called from coach/loop.py:41 in epoch; "
+        "7 ranks are at coach/loop.py:30 in epoch"
+    )

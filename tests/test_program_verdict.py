@@ -17,6 +17,8 @@ from hangbisect.diagnosis.recording import (
 from hangbisect.execution.case_verdict import Expectation, judge
 from hangbisect.model.call import Call
 from hangbisect.model.outcome import Outcome
+from hangbisect.model.results import Result
+from hangbisect.report.next_step import next_steps
 from hangbisect.under_test.common import ring
 from hangbisect.under_test.common.protocol import Observation
 
@@ -154,7 +156,7 @@ def test_a_librarys_background_thread_may_die():
 )
 def test_an_op_that_is_cut_short_is_stuck_only_after_an_unusual_time(earlier, ended, verdict):
     calls = [*(call(11, at) for at in earlier), call(11, 9.0, ring.IN_FLIGHT, tid=11)]
-    events = [*began(11, parent=10), Signalled(10, ended, 11, 15), Ended(11, ended + 0.1)]
+    events = [*began(11, parent=10), Signalled(10, ended, 11, "SIGTERM"), Ended(11, ended + 0.1)]
     assert judged(events, calls).trace.verdict == verdict
 
 
@@ -202,3 +204,13 @@ def test_an_untraced_run_that_exits_with_0_is_judged_by_what_it_printed(printed,
 )
 def test_what_no_remedy_could_cure(message, is_mistake):
     assert Failure("error", message, None).is_programs_mistake == is_mistake
+
+
+@pytest.mark.parametrize(
+    ("op", "advice"), [("aten.gather.default", "--save-inputs"), ("aten.mm.default", "issue form")]
+)
+def test_a_launch_failure_in_an_op_that_takes_indices_is_not_yet_for_the_vendor(op, advice):
+    error = "RuntimeError: HIP error: unspecified launch failure"
+    events = [Raised(10, 1.0, Call(op), error), Died(10, 2.0, error, error)]
+    trace = judged(events, [call()], EXIT_1).trace
+    assert advice in next_steps(Result(run="out", trace=trace))[-1][1]

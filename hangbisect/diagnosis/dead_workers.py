@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from hangbisect.diagnosis import endings, frames
 from hangbisect.diagnosis.recording import Recording, ThreadDied, UncaughtError, WorkerBegan
-from hangbisect.model import messages
 from hangbisect.under_test.common.protocol import ProcessStacks
+from hangbisect.under_test.os import exits
 
 # A snapshot with so many processes may have left some out.
 _FULL_SNAPSHOT = 64
@@ -47,8 +47,8 @@ def _of_workers(alive: set[int], recording: Recording, *, has_seen_all: bool) ->
         line = _users_line(error) or endings.crashed_at(recording, pid)
         if error:
             how = f"has died of {error.message}"
-        elif status and status < 0:
-            how = f"was killed by {messages.signal_name(-status)}"
+        elif killed_by := exits.crash_name(status or 0):
+            how = f"was killed by {killed_by}"
         elif reason := endings.crash_reason(recording, pid):
             how = f"has crashed ({reason})"
         elif status:

@@ -1,12 +1,11 @@
 """How each process of a traced program ended: of an exception, by a signal, or with an exit code."""
 
-import os
 import re
-import signal
 
 from hangbisect.diagnosis import frames
 from hangbisect.diagnosis.recording import Began, Died, Ended, Exiting, Reaped, Recording, Signalled
-from hangbisect.model.messages import FATAL_ERROR, signal_name
+from hangbisect.model.messages import FATAL_ERROR
+from hangbisect.under_test.os import exits
 
 # What a parent says when a child has failed, and what a process says when the one it talks to has gone.
 OF_A_CHILD = re.compile(
@@ -15,7 +14,7 @@ OF_A_CHILD = re.compile(
 OF_A_PEER = re.compile(
     r"Connection (closed|reset)|Broken pipe|remote process exited|Timed out wait|SignalException|DistNetwork"
 )
-_REQUESTS_TO_STOP = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE)
+_REQUESTS_TO_STOP = ("SIGTERM", "SIGINT", "SIGHUP", "SIGPIPE")
 
 
 def main_pid(recording: Recording) -> int | None:
@@ -34,10 +33,7 @@ def uncaught_error(recording: Recording, pid: int | None) -> Died | None:
 
 def exit_status(recording: Recording, pid: int) -> int | None:
     """Return its exit code, or minus the signal, if it or its parent recorded that."""
-    reaped = (event for event in recording.events(Reaped) if event.child == pid)
-    statuses = (
-        os.waitstatus_to_exitcode(event.wait_status) for event in reaped if not os.WIFSTOPPED(event.wait_status)
-    )
+    statuses = (event.status for event in recording.events(Reaped) if event.child == pid)
     return next(statuses, recording.exit_codes.get(pid))
 
 
@@ -46,10 +42,10 @@ def crash_reason(recording: Recording, pid: int) -> str | None:
     _, has_dumped, dump = recording.dumps.get(pid, "").rpartition(FATAL_ERROR)
     if has_dumped:
         return dump.partition("\n")[0]
-    number = -(exit_status(recording, pid) or 0)
-    if number <= 0 or number in _REQUESTS_TO_STOP or signalled_at(recording, pid) is not None:
+    killed_by = exits.crash_name(exit_status(recording, pid) or 0)
+    if killed_by is None or killed_by in _REQUESTS_TO_STOP or signalled_at(recording, pid) is not None:
         return None
-    return f"killed by {signal_name(number)}"
+    return f"killed by {killed_by}"
 
 
 def cause_of_death(recording: Recording, pid: int) -> str | None:
@@ -73,12 +69,12 @@ def signalled_at(recording: Recording, pid: int) -> float | None:
 
 def was_asked_to_stop(recording: Recording, pid: int) -> bool:
     """Return whether the program sent it a signal such as SIGTERM, as a pool does when it is shut down."""
-    return any(event.number in _REQUESTS_TO_STOP for event in _signals_to_end(recording, pid))
+    return any(event.signal in _REQUESTS_TO_STOP for event in _signals_to_end(recording, pid))
 
 
 def _signals_to_end(recording: Recording, pid: int) -> list[Signalled]:
     """Return those that another process sent to it, or to a process group that it may be in."""
-    signals = [e for e in recording.events(Signalled) if e.number in (*_REQUESTS_TO_STOP, signal.SIGKILL)]
+    signals = recording.events(Signalled)
     targets = {0, pid, *(-leader for leader in lineage(recording, pid))} if signals else set()
     return [event for event in signals if event.target in targets and event.pid != pid]
 
@@ -121,6 +117,6 @@ def first_to_fail(recording: Recording) -> int | None:
 def crashed(recording: Recording) -> list[int]:
     """Return the Python processes that crashed or were killed from outside."""
     dumped = {pid for pid, dump in recording.dumps.items() if FATAL_ERROR in dump}
-    reaped = {event.child for event in recording.events(Reaped) if os.WIFSIGNALED(event.wait_status)}
+    reaped = {event.child for event in recording.events(Reaped) if event.status < 0}
     pythons = {event.pid for event in recording.events(Began)}
     return [pid for pid in sorted(dumped | (reaped & pythons)) if crash_reason(recording, pid)]

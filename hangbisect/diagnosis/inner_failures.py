@@ -75,8 +75,9 @@ def _gpu_errors(recording: Recording) -> Iterator[Failure]:
 def _crashes(recording: Recording) -> Iterator[Failure]:
     for pid in endings.crashed(recording):
         call = suspect.in_flight_at_crash(recording, pid)
+        is_in_an_op = call is not None and suspect.is_an_op(call)
         # Outside an op, a crash may be what a helper was started to find out.
-        if call or (_has_run_an_op(pid, recording) and not _is_a_helper(pid, recording)):
+        if is_in_an_op or _is_a_worker(pid, recording) or _was_launched_to_work(pid, recording):
             line = None if call else endings.crashed_at(recording, pid)
             who, reason = endings.process_name(recording, pid), endings.crash_reason(recording, pid)
             yield _in_an_op("crash", f"{who} crashed: {reason}{frames.at(line)}", call)

@@ -14,6 +14,7 @@ from hangbisect.model.call import Call, spelled_call, spelled_op
 from hangbisect.model.outcome import Outcome, Verdict, without_numbers
 from hangbisect.model.results import Checked, Stall, Trace, TracedOp
 from hangbisect.under_test.common import trace_files
+from hangbisect.under_test.os import exits
 
 __all__ = ["Failure", "ProgramVerdict", "error_key", "judge_program"]
 
@@ -158,7 +159,7 @@ def _first_failure(
 
 def _status(outcome: Outcome) -> str:
     status = outcome.status or 0
-    return messages.signal_name(-status) if status < 0 else f"exit code {status}"
+    return exits.crash_name(status) or f"exit code {status}"
 
 
 def _doubts(failure: Failure, outcome: Outcome) -> list[str]:

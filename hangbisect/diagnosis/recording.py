@@ -43,17 +43,17 @@ class Ended(_Event, frozen=True):
 
 
 class Signalled(_Event, frozen=True):
-    """The process has sent a signal."""
+    """The process has sent a signal that ends a process."""
 
     target: int  # a pid, or minus a process group
-    number: int
+    signal: str
 
 
 class Reaped(_Event, frozen=True):
     """The process has waited for a child that did not exit with 0."""
 
     child: int
-    wait_status: int
+    status: int  # the exit code, or minus the signal
 
 
 class UncaughtError(_Event, frozen=True, rename={"message": "words", "with_causes": "whole"}):
@@ -183,7 +183,7 @@ def read_files(files: Mapping[str, bytes]) -> Recording:
         tuple(
             _decoded(b"\n".join([files.get(trace_files.EVENTS, b""), *by_pid(trace_files.VALUES).values()]), Event)
         ),
-        {pid: data[0] for pid, data in by_pid("status-").items() if data},
+        {pid: data[0] for pid, data in by_pid(trace_files.STATUS).items() if data},
     )
 
 

@@ -88,8 +88,12 @@ def doing(thread: ThreadStack, *, is_main: bool) -> Doing:
     users = next(filter(frames.is_users, stack), None)
     verb, interest = _verb(thread, stack[: stack.index(users)] if users else stack)
     stage = _stage(thread, stack, is_main=is_main)
-    if any(map(_POLLS_A_LOCK_FILE.search, stack)) or _BLOCKED_ON_A_LOCK_FILE.search(thread.wchan or ""):
-        verb, interest = "waits for a lock file", Interest.LOCKED
+    if (
+        thread.lock_file
+        or any(map(_POLLS_A_LOCK_FILE.search, stack))
+        or _BLOCKED_ON_A_LOCK_FILE.search(thread.wchan or "")
+    ):
+        verb, interest = _lock_file_wait(thread), Interest.LOCKED
     elif any(_COMPILER.search(frame) and not frame.endswith("<module>") for frame in stack):
         verb, interest = f"is compiling, and {verb}", max(interest, Interest.COMPILES)
     elif any(map(_POOL_SUPERVISOR.search, stack)):
@@ -98,6 +102,13 @@ def doing(thread: ThreadStack, *, is_main: bool) -> Doing:
         interest = Interest.IDLE  # a library's thread that has nothing to do
     line = users or next(iter(stack), None)
     return Doing(verb, interest, stage, line and frames.line_of(line), users is not None)
+
+
+def _lock_file_wait(thread: ThreadStack) -> str:
+    if not thread.lock_file:
+        return "waits for a lock file"
+    holder = f" (held by process {thread.lock_holder})" if thread.lock_holder else ""
+    return f"waits for the lock file {thread.lock_file}{holder}"
 
 
 def _verb(thread: ThreadStack, library_frames: tuple[str, ...]) -> tuple[str, Interest]:

@@ -1,7 +1,6 @@
 """From what the supervisor saw to a verdict."""
 
 import re
-import signal
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -10,9 +9,9 @@ from msgspec.structs import replace
 
 from hangbisect.model import messages
 from hangbisect.model.machine import Machine
-from hangbisect.model.messages import signal_name
 from hangbisect.model.outcome import STARTUP_PHASES, KernelLog, Outcome, Process, Verdict, same_failure
 from hangbisect.under_test.common.protocol import CLOCKS, PATIENCE, Observation
+from hangbisect.under_test.os import exits
 
 UNTESTABLE_STATUS = 125
 
@@ -47,7 +46,6 @@ _OUR_FRAMES = re.compile(
 )
 _LONGEST_STACK = 6000
 _LONGEST_MESSAGE = 500
-_SEGFAULT = (-signal.SIGSEGV, 128 + signal.SIGSEGV)  # the second is how a shell passes it on
 
 
 @dataclass(frozen=True)
@@ -85,11 +83,16 @@ def judge(seen: Observation, expected: Expectation) -> Outcome:
         stack=stack_in(seen.stderr),
         process=_as(Process, seen.process),
         survivor=_as(Process, seen.survivor),
-        kernel_log=_as(KernelLog, seen.kernel_log),
+        kernel_log=None if verdict == "wrong" and _may_be_of_others(seen) else _as(KernelLog, seen.kernel_log),
         snapshot=seen.snapshot,
         stopped_for=seen.stopped_for,
         stuck_op=seen.stuck_op,
     )
+
+
+def _may_be_of_others(seen: Observation) -> bool:
+    """Return whether the kernel log was read, but its lines could not be matched with our processes."""
+    return bool(seen.kernel_log and seen.kernel_log.source and seen.kernel_log.problem)
 
 
 def on_this_machine(outcome: Outcome, machine: Machine) -> Outcome:
@@ -101,7 +104,7 @@ def on_this_machine(outcome: Outcome, machine: Machine) -> Outcome:
         return replace(outcome, verdict="hang", message=f"{message}; the kernel logged: {reset}")
     if messages.LAUNCH_FAILURE.search(message) and (machine.backend == "rocm" or messages.is_gpu_reset(message)):
         return replace(outcome, verdict="hang", message=f"{message}, which is how HIP reports a GPU reset")
-    is_silent_segfault = outcome.status in _SEGFAULT and not messages.is_gpu_error(message)
+    is_silent_segfault = exits.is_segfault(outcome.status) and not messages.is_gpu_error(message)
     if is_silent_segfault and machine.backend == "rocm" and (lack := machine.missing_code):
         return replace(outcome, verdict="unsupported", message=f"{lack}, which HIP shows as a SIGSEGV")
     return outcome
@@ -160,7 +163,7 @@ def _gpu_trouble(said: str, status: int | None) -> tuple[Verdict, str] | None:
         return "oom", line
     if _TRACEBACK in said or (status or 0) > 0:
         return "error", line
-    return "crash", f"{signal_name(-status)}: {line}" if status else line
+    return "crash", f"{exits.crash_name(status)}: {line}" if status else line
 
 
 def _printed_failure(output: str) -> tuple[Verdict, str] | None:
@@ -187,9 +190,9 @@ def _failure(seen: Observation, status: int, said: str, expected: Expectation) -
         return "unsupported", no_code
     if seen.oom_killed:
         return "oom", "the kernel killed it for lack of memory"
-    if status < 0:
+    if crash := exits.crash_name(status):
         last_error_line = _ERROR_LINE.findall(said)[-1:]
-        return "crash", ": ".join([signal_name(-status), *map(str.strip, last_error_line)])
+        return "crash", ": ".join([crash, *map(str.strip, last_error_line)])
     message = _last_error(said) or f"exit code {status}"
     return _error_verdict(seen, expected, message), message.removeprefix("AssertionError: ")
 

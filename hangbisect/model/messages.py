@@ -1,7 +1,6 @@
 """What the messages of GPU runtimes, their libraries, their drivers and torch mean."""
 
 import re
-import signal
 
 FATAL_ERROR = "Fatal Python error: "  # how faulthandler begins its report of a crash
 
@@ -102,7 +101,3 @@ def is_programs_mistake(message: str) -> bool:
 def may_be_a_bad_index(op: str, message: str) -> bool:
     """Whether this op takes indices, and failed as a GPU does when one of them is out of range."""
     return bool(_TAKES_INDICES.match(op) and _FAILED_KERNEL_CHECK.search(message))
-
-
-def signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import os
+import signal
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ from typing import Any, Callable
 from ..common import ring, secrets, trace_files
 
 _LONGEST_TEXT = 4000
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGKILL)
 _MOST_LINES = 30
 # The supervisor ends the wait sooner, at the op's deadline. This bounds it if the supervisor has gone.
 _LONGEST_WAIT_AT_EXIT = 600.0
@@ -97,8 +99,8 @@ class LastWords:
         def logging_signals(send: Callable[[int, int], None], sign: int) -> Callable[[int, int], None]:
             @functools.wraps(send)
             def send_and_log(target: int, number: int) -> None:
-                if isinstance(target, int) and isinstance(number, int) and number:
-                    self._log("signalled", target=sign * target, number=number)
+                if isinstance(target, int) and number in _ENDING_SIGNALS:
+                    self._log("signalled", target=sign * target, signal=signal.Signals(number).name)
                 send(target, number)
 
             return send_and_log
@@ -109,13 +111,19 @@ class LastWords:
         def wait_and_log(pid: int, options: int) -> tuple[int, int]:
             child, status = real_wait(pid, options)
             if child and status:
-                self._log("reaped", child=child, wait_status=status)
+                self._log_status(child, status)
             return child, status
 
         hooks = {"kill": logging_signals(os.kill, 1), "killpg": logging_signals(os.killpg, -1)}
         for name, hook in {**hooks, "waitpid": wait_and_log}.items():
             hook.__module__ = "os"  # so that it can still be pickled, by name
             setattr(os, name, hook)
+
+    def _log_status(self, child: int, wait_status: int) -> None:
+        if os.WIFSIGNALED(wait_status):
+            self._log("reaped", child=child, status=-os.WTERMSIG(wait_status))
+        elif os.WIFEXITED(wait_status):
+            self._log("reaped", child=child, status=os.WEXITSTATUS(wait_status))
 
     def _hook_the_end_of_threads(self) -> None:
         """Python joins its threads before it runs exit handlers, which may take torch's kernels away."""
@@ -134,7 +142,7 @@ class LastWords:
             with contextlib.suppress(ImportError, AttributeError):  # no ctypes, or no glibc
                 from ..os import exit_status
 
-                exit_status.save_at_exit(os.path.join(self._folder, f"status-{os.getpid()}"))
+                exit_status.save_at_exit(os.path.join(self._folder, f"{trace_files.STATUS}{os.getpid()}"))
 
     def _await_ops_in_flight(self) -> None:
         """Let the ops that daemon threads are in come to their end, or to their deadline.
