@@ -146,7 +146,8 @@ POOL = "import multiprocessing, os, signal\nforks = multiprocessing.get_context(
             "was killed by SIGKILL; the program waits for a worker's",
         ),
         (
-            "import queue, threading\nthreading.Thread(target=lambda: {}['k'], name='feed').start()\nqueue.Queue().get()",
+            "import queue, threading\nthreading.Thread(target=lambda: {}['k'], name='feed').start()\n"
+            "queue.Queue().get()",
             "thread feed has died of KeyError: 'k' at app.py:4; the program waits on a queue at app.py:5",
         ),
         (

@@ -1,7 +1,11 @@
 """The verdict on a program, whatever its exit status. The programs are real, and their GPU faults are SIMULATED."""
 
+import json
+import signal
+from pathlib import Path
+
 import pytest
-from harness import as_json, write
+from harness import as_json, started, wait_until, write
 
 from hangbisect.diagnosis.program_verdict import Failure, judge_program
 from hangbisect.diagnosis.recording import (
@@ -69,6 +73,15 @@ def test_an_op_that_the_program_gives_up_on_is_a_hang():
     assert (ran.code, ran.json["trace"]["verdict"], ran.json["trace"]["suspect"]["op"]) == (1, "hang", "mine::op")
 
 
+def test_ctrl_c_in_a_stuck_op_names_it():
+    app = write("app.py", OWN_OP + "acts['hang'] = lambda: open('ready', 'w') and time.sleep(600)\nop('hang')")
+    with started("trace", "--json", "--device", "cpu", "--timeout", 300, "--", "python", app) as tool:
+        wait_until(Path("ready").exists)
+        tool.send_signal(signal.SIGINT)
+        trace = json.loads(tool.communicate(timeout=60)[0])["trace"]
+    assert (tool.returncode, trace["verdict"], trace["suspect"]["op"]) == (130, None, "mine::op")
+
+
 def test_a_healthy_program_that_cuts_work_short_passes():
     ran = traced(
         "def busy(_=None):\n"
@@ -91,7 +104,7 @@ def test_a_healthy_program_that_cuts_work_short_passes():
         ("sys.modules['torch'] = sys; raise SystemExit(3)", "ended with exit code 3"),
         ("threading.Thread(target=lambda: 1 / 0, name='feed').start()", "thread feed died: ZeroDivisionError"),
         (
-            "class Own(multiprocessing.Process):\n    def run(self): [][0]\nif __name__ == '__main__': Own().start()",
+            "class Own(multiprocessing.Process):\n    def run(self): [][0]\nOwn().start()",
             "died: IndexError",
         ),
     ],
@@ -99,6 +112,9 @@ def test_a_healthy_program_that_cuts_work_short_passes():
 def test_a_failure_outside_torch_is_seen_behind_tee(body, message):
     ran = traced(body, "python app.py 2>&1 | tee log", head="import multiprocessing, sys, threading\n")
     assert ran.code != 0 and message in ran.json["trace"]["message"]
+
+
+PASSED = Outcome("pass")
 
 
 def began(pid, parent=1):
@@ -109,7 +125,7 @@ def call(pid=10, at=1.0, state=ring.DONE, **more):
     return Call("aten.mm.default", True, ("app.py:3",), [], pid=pid, began=at, state=state, number=int(at), **more)
 
 
-def judged(events, calls=(), outcome=Outcome("pass")):
+def judged(events, calls=(), outcome=PASSED):
     rings = {pid: tuple(one for one in calls if one.pid == pid) for pid in {one.pid for one in calls}}
     return judge_program(("python",), Recording(tuple(calls), rings, all_events=(*began(10), *events)), outcome)
 
@@ -156,7 +172,7 @@ def test_a_librarys_background_thread_may_die():
 )
 def test_an_op_that_is_cut_short_is_stuck_only_after_an_unusual_time(earlier, ended, verdict):
     calls = [*(call(11, at) for at in earlier), call(11, 9.0, ring.IN_FLIGHT, tid=11)]
-    events = [*began(11, parent=10), Signalled(10, ended, 11, "SIGTERM"), Ended(11, ended + 0.1)]
+    events = [*began(11, parent=10), Signalled(10, ended, 11, 15), Ended(11, ended + 0.1)]
     assert judged(events, calls).trace.verdict == verdict
 
 

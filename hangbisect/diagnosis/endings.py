@@ -14,7 +14,6 @@ OF_A_CHILD = re.compile(
 OF_A_PEER = re.compile(
     r"Connection (closed|reset)|Broken pipe|remote process exited|Timed out wait|SignalException|DistNetwork"
 )
-_REQUESTS_TO_STOP = ("SIGTERM", "SIGINT", "SIGHUP", "SIGPIPE")
 
 
 def main_pid(recording: Recording) -> int | None:
@@ -42,10 +41,10 @@ def crash_reason(recording: Recording, pid: int) -> str | None:
     _, has_dumped, dump = recording.dumps.get(pid, "").rpartition(FATAL_ERROR)
     if has_dumped:
         return dump.partition("\n")[0]
-    killed_by = exits.crash_name(exit_status(recording, pid) or 0)
-    if killed_by is None or killed_by in _REQUESTS_TO_STOP or signalled_at(recording, pid) is not None:
+    status = exit_status(recording, pid) or 0
+    if status >= 0 or exits.is_request_to_stop(-status) or signalled_at(recording, pid) is not None:
         return None
-    return f"killed by {killed_by}"
+    return f"killed by {exits.crash_name(status)}"
 
 
 def cause_of_death(recording: Recording, pid: int) -> str | None:
@@ -69,7 +68,7 @@ def signalled_at(recording: Recording, pid: int) -> float | None:
 
 def was_asked_to_stop(recording: Recording, pid: int) -> bool:
     """Return whether the program sent it a signal such as SIGTERM, as a pool does when it is shut down."""
-    return any(event.signal in _REQUESTS_TO_STOP for event in _signals_to_end(recording, pid))
+    return any(exits.is_request_to_stop(event.number) for event in _signals_to_end(recording, pid))
 
 
 def _signals_to_end(recording: Recording, pid: int) -> list[Signalled]:

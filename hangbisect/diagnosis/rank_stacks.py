@@ -20,10 +20,12 @@ def same_place(processes: Sequence[ProcessStacks]) -> tuple[str, str | None] | N
         return None
     activities = [waits.doing(rank.threads[0], is_main=True) for rank in ranks]
     activity = max(activities, key=lambda one: one.interest)
+    where = f"{frames.at(activity.line)}{activity.stage}"
+    if not all(one.verb.startswith("waits") for one in activities) and len({one.verb for one in activities}) == 1:
+        return f"each of the {len(ranks)} ranks {activity.verb}{where}", activity.line
     who = "both ranks" if len(ranks) == 2 else f"all {len(ranks)} ranks"
-    verb = "wait" if activity.interest != waits.Interest.RUNS else "are"
-    detail = f": each {activity.verb}" if len({one.verb for one in activities}) == 1 else ""
-    return f"{who} {verb}{frames.at(activity.line)}{activity.stage}{detail}", activity.line
+    reasons = dict.fromkeys(one.verb.removeprefix("waits ") for one in activities if one.verb.startswith("waits "))
+    return f"{who} wait{where}" + "".join(f", {reason}" for reason in reasons), activity.line
 
 
 def difference(processes: Sequence[ProcessStacks]) -> tuple[str, str | None] | None:

@@ -46,7 +46,7 @@ class Signalled(_Event, frozen=True):
     """The process has sent a signal that ends a process."""
 
     target: int  # a pid, or minus a process group
-    signal: str
+    number: int
 
 
 class Reaped(_Event, frozen=True):

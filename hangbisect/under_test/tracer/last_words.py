@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import functools
 import os
-import signal
 import sys
 import threading
 import time
@@ -14,9 +13,10 @@ import traceback
 from typing import Any, Callable
 
 from ..common import ring, secrets, trace_files
+from ..os import exits, this_process
+from .signal_handlers import uninterrupted
 
 _LONGEST_TEXT = 4000
-_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGKILL)
 _MOST_LINES = 30
 # The supervisor ends the wait sooner, at the op's deadline. This bounds it if the supervisor has gone.
 _LONGEST_WAIT_AT_EXIT = 600.0
@@ -30,7 +30,8 @@ class LastWords:
         self._is_worker = False
         self._log("endingslogged")
         self._hook_exceptions()
-        self._hook_signals_and_waits()
+        this_process.on_signal_sent(self._log_signal)
+        this_process.on_child_failed(lambda child, status: self._log("reaped", child=child, status=status))
         self._hook_the_end_of_threads()
         atexit.register(self._at_exit)
 
@@ -76,6 +77,9 @@ class LastWords:
         module.Pool._handle_results = staticmethod(handle_results)
 
     def _log(self, event: str, **fields: Any) -> None:
+        uninterrupted(self._write, event, fields)
+
+    def _write(self, event: str, fields: dict[str, Any]) -> None:
         with contextlib.suppress(Exception):  # it may be called while Python takes its modules apart
             trace_files.log_event(self._folder, event, needed=False, **fields)
 
@@ -93,37 +97,10 @@ class LastWords:
 
         sys.excepthook, threading.excepthook = on_process_error, on_thread_error
 
-    def _hook_signals_and_waits(self) -> None:
-        """Record which processes the program ends on purpose, and the bad statuses that it collects."""
-
-        def logging_signals(send: Callable[[int, int], None], sign: int) -> Callable[[int, int], None]:
-            @functools.wraps(send)
-            def send_and_log(target: int, number: int) -> None:
-                if isinstance(target, int) and number in _ENDING_SIGNALS:
-                    self._log("signalled", target=sign * target, signal=signal.Signals(number).name)
-                send(target, number)
-
-            return send_and_log
-
-        real_wait = os.waitpid
-
-        @functools.wraps(real_wait)
-        def wait_and_log(pid: int, options: int) -> tuple[int, int]:
-            child, status = real_wait(pid, options)
-            if child and status:
-                self._log_status(child, status)
-            return child, status
-
-        hooks = {"kill": logging_signals(os.kill, 1), "killpg": logging_signals(os.killpg, -1)}
-        for name, hook in {**hooks, "waitpid": wait_and_log}.items():
-            hook.__module__ = "os"  # so that it can still be pickled, by name
-            setattr(os, name, hook)
-
-    def _log_status(self, child: int, wait_status: int) -> None:
-        if os.WIFSIGNALED(wait_status):
-            self._log("reaped", child=child, status=-os.WTERMSIG(wait_status))
-        elif os.WIFEXITED(wait_status):
-            self._log("reaped", child=child, status=os.WEXITSTATUS(wait_status))
+    def _log_signal(self, target: int, number: int) -> None:
+        """Record that the program ends a process on purpose."""
+        if exits.is_request_to_stop(number) or exits.is_kill(number):
+            self._log("signalled", target=target, number=number)
 
     def _hook_the_end_of_threads(self) -> None:
         """Python joins its threads before it runs exit handlers, which may take torch's kernels away."""
@@ -139,10 +116,7 @@ class LastWords:
         self._log_death(getattr(sys, "last_value", None))  # in case the program has replaced the hook
         self._log("exiting")
         if "torch" in sys.modules and not self._is_worker:
-            with contextlib.suppress(ImportError, AttributeError):  # no ctypes, or no glibc
-                from ..os import exit_status
-
-                exit_status.save_at_exit(os.path.join(self._folder, f"{trace_files.STATUS}{os.getpid()}"))
+            this_process.save_exit_code(os.path.join(self._folder, f"{trace_files.STATUS}{os.getpid()}"))
 
     def _await_ops_in_flight(self) -> None:
         """Let the ops that daemon threads are in come to their end, or to their deadline.
