@@ -114,6 +114,16 @@ def test_a_failure_outside_torch_is_seen_behind_tee(body, message):
     assert ran.code != 0 and message in ran.json["trace"]["message"]
 
 
+def test_pytests_expected_failures_are_no_failure():
+    tests = "import pytest\n@pytest.mark.xfail\ndef test_known(): assert 0"
+    assert traced(tests, "python -m pytest -q -p no:cacheprovider app.py | cat", head="").code == 0
+
+
+def test_an_exception_is_seen_though_the_program_has_replaced_the_hook():
+    ran = traced("import sys\nsys.excepthook = lambda *_: None\n1 / 0", "python app.py | cat", head="")
+    assert "died: ZeroDivisionError" in ran.json["trace"]["message"]
+
+
 PASSED = Outcome("pass")
 
 
@@ -194,7 +204,7 @@ def test_ctrl_c_names_the_op_in_flight_and_gives_no_verdict():
         ("app.py:3: UserWarning: CUDA error: CUBLAS_STATUS_NOT_SUPPORTED, falling back\n", "pass"),
         ("Retrying after: HIP out of memory. Tried to allocate 2 GiB\n", "pass"),
         ("Aborted the download, since the file is there\n", "pass"),
-        ("HIP error: none\nCUDA status: available\ncudnn status: enabled\n", "pass"),
+        ("HIP error: none\nCUDA status: available\nNCCL error handling is on\n", "pass"),
     ],
 )
 @pytest.mark.parametrize("stream", ["stderr", "stdout"])

@@ -125,6 +125,8 @@ def _counts(death: UncaughtError, recording: Recording) -> bool:
     if isinstance(death, ThreadDied):
         ran_ops = any(call.thread == death.ident for call in recording.rings.get(pid, ()))
         return ran_ops or any(map(frames.is_users, death.lines))  # and not a library's download or telemetry
+    if endings.exit_status(recording, pid) == 0:
+        return False  # it called `sys.excepthook` only to print an error
     return _is_a_worker(pid, recording) or _was_launched_to_work(pid, recording)
 
 

@@ -145,7 +145,9 @@ def _first_failure(
         return next(iter([*faults, *printed]), None), []
     if ending is None:
         first = next(iter([*faults, *inner_failures.other_errors(recording), *printed]), None)
-        return first, ["The command's exit code was 0 all the same."] if first else []
+        return first, [
+            "The program went on, or was behind a shell: the command's exit code was 0."
+        ] if first else []
     if ending.call or outcome.timed_out or outcome.fatal:
         return ending, []
     # An exception of the program's own may have nothing to do with a GPU error that it caught before.

@@ -26,11 +26,11 @@ _WHY_STOPPED = {
 _ERROR_LINE = re.compile(r"^.*(?:fault|error|assert|abort|exception|what\(\)).*$", re.IGNORECASE | re.MULTILINE)
 # Only a cold start prints the warnings of `import torch`, and a fork has to read the same.
 _WARNINGS = re.compile(r"^(?:\S.*:\d+: \w*Warning: .*(?:\n  .*)?|\[W.*)$", re.MULTILINE)
-# A warning, a fallback, TensorFlow's start-up log, or a program's report that all is well.
+# The form of an error's report, which a line that merely speaks of errors lacks.
+_ERROR_REPORT = re.compile(r"(?:[Ee]rror|ERROR|failure) ?[:\[]|_STATUS_(?!SUCCESS)")
+# A warning, a fallback, TensorFlow's start-up log, or a report that all is well.
 _HARMLESS = re.compile(
-    r"warn|fall(?:ing|s)? ?back|rocblaslt error|: [WE] \S+\.cc:| status\b(?!.*(?:error|fail))|_SUCCESS\b"
-    r"|error\W+(?:none|no error|0)$",
-    re.IGNORECASE,
+    r"warn|fall(?:ing|s)? ?back|rocblaslt error|: [WE] \S+\.cc:|error\W+(?:none|no error|0)$", re.IGNORECASE
 )
 # As faulthandler, C++, a shell and torch's launchers tell of one.
 _CRASH_REPORT = re.compile(
@@ -182,7 +182,7 @@ def _is_a_gpu_failure(line: str) -> bool:
     """Return whether the line reports one. A warning may quote an error that a library recovered from."""
     if line.startswith("  ") or not messages.is_gpu_error(line):
         return False
-    return bool(messages.GPU_FAULT.search(line)) or not _HARMLESS.search(line)
+    return bool(messages.GPU_FAULT.search(line) or (_ERROR_REPORT.search(line) and not _HARMLESS.search(line)))
 
 
 def _failure(seen: Observation, status: int, said: str, expected: Expectation) -> tuple[Verdict, str]:

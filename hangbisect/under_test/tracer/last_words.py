@@ -113,7 +113,10 @@ class LastWords:
         threading._shutdown = shutdown  # type: ignore[attr-defined]
 
     def _at_exit(self) -> None:
-        self._log_death(getattr(sys, "last_value", None))  # in case the program has replaced the hook
+        # In case the program has replaced the hook. pytest sets `last_value` too, to errors that it has caught.
+        error = getattr(sys, "last_value", None)
+        if error is not None and error.__traceback__ and error.__traceback__.tb_frame.f_back is None:
+            self._log_death(error)
         self._log("exiting")
         if "torch" in sys.modules and not self._is_worker:
             this_process.save_exit_code(os.path.join(self._folder, f"{trace_files.STATUS}{os.getpid()}"))
