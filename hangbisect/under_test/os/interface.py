@@ -156,7 +156,7 @@ class Processes(Protocol):
         """Return its live descendants, parents first."""
 
     def threads(self, pid: int) -> list[Task]:
-        """Return its live threads, oldest first."""
+        """Return its live threads, the main one first."""
 
     def state_of(self, pid: int) -> ProcessState | None:
         """Return the state of its most stuck thread, or None if it has ended."""

@@ -28,7 +28,7 @@ class OpWorkers:
     def find(self) -> Workers:
         pid = self._op.pid
         process = processes.find(pid)
-        threads = frozenset(thread.id for thread in processes.threads(pid) if self._works_for_the_op(thread))
+        threads = self._threads()
         reads = {thread: processes.io_counts(pid, thread).reads for thread in threads}
         is_first_look = self._reads is None  # then there is nothing to compare with
         runs_children = is_first_look or any(
@@ -39,9 +39,13 @@ class OpWorkers:
         started = self._started_by_the_op(runs_children)
         return Workers([process, *started] if process else [], pid, threads, runs_children)
 
-    def _works_for_the_op(self, thread: Task) -> bool:
-        if thread.id == (self._op.thread or self._op.pid):
-            return True
+    def _threads(self) -> frozenset[int]:
+        live = processes.threads(self._op.pid)
+        # After a fork a record may still name the parent's thread, which has become the child's first.
+        own = [thread for thread in live if thread.id == self._op.thread] or live[:1]
+        return frozenset(thread.id for thread in (*own, *filter(self._is_a_helper, live)))
+
+    def _is_a_helper(self, thread: Task) -> bool:
         age = processes.ticks_at(time.monotonic()) - thread.born
         return thread.born > self._began and thread.cpu_ticks > age * _LEAST_SHARE_OF_A_CORE
 

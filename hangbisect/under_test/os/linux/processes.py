@@ -48,7 +48,8 @@ def find(pid: int) -> Task | None:
 
 def threads(pid: int) -> list[Task]:
     tasks = (_task(f"/proc/{pid}/task/{tid}") for tid in sorted(listdir(f"/proc/{pid}/task"), key=int))
-    return [task for task in tasks if task and task.state not in _ENDED]
+    live = (task for task in tasks if task and task.state not in _ENDED)
+    return sorted(live, key=lambda task: task.id != pid)  # ids wrap around
 
 
 def _born_since(tick: int) -> Iterator[Task]:
