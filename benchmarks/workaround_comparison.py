@@ -1,5 +1,7 @@
 """One aten call, made plainly and under each workaround that takes it. This imports torch: see workarounds.py."""
 
+import __future__
+
 import contextlib
 import functools
 import re
@@ -28,6 +30,7 @@ UNSPECIFIED_RESULTS = {
     r"linalg_eigh?$|::(topk|kthvalue|mode)|::(nan)?median\.dim|::sort($|\.values$)": (1,),
 }
 ROUNDING_STEPS = 4
+CACHES = {}
 
 
 @dataclass
@@ -169,11 +172,13 @@ def difference(got, want, exact, inputs):
         ours, theirs = got.get(name), want.get(name)
         if not isinstance(ours, torch.Tensor) or not isinstance(theirs, torch.Tensor):
             if repr(ours) != repr(theirs):
-                return f"{name} is {ours}, not {theirs}"
+                return " ".join(f"{name} is {ours!s:.150}, not {theirs!s:.150}".split())
         elif (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             return f"{name} is {ours.dtype}{ours.shape}, not {theirs.dtype}{theirs.shape}"
         elif not torch.equal(ours, theirs):
             if not (theirs.is_floating_point() or theirs.is_complex()):
+                if name in exact() and torch.equal(ours, exact()[name]):
+                    continue  # the op's own result changes with the layout, so that one is wrong
                 return f"{name} has other values"
             step = max(torch.finfo(t.dtype).eps for t in (theirs, *floats))
             rounding = ROUNDING_STEPS * step * max(map(peak, (theirs, *floats)))
@@ -222,7 +227,10 @@ def applied(change, device):
     """Run the text of workaround.py, and take its kernels out afterwards. Yield the ops on which methods act."""
     machine = Machine(device="cpu") if device == "cpu" else Machine(device="cuda:0", cuda=torch.version.cuda or "")
     names, acted = {"__name__": "workaround", "__file__": "workaround.py"}, []
-    exec(compiled(workaround_text([Workaround("a comparison", change)], machine)), names)
+    for definition in workaround_text([Workaround("a comparison", change)], machine).split("\n\n\n"):
+        exec(compiled(definition), names)
+        if definition.startswith("@functools.lru_cache"):  # one cache serves every file, for speed
+            names["fake_result"] = CACHES.setdefault(definition, names["fake_result"])
     try_methods = names["try_methods"]
 
     def counted(kernel, op, *rest):
@@ -239,9 +247,9 @@ def applied(change, device):
         del torch._workarounds
 
 
-@functools.lru_cache(64)
+@functools.lru_cache(256)
 def compiled(text):
-    return compile(text, "workaround.py", "exec")
+    return compile(text, "workaround.py", "exec", __future__.annotations.compiler_flag)
 
 
 def compare(call, device, chance):

@@ -22,7 +22,7 @@ from benchmarks.opinfo import DTYPES, Workers, leave_if_the_gpu_is_lost, op_name
 MOST_SAMPLES_DRAWN = 60
 
 
-def differences_of(index, device, count, seed):
+def differences_of(index, device, count, seed, dtypes):
     """Compare the calls of one OpInfo. Return the counts, and a line for each difference. Runs in a worker."""
     torch = torch_in_a_worker()
     from torch.testing._internal.common_methods_invocations import op_db
@@ -31,7 +31,7 @@ def differences_of(index, device, count, seed):
 
     torch._C._set_cudnn_allow_tf32(False)  # or fp32 has the rounding of fp16
     info, counts, lines, seen = op_db[index], Counter(), [], set()
-    for dtype in (getattr(torch, name) for name in (*DTYPES, "int64")):
+    for dtype in (getattr(torch, name) for name in dtypes):
         if not info.supports_dtype(dtype, device):
             continue
         torch.manual_seed(index + seed)
@@ -54,7 +54,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--samples", type=int, default=3, help="of each OpInfo, in each dtype")
+    parser.add_argument("--samples", type=int, default=1, help="of each OpInfo, in each dtype")
+    parser.add_argument("--dtypes", nargs="+", default=(*DTYPES, "int64"))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="", help="a regular expression for the names of the OpInfos")
     parser.add_argument("--seconds", type=float, default=3600, help="begin nothing after this long")
@@ -68,7 +69,7 @@ def main():
 
     def run(index):
         try:
-            return workers.run(differences_of, index, options.device, options.samples, options.seed)
+            return workers.run(differences_of, index, options.device, options.samples, options.seed, options.dtypes)
         except Exception as error:
             return str(error.__cause__ or error)[-800:]
 

@@ -20,10 +20,10 @@ _WRAPPERS = {
     "_softmax": ['torch, "softmax", wrapped_softmax', 'torch.nn.functional, "softmax", wrapped_softmax'],
     "scaled_dot_product_attention": ['torch.nn.functional, "scaled_dot_product_attention", wrapped_attention'],
 }
-# The order of several methods on one op, after any that is not named. Pieces must not grow again, padding and
-# cutting undo a layout, and the last four never reach the op's kernel on its device.
+# The order of several methods on one op, after any that is not named. Cutting undoes padding, both
+# undo a layout, and the last four never reach the op's kernel on its device.
 _METHOD_ORDER = (
-    *("in_wider_dtype", "padded", "in_pieces", "contiguous", "laid_out"),
+    *("in_wider_dtype", "in_pieces", "padded", "contiguous", "laid_out"),
     *("native_batch_norm", "math_attention", "from_simpler_ops", "on_cpu"),
 )
 _ATTENTION_BACKENDS = ("flash_sdp", "mem_efficient_sdp", "cudnn_sdp", "math_sdp")

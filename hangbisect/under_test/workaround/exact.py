@@ -17,9 +17,7 @@ def exactly(method: Any, may_be_random: bool = False) -> Any:
         is_random = torch.Tag.nondeterministic_seeded in op.tags and args.get("dropout_p") != 0
         if is_random and not may_be_random:
             raise NotImplementedError(f"{op} would draw other random numbers")
-        if any(value.alias_info and not value.alias_info.is_write for value in op._schema.returns):
-            raise NotImplementedError(f"{op} may return a view")
-        refuse_overlap(op, args)
+        refuse_doubtful_writes(op, args)
         expected = expected_result(op, args)
         result = method(kernel, op, args)
         if result is NotImplemented or expected is None or any(value.alias_info for value in op._schema.returns):
@@ -31,15 +29,20 @@ def exactly(method: Any, may_be_random: bool = False) -> Any:
     return exact_method
 
 
-def refuse_overlap(op: Any, args: Arguments) -> None:
-    """Leave it to torch if the op writes to memory that it also reads: its check would miss that in pieces."""
+def refuse_doubtful_writes(op: Any, args: Arguments) -> None:
+    """Raise for a write that only torch can judge, since its checks would miss it on copies or in pieces."""
 
     def span(t: Any) -> range:
         last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride()))
         return range(t.data_ptr(), t.data_ptr() + (last + 1) * t.element_size() if t.numel() else 0)
 
     for name in written_names(op):
+        if isinstance(args[name], list):
+            raise NotImplementedError(f"{op} keeps the version counters of a list itself")
         for target in tensors(args[name]):
+            is_broadcast = name == "self" and torch.Tag.pointwise in op.tags
+            if is_broadcast and torch.broadcast_shapes(*(t.shape for t in tensors(args))) != target.shape:
+                raise NotImplementedError(f"{op} writes to a tensor that is too small")
             if any(size > 1 and stride == 0 for size, stride in zip(target.shape, target.stride())):
                 raise NotImplementedError(f"{op} writes to an expanded tensor")
             for other in tensors([value for other_name, value in args.items() if other_name != name]):
@@ -70,7 +73,7 @@ def expected_result(op: Any, args: Arguments) -> Any:
     )
     result = fake_result(op, tuple(described(args[name]) for name, _ in inputs_of(op)), settings)
     if isinstance(result, str):
-        raise NotImplementedError(f"torch cannot say what {op} returns: {result}")
+        raise NotImplementedError(f"the result of {op} cannot be matched: {result}")
     return result
 
 
@@ -85,19 +88,30 @@ def fake_result(op: Any, described: tuple[Any, ...], settings: tuple[Any, ...]) 
             return torch.empty_strided(facts[0], facts[1], dtype=facts[2], device=facts[3])
         return [made(*item) for item in facts] if kind == "list" else facts[0]
 
+    def silence(record: Any) -> bool:
+        return False
+
+    fake_tensor.log.addFilter(silence)
     try:
         with _disable_current_modes(), fake_tensor.FakeTensorMode(allow_fallback_kernels=False):
-            return call_by_name(op, op, {name: made(*value) for (name, _), value in zip(inputs_of(op), described)})
+            args = {name: made(*value) for (name, _), value in zip(inputs_of(op), described)}
+            result = call_by_name(op, op, args)
+            is_view = any(torch._C._is_alias_of(part, t) for part in tensors(result) for t in tensors(args))
+            if torch.Tag.inplace_view in op.tags or (is_view and not op._schema.is_mutable):
+                return "it is a view"
+            return result
     except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
         return None
     except Exception as error:
         return str(error).partition("\n")[0]
+    finally:
+        fake_tensor.log.removeFilter(silence)
 
 
 def conformed(result: Any, expected: Any, inputs: list[Any]) -> Any:
     """Return the result with the expected dtypes, strides and devices, in memory of its own."""
     if isinstance(result, (tuple, list)):
-        return type(result)(conformed(part, model, inputs) for part, model in zip(result, expected))
+        return type(expected)(conformed(part, model, inputs) for part, model in zip(result, expected))
     if not isinstance(result, torch.Tensor) or expected is None:
         return result
     if result.shape != expected.shape:
@@ -115,18 +129,21 @@ def write_out(compute: Callable[[Arguments], Any], form: Any, op: Any, args: Arg
     inputs = {name: args[name] for name, _ in inputs_of(op)}
     outs = [value for name, value in args.items() if name not in inputs]
     try:
-        refuse_overlap(form, args)
+        refuse_doubtful_writes(form, args)
         expected = tensors(expected_result(op, inputs))
     except NotImplementedError:
         return NotImplemented
-    if [(t.dtype, t.device) for t in expected] != [(t.dtype, t.device) for t in tensors(outs)]:
+    if [(t.dtype, t.device) for t in expected] != [(t.dtype, t.device) for t in outs]:
         return NotImplemented  # the op may compute in the dtype of its out=
+    resized = [model for model, out in zip(expected, outs) if model.shape != out.shape]
+    if torch.Tag.pointwise not in op.tags and not all(model.is_contiguous() for model in resized):
+        return NotImplemented  # each kernel has its own way to lay out an out= that it resizes
     result = compute(inputs)
     if result is NotImplemented:
         return result
-    for out, part in zip(tensors(outs), tensors(result)):
+    for out, part in zip(outs, tensors(result)):
         if out.shape != part.shape:
             torch._prims_common.wrappers._maybe_resize_out(out, part.shape)  # which warns as torch does
             out.as_strided_(part.shape, part.stride())
         out.copy_(part)
-    return (outs[0] if len(outs) == 1 else tuple(outs)) if form._schema.returns else None
+    return outs[0] if len(outs) == 1 else tuple(outs)

@@ -11,24 +11,43 @@ import torch
 
 def hold_flags(flags: dict[str, str | None]) -> None:
     """Set these environment variables (None unsets one), and ignore any later change to them."""
-
-    def unless_held(function: Any, at: int) -> Any:
-        return lambda *args: None if os.environ.encodekey(os.fsdecode(args[at])) in held else function(*args)
-
-    def clear(environ: Any) -> None:  # the usual one would go on until all are gone
-        for name in list(environ):
-            del environ[name]
-
-    held = set(map(os.environ.encodekey, flags))
     for name, value in flags.items():
         os.environ.pop(name, None)
         os.environ.update({} if value is None else {name: value})
-    environ_class: Any = type(os.environ)
-    environ_class.__setitem__ = unless_held(environ_class.__setitem__, at=1)
-    environ_class.__delitem__ = unless_held(environ_class.__delitem__, at=1)
-    environ_class.clear = clear
+    held = set(map(os.environ.encodekey, flags))
+    usual: Any = type(os.environ)
+    ignored: dict[Any, Any] = {}
+
+    def is_held(name: Any) -> bool:
+        return os.environ.encodekey(os.fsdecode(name)) in held
+
+    def unless_held(function: Any) -> Any:
+        return lambda name, *value: None if is_held(name) else function(name, *value)
+
+    class HeldEnviron(usual):  # type: ignore[misc]
+        def __setitem__(self, name: Any, value: Any) -> None:
+            (ignored if is_held(name) else super()).__setitem__(name, value)
+
+        def __delitem__(self, name: Any) -> None:
+            unless_held(super().__delitem__)(name)
+
+        def __contains__(self, name: Any) -> bool:
+            return self.encodekey(name) in self._data
+
+        def __getitem__(self, name: Any) -> Any:  # a program that has just set it expects no KeyError
+            return ignored[name] if name in ignored and name not in self else super().__getitem__(name)
+
+        def get(self, key: Any, default: Any = None) -> Any:
+            return self[key] if key in self else default
+
+        def clear(self) -> None:  # the usual one would go on until all are gone
+            for name in list(self):
+                del self[name]
+
+    for name in {"environ", "environb"} & vars(os).keys():
+        getattr(os, name).__class__ = HeldEnviron
     for name in {"putenv", "unsetenv"} & vars(os).keys():
-        setattr(os, name, unless_held(getattr(os, name), at=0))
+        setattr(os, name, unless_held(getattr(os, name)))
 
 
 def hold_switch(setter_name: str, *about: Any) -> None:

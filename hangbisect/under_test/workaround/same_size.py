@@ -106,8 +106,11 @@ def from_simpler_ops(kernel: Kernel, op: Any, args: Arguments) -> Any:
     decomposition = torch._decomp.decomposition_table.get(op)
     if decomposition is None:
         raise NotImplementedError(f"torch cannot take {op} apart")
-    with running(op, may_use_kernel=False), torch._C._DisableAutocast():
-        return call_by_name(decomposition, op, args)
+    try:
+        with running(op, may_use_kernel=False), torch._C._DisableAutocast():
+            return call_by_name(decomposition, op, args)
+    except (TypeError, AssertionError) as error:
+        raise NotImplementedError(f"torch cannot take this call of {op} apart") from error
 
 
 def native_batch_norm(kernel: Kernel, op: Any, args: Arguments) -> Any:
