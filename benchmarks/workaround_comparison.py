@@ -259,6 +259,8 @@ def compare(call, device, chance):
     layouts = [layout for layout in LAYOUTS if layout != "channels last" or any(t.ndim in (4, 5) for t in inputs)]
     changes = changes_for(record, device, chance)
     plain = {layout: observed(call, layout) for layout in (layouts if changes else ())}
+    # Some kernels refuse a layout that their callers never give them. There is then no result to compare with.
+    layouts = [layout for layout in plain if plain["as given"][1] or not plain[layout][1]]
     exact = functools.cache(lambda: observed(call, "as given", torch.float64)[0])
     for method, change in changes.items():
         results = []

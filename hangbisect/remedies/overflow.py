@@ -24,7 +24,6 @@ _REFUSING_MIXED_DTYPES = (
 # These are made of the ops above, and a trace shows them whole under inference mode.
 _MADE_OF_THOSE = ("linear", "matmul", "einsum", "conv", "native_", "_native_", "_scaled_dot", "cudnn_", "miopen_")
 _CASTS = ("_to_copy", "to", "type_as")
-# Compiled code would read a wide result as if it were narrow.
 _NO_COMPILING = Hook((), 'os.environ["TORCHDYNAMO_DISABLE"] = "1"  # compiled code would misread the wider results')
 
 
@@ -39,7 +38,8 @@ def overflow_workaround(call: Call | str, dtype: str = "") -> Workaround:
     wider = "fp32" if dtype == "fp16" else "fp64"  # bf16 has the range of fp32
     target = call.op.removeprefix("aten.")
     name = target.partition(".")[0]
-    ops, casts, widened = _REFUSING_MIXED_DTYPES, [], "products, convolutions and norms"
+    ops: tuple[str, ...] = _REFUSING_MIXED_DTYPES
+    casts, widened = [], "products, convolutions and norms"
     if name in _CASTS:
         casts = [Hook(("_to_copy",), f"partial(cast_unless_it_overflows, dtype=torch.{DTYPES[dtype]})")]
         widened = f"casts that would overflow, {widened}"

@@ -31,7 +31,7 @@ def bias_apart(kernel: Kernel, op: Any, args: Arguments, method: Any = None) -> 
     sides, backward = range(2, args["input"].ndim), "grad_output" in args
     has_bias = args["output_mask"][2] if backward else args["bias"] is not None
     bare = {**args, "output_mask": [*args["output_mask"][:2], False]} if backward else {**args, "bias": None}
-    if backward and not any(bare["output_mask"]):
+    if backward and not any(args["output_mask"][:2]):
         result: Any = None, None
     elif method:
         result = method(kernel, op, bare)

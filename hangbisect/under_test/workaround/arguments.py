@@ -36,6 +36,12 @@ def written_names(op: Any) -> list[str]:
     return [f.name for f in formals if (f.alias_info and f.alias_info.is_write) or f.name.startswith("running_")]
 
 
+def is_pointwise(op: Any) -> bool:
+    """Whether the op works on each value apart. torch leaves that tag off some in-place forms."""
+    plain = getattr(torch.ops.aten, op.overloadpacket.__name__.rstrip("_"), None)
+    return torch.Tag.pointwise in (*op.tags, *getattr(getattr(plain, op._overloadname, None), "tags", ()))
+
+
 def call_by_name(function: Any, op: Any, args: Arguments) -> Any:
     """Call a function that takes the op's arguments, whatever it calls the positional ones."""
     named = {formal.name: args[formal.name] for formal in op._schema.arguments if formal.kwarg_only}

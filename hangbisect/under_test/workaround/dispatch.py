@@ -7,6 +7,7 @@ import sys
 import threading
 import warnings
 from functools import partial
+from numbers import Number
 from typing import Any, Iterator
 
 import torch
@@ -49,7 +50,8 @@ def is_composite(op: Any, device: str) -> bool:
 
 def this_thread() -> dict[Any, bool]:
     """Return the ops whose methods are running in this thread, and whether each may use its own kernel."""
-    return vars(vars(torch).setdefault("_workarounds_running", threading.local()))  # type: ignore[return-value]
+    ops: dict[Any, bool] = vars(vars(torch).setdefault("_workarounds_running", threading.local()))
+    return ops
 
 
 @contextlib.contextmanager
@@ -72,28 +74,52 @@ def is_ordinary(op: Any, tensor: Any) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
+def methods_for(op: Any, args: Arguments, first: int = 0) -> list[tuple[int, Any]]:
+    """Return the methods that are meant for this call, from the `first` on, each with its number."""
+    hooks, given, found = torch._workarounds.get(op, [])[first:], tensors(args), []
+    if hooks and all(is_ordinary(op, t) for t in given):
+        for number, (device, method, only_if) in enumerate(hooks, first):
+            with contextlib.suppress(LookupError, ValueError):  # arguments that torch will refuse
+                if any(t.device.type == device for t in given) and (only_if is None or only_if(op, args)):
+                    found.append((number, method))
+    return found
+
+
 def try_methods(kernel: Kernel, op: Any, args: Arguments, first: int = 0) -> Any:
     """Return the result of the first method that acts, or NotImplemented. Its calls go through the later ones."""
-    methods, given, refusal = torch._workarounds.get(op, [])[first:], tensors(args), None
-    if not methods or not all(is_ordinary(op, t) for t in given):
-        return NotImplemented
-    for following, (device, method, only_if) in enumerate(methods, first + 1):
-        if any(t.device.type == device for t in given) and (only_if is None or only_if(op, args)):
-            try:
-                with running(op):
-                    result = method(partial(with_methods, kernel, op, first=following), op, args)
-            except NotImplementedError as error:
-                result, refusal = NotImplemented, error
-            if result is not NotImplemented:
-                return result
+    refusal = None
+    for number, method in methods_for(op, args, first):
+        try:
+            with running(op):
+                result = method(partial(with_methods, kernel, op, first=number + 1), op, args)
+        except NotImplementedError as error:
+            result, refusal = NotImplemented, str(error)
+        if result is not NotImplemented:
+            return result
     if STRICT and refusal and not first:
-        raise refusal
+        raise NotImplementedError(refusal)
     return NotImplemented
 
 
 def with_methods(kernel: Kernel, op: Any, args: Arguments, first: int = 0) -> Any:
     result = try_methods(kernel, op, args, first)
     return kernel(args) if result is NotImplemented else result
+
+
+def numbers_as_tensors(op: Any, args: Arguments) -> Arguments:
+    """Turn each number that stands for a tensor back into one, unless the op takes it from Python as it is."""
+    numbers = [name for name, kind in inputs_of(op) if kind == "Tensor" and isinstance(args[name], Number)]
+    if not numbers or torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return args
+
+    def as_tensor(number: Any) -> Any:
+        other = next((t for t in reversed(operands) if t.dtype != torch.bool), number)
+        exact = torch.tensor(number, dtype=type(number), device="cpu")
+        promoted = torch.result_type(other, number)
+        return exact if torch.result_type(other, exact) == promoted else exact.to(promoted)
+
+    operands = tensors([args[name] for name, _ in inputs_of(op)])
+    return {**args, **{name: as_tensor(args[name]) for name in numbers}}
 
 
 def call_backend(op: Any, keys: Any, args: Arguments) -> Any:
@@ -127,10 +153,13 @@ def intercept(form: Any, op: Any, device: str) -> None:
             return NotImplemented
         if not outs:
             return try_methods(kernel, op, args)
+        inputs = {name: value for name, value in args.items() if name not in outs}
+        if not methods_for(op, inputs) or not all(is_ordinary(op, t) for t in tensors(args)):
+            return NotImplemented
         return write_out(partial(try_methods, kernel, op), form, op, args)
 
     def handle(keys: Any, above_autograd: bool, positional: Any, named: Any) -> Any:
-        args = {**defaults, **dict(zip(defaults, positional)), **named}
+        args = numbers_as_tensors(form, {**defaults, **dict(zip(defaults, positional)), **named})
         beneath = contextlib.nullcontext if above_autograd else torch._C._AutoDispatchBelowADInplaceOrView
         with torch._C.DisableTorchFunction():
             with beneath():  # where our own copies bump no version counter

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import Any, Callable
 
 import torch
 
-from .arguments import Arguments, Kernel, call_by_name, inputs_of, tensors, written_names
+from .arguments import Arguments, Kernel, call_by_name, each, inputs_of, is_pointwise, tensors, written_names
 
 
 def exactly(method: Any, may_be_random: bool = False) -> Any:
@@ -40,7 +41,7 @@ def refuse_doubtful_writes(op: Any, args: Arguments) -> None:
         if isinstance(args[name], list):
             raise NotImplementedError(f"{op} keeps the version counters of a list itself")
         for target in tensors(args[name]):
-            is_broadcast = name == "self" and torch.Tag.pointwise in op.tags
+            is_broadcast = name == "self" and is_pointwise(op)
             if is_broadcast and torch.broadcast_shapes(*(t.shape for t in tensors(args))) != target.shape:
                 raise NotImplementedError(f"{op} writes to a tensor that is too small")
             if any(size > 1 and stride == 0 for size, stride in zip(target.shape, target.stride())):
@@ -48,7 +49,7 @@ def refuse_doubtful_writes(op: Any, args: Arguments) -> None:
             for other in tensors([value for other_name, value in args.items() if other_name != name]):
                 ours, theirs = span(target), span(other)
                 is_same = (ours, target.shape, target.stride()) == (theirs, other.shape, other.stride())
-                is_harmless = is_same and torch.Tag.pointwise in op.tags
+                is_harmless = is_same and is_pointwise(op)
                 if max(ours.start, theirs.start) < min(ours.stop, theirs.stop) and not is_harmless:
                     raise NotImplementedError(f"{op} writes to memory that it reads")
 
@@ -99,13 +100,26 @@ def fake_result(op: Any, described: tuple[Any, ...], settings: tuple[Any, ...]) 
             is_view = any(torch._C._is_alias_of(part, t) for part in tensors(result) for t in tensors(args))
             if torch.Tag.inplace_view in op.tags or (is_view and not op._schema.is_mutable):
                 return "it is a view"
-            return result
+            return each(functools.partial(with_kernels_strides, op, args), result)
     except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
         return None
     except Exception as error:
         return str(error).partition("\n")[0]
     finally:
         fake_tensor.log.removeFilter(silence)
+
+
+def with_kernels_strides(op: Any, args: Arguments, fake: Any) -> Any:
+    """Correct a fake result's strides, for the ops whose real kernels were seen to choose others."""
+    source = args.get("input", args.get("self"))
+    if re.search(r"loss_backward|nll_loss|softmax_backward|pow\.Scalar", op.name()):
+        return fake.contiguous()
+    if re.search(r"batch_norm|group_norm|max_unpool|pad\dd_backward", op.name()) and fake.is_cpu:
+        layout = torch._prims_common.suggest_memory_format(source if fake.ndim == source.ndim else fake)
+        return torch.empty_like(fake, memory_format=layout)
+    if re.search(r"logaddexp", op.name()):
+        return torch.empty_like(torch.add(*tensors(args)), dtype=fake.dtype)
+    return fake
 
 
 def conformed(result: Any, expected: Any, inputs: list[Any]) -> Any:
@@ -136,7 +150,7 @@ def write_out(compute: Callable[[Arguments], Any], form: Any, op: Any, args: Arg
     if [(t.dtype, t.device) for t in expected] != [(t.dtype, t.device) for t in outs]:
         return NotImplemented  # the op may compute in the dtype of its out=
     resized = [model for model, out in zip(expected, outs) if model.shape != out.shape]
-    if torch.Tag.pointwise not in op.tags and not all(model.is_contiguous() for model in resized):
+    if not is_pointwise(op) and not all(model.is_contiguous() for model in resized):
         return NotImplemented  # each kernel has its own way to lay out an out= that it resizes
     result = compute(inputs)
     if result is NotImplemented:

@@ -26,7 +26,10 @@ def hold_flags(flags: dict[str, str | None]) -> None:
 
     class HeldEnviron(usual):  # type: ignore[misc]
         def __setitem__(self, name: Any, value: Any) -> None:
-            (ignored if is_held(name) else super()).__setitem__(name, value)
+            if is_held(name):
+                ignored[name] = value
+            else:
+                super().__setitem__(name, value)
 
         def __delitem__(self, name: Any) -> None:
             unless_held(super().__delitem__)(name)

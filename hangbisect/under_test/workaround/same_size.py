@@ -9,7 +9,7 @@ from typing import Any, Callable
 import torch
 
 from .arguments import Arguments, Kernel, call_by_name, each, inputs_of, tensors, written_names
-from .dispatch import running
+from .dispatch import is_composite, running
 from .exact import expected_result
 
 DEFINED_BY_DTYPE = (  # these ops read a dtype's limits, steps or bits, or jump at a number that it rounds
@@ -25,7 +25,7 @@ def on_copies(kernel: Kernel, op: Any, args: Arguments, copy: Callable[[Any], An
     for name in written_names(op):
         for original, written in zip(tensors(args[name]), tensors(copies[name])):
             if written is not original:
-                (original.data if name.startswith("running_") else original).copy_(written)
+                (original.data if name.startswith("running_") and "batch" in op.name() else original).copy_(written)
                 originals[id(written)] = original
     return each(lambda t: originals.get(id(t), t), result)
 
@@ -86,15 +86,16 @@ def on_cpu(kernel: Kernel, op: Any, args: Arguments) -> Any:
     if args.get("device") or re.search("::copy_|as_strided|log_sigmoid|ctc_loss|embedding_bag", op.name()):
         raise NotImplementedError(f"{op} depends on its device")
 
-    def in_fp32_or_as_it_is(moved: Arguments) -> Any:
-        result = NotImplemented
-        with contextlib.suppress(NotImplementedError):
-            result = in_wider_dtype(
-                kernel, op, moved, {torch.float16: torch.float32, torch.bfloat16: torch.float32}
-            )
-        return kernel(moved) if result is NotImplemented else result
+    def cpu_kernel(moved: Arguments) -> Any:
+        halves, result = dict.fromkeys((torch.float16, torch.bfloat16), torch.float32), NotImplemented
+        try:
+            with contextlib.suppress(NotImplementedError):
+                result = in_wider_dtype(kernel, op, moved, halves)
+            return kernel(moved) if result is NotImplemented else result
+        except RuntimeError as error:  # a CPU's kernel may take fewer calls than a GPU's
+            raise NotImplementedError(str(error)) from error
 
-    result = on_copies(in_fp32_or_as_it_is, op, args, torch.Tensor.cpu)
+    result = on_copies(cpu_kernel, op, args, torch.Tensor.cpu)
     if expected_result(op, args) is not None:
         return result  # which `exactly` moves back
     device = next((t.device for t in tensors(args) if not t.is_cpu), "cpu")
@@ -104,7 +105,9 @@ def on_cpu(kernel: Kernel, op: Any, args: Arguments) -> Any:
 def from_simpler_ops(kernel: Kernel, op: Any, args: Arguments) -> Any:
     """Take the op apart as torch.compile does, so that its own kernel is never run."""
     decomposition = torch._decomp.decomposition_table.get(op)
-    if decomposition is None:
+    needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors(args))
+    # Autograd would see the parts of a composite op, and some have no backward pass.
+    if decomposition is None or (needs_gradient and is_composite(op, tensors(args)[0].device.type)):
         raise NotImplementedError(f"torch cannot take {op} apart")
     try:
         with running(op, may_use_kernel=False), torch._C._DisableAutocast():
