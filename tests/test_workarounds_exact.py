@@ -48,7 +48,9 @@ def test_opinfo_samples_give_the_plain_ops_results():
     ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert ran.returncode == 0, ran.stdout + ran.stderr
     acted = dict(re.findall(r"(\w[\w ]*): acted in (\d+)", ran.stdout))
-    assert all(int(acted[method]) > 9 for method in ("pieces", "padding", "layout", "dtype", "simpler ops", "stacked"))
+    assert all(
+        int(acted[method]) > 9 for method in ("pieces", "padding", "layout", "dtype", "simpler ops", "stacked")
+    )
 
 
 @pytest.mark.parametrize("change", [pieces_of(ATTENTION, queries=5), methods_for(ATTENTION).with_backend("math")])
@@ -128,7 +130,9 @@ def test_pieces_resize_their_out_and_leave_overlap_for_torch_to_refuse(forked):
     assert check(forked, changes, app, planted()).count("single memory location") == 2
 
 
-@pytest.mark.parametrize("change", [methods_for(CONV).padded({"channels": 8}), methods_for(CONV).laid_out("contiguous")])
+@pytest.mark.parametrize(
+    "change", [methods_for(CONV).padded({"channels": 8}), methods_for(CONV).laid_out("contiguous")]
+)
 def test_a_channels_last_convolution_keeps_the_strides_that_compiled_code_asserts(forked, change):
     app = """
         x = torch.randn(2, 3, 6, 5).to(memory_format=torch.channels_last).requires_grad_()
@@ -159,7 +163,9 @@ def test_methods_stack_in_any_order(forked):
 
 
 def test_only_a_cast_that_overflows_is_skipped(forked):
-    cast = Call("aten._to_copy.default", args=[{"shape": [2], "dtype": "float32"}], kwargs={"dtype": {"torch": "float16"}})
+    cast = Call(
+        "aten._to_copy.default", args=[{"shape": [2], "dtype": "float32"}], kwargs={"dtype": {"torch": "float16"}}
+    )
     found = overflow_workaround(cast)
     assert "overflow of fp16" in found.subject and "kept in fp32" in found.description
     app = """

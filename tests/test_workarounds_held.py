@@ -19,7 +19,9 @@ FLAGS = workaround_text([Workaround("a hang", Change({"KEPT": "1", "GONE": None}
 
 
 def run(python, *args, **env):
-    return subprocess.run([python, *map(str, args)], capture_output=True, text=True, timeout=60, env=os.environ | env)
+    return subprocess.run(
+        [python, *map(str, args)], capture_output=True, text=True, timeout=60, env=os.environ | env
+    )
 
 
 def test_flags_stay_whichever_way_the_program_sets_them():
@@ -50,7 +52,9 @@ def test_each_switch_stays_and_the_others_can_still_be_set(forked):
             other = "cudnn.benchmark" if switch.name != "cudnn.benchmark" else "cudnn.deterministic"
             lines = ["import torch, workaround", *switches.statements({switch.name: theirs, other: True})]
             lines.append(f"assert {switch.read} == {ours!r} and torch.backends.{other}")
-            assert forked("\n".join(lines), file_for([Change({}, {}, {switch.name: ours})], CPU))[1] == "", switch.name
+            assert forked("\n".join(lines), file_for([Change({}, {}, {switch.name: ours})], CPU))[1] == "", (
+                switch.name
+            )
 
 
 def test_a_backend_that_is_held_off_stays_off_and_the_call_still_has_one(forked):

@@ -25,18 +25,28 @@ def add_hook(names: list[str], device: str, method: Any, only_if: Any = None) ->
     call needs no change, and raises NotImplementedError if it cannot give the op's own result.
     """
     hooked = vars(torch).setdefault("_workarounds", {})  # shared with any other workaround.py
-    for name, _, wanted in (name.partition(".") for name in names):
-        packet = getattr(torch.ops.aten, name, None)
-        forms = {form: getattr(packet, form) for form in (packet.overloads() if packet else ())}
-        if (wanted or "default") not in forms:
-            continue
-        alike = [form for form in forms.values() if inputs_of(form) == inputs_of(forms[wanted or "default"])]
-        op, *with_out = sorted(alike, key=lambda form: len(form._schema.arguments))
+    for op, *with_out in filter(None, map(forms_of, names)):
         if op not in hooked:
             hooked[op] = []
             for form in [op] if is_composite(op, device) else [op, *with_out]:
                 intercept(form, op, device)
         hooked[op].append((device, method, only_if))
+
+
+def forms_of(name: str) -> list[Any]:
+    """Return the op with a name such as `add.Tensor`, then its out= forms. Empty if this torch lacks it."""
+    packet_name, _, overload = name.partition(".")
+    packet = getattr(torch.ops.aten, packet_name, None)
+    named = getattr(packet, overload or "default", None)
+    if packet is None or named is None:
+        return []
+    forms = [named, *(getattr(packet, other) for other in packet.overloads())]
+    alike = [
+        form for form in forms if inputs_of(form) == inputs_of(named) and torch._C._dispatch_has_kernel(form.name())
+    ]
+    with_out = [form for form in dict.fromkeys(alike) if any(formal.is_out for formal in form._schema.arguments)]
+    plain = [form for form in alike if form not in with_out]
+    return [plain[0], *with_out] if plain else []
 
 
 def has_kernel(op: Any, key: Any) -> Any:

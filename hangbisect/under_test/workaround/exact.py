@@ -18,6 +18,8 @@ def exactly(method: Any, may_be_random: bool = False) -> Any:
         is_random = torch.Tag.nondeterministic_seeded in op.tags and args.get("dropout_p") != 0
         if is_random and not may_be_random:
             raise NotImplementedError(f"{op} would draw other random numbers")
+        if "as_strided" in op.name():
+            raise NotImplementedError(f"{op} reads its input's memory as it lies")
         refuse_doubtful_writes(op, args)
         expected = expected_result(op, args)
         result = method(kernel, op, args)
@@ -112,12 +114,15 @@ def fake_result(op: Any, described: tuple[Any, ...], settings: tuple[Any, ...]) 
 def with_kernels_strides(op: Any, args: Arguments, fake: Any) -> Any:
     """Correct a fake result's strides, for the ops whose real kernels were seen to choose others."""
     source = args.get("input", args.get("self"))
-    if re.search(r"loss_backward|nll_loss|softmax_backward|pow\.Scalar", op.name()):
+    if re.search(
+        r"loss_backward|nll_loss|softmax_backward|log_sigmoid(_forward)?$|layer_norm_backward|pow\.Scalar",
+        op.name(),
+    ):
         return fake.contiguous()
-    if re.search(r"batch_norm|group_norm|max_unpool|pad\dd_backward", op.name()) and fake.is_cpu:
+    if re.search(r"batch_norm|group_norm|max_unpool|channel_shuffle|pad\dd_backward", op.name()) and fake.is_cpu:
         layout = torch._prims_common.suggest_memory_format(source if fake.ndim == source.ndim else fake)
         return torch.empty_like(fake, memory_format=layout)
-    if re.search(r"logaddexp", op.name()):
+    if re.search(r"logaddexp|div\.Tensor_mode", op.name()):
         return torch.empty_like(torch.add(*tensors(args)), dtype=fake.dtype)
     return fake
 

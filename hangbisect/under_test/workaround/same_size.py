@@ -33,8 +33,6 @@ def on_copies(kernel: Kernel, op: Any, args: Arguments, copy: Callable[[Any], An
 def contiguous(kernel: Kernel, op: Any, args: Arguments) -> Any:
     if all(t.is_contiguous() for t in tensors(args)):
         return NotImplemented
-    if "as_strided" in op.name():
-        raise NotImplementedError(f"{op} reads its input's strides")
     return on_copies(kernel, op, args, torch.Tensor.contiguous)
 
 
@@ -83,7 +81,7 @@ def cast_unless_it_overflows(kernel: Kernel, op: Any, args: Arguments, dtype: An
 def on_cpu(kernel: Kernel, op: Any, args: Arguments) -> Any:
     """Run the op on the CPU, in fp32 where it may: a CPU is slow in half precision, or lacks the kernel."""
     # These move data themselves, or hand their backward pass buffers that only the same device can read.
-    if args.get("device") or re.search("::copy_|as_strided|log_sigmoid|ctc_loss|embedding_bag", op.name()):
+    if args.get("device") or re.search("::copy_|log_sigmoid|ctc_loss|embedding_bag", op.name()):
         raise NotImplementedError(f"{op} depends on its device")
 
     def cpu_kernel(moved: Arguments) -> Any:
