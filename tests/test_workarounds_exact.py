@@ -28,8 +28,8 @@ from hangbisect.remedies.overflow import overflow_workaround
 
 ROW = tensor("d0")
 QUICK_OPINFOS = (
-    r"^(addmm|baddbmm|add|eq|nan_to_num|cumsum|max.reduction_with_dim|native_layer_norm|nn.functional."
-    r"(conv2d|conv_transpose1d|batch_norm|scaled_dot_product_attention))$"
+    r"^(addmm|__rmod__|max.reduction_with_dim|native_layer_norm|nn.functional."
+    r"(conv2d|batch_norm|scaled_dot_product_attention))$"
 )
 
 
@@ -44,7 +44,7 @@ def in_fp32(target, *args):
 
 
 def test_opinfo_samples_give_the_plain_ops_results():
-    command = [sys.executable, "-m", "benchmarks.workarounds", "--samples", "1", "--only", QUICK_OPINFOS]
+    command = [sys.executable, "-m", "benchmarks.workarounds", "--dtypes", "float16", "--only", QUICK_OPINFOS]
     ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert ran.returncode == 0, ran.stdout + ran.stderr
     acted = dict(re.findall(r"(\w[\w ]*): acted in (\d+)", ran.stdout))
@@ -79,7 +79,8 @@ def test_a_child_that_is_forked_while_a_thread_is_in_attention_can_use_it(forked
         import signal, threading, workaround
         q, inside, forked = torch.randn(1, 1, 16, 8), threading.Event(), threading.Event()
         attend = lambda: torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
-        plant("_scaled_dot_product_flash_attention_for_cpu", lambda a: not inside.is_set() and (inside.set() or not forked.wait()))
+        wait_once = lambda a: not inside.is_set() and (inside.set() or not forked.wait())
+        plant("_scaled_dot_product_flash_attention_for_cpu", wait_once)
         threading.Thread(target=attend).start()
         inside.wait()
         if not (child := os.fork()):

@@ -113,16 +113,15 @@ def fake_result(op: Any, described: tuple[Any, ...], settings: tuple[Any, ...]) 
 
 def with_kernels_strides(op: Any, args: Arguments, fake: Any) -> Any:
     """Correct a fake result's strides, for the ops whose real kernels were seen to choose others."""
-    source = args.get("input", args.get("self"))
-    if re.search(
-        r"loss_backward|nll_loss|softmax_backward|log_sigmoid(_forward)?$|layer_norm_backward|pow\.Scalar",
-        op.name(),
-    ):
+    contiguous = r"(mse_loss|huber_loss|l1_loss|softmax|layer_norm|glu)_backward|::nll_loss|log_sigmoid(_forward)?$"
+    as_its_input = r"batch_norm|group_norm|max_unpool2d|channel_shuffle|pad\dd_backward"  # or else contiguous
+    if re.search(contiguous + r"|pow\.Scalar", op.name()):
         return fake.contiguous()
-    if re.search(r"batch_norm|group_norm|max_unpool|channel_shuffle|pad\dd_backward", op.name()) and fake.is_cpu:
+    if re.search(as_its_input, op.name()) and fake.is_cpu:
+        source = args.get("input", args.get("self"))
         layout = torch._prims_common.suggest_memory_format(source if fake.ndim == source.ndim else fake)
         return torch.empty_like(fake, memory_format=layout)
-    if re.search(r"logaddexp|div\.Tensor_mode", op.name()):
+    if re.search(r"logaddexp|div\.Tensor_mode|dropout_backward", op.name()) and len(tensors(args)) == 2:
         return torch.empty_like(torch.add(*tensors(args)), dtype=fake.dtype)
     return fake
 

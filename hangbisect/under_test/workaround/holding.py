@@ -41,7 +41,7 @@ def hold_flags(flags: dict[str, str | None]) -> None:
             return ignored[name] if name in ignored and name not in self else super().__getitem__(name)
 
         def get(self, key: Any, default: Any = None) -> Any:
-            return self[key] if key in self else default
+            return super().get(key) if key in self else default
 
         def clear(self) -> None:  # the usual one would go on until all are gone
             for name in list(self):
