@@ -32,7 +32,7 @@ def products_dtype(dtype: Any, on_cpu: bool, uses_cudnn: bool = False) -> Any:
 def allowed_error(size: Any, typical: Any, tolerance: float, dtype: Any) -> Any:
     """Return how far off a value may be: a share of its size and of a typical one, and the dtype's least step."""
     limits = torch.finfo(dtype)
-    return tolerance * (size + typical) + limits.tiny * limits.eps
+    return tolerance * size + (tolerance * typical + limits.tiny * limits.eps)
 
 
 def differs(got: Any, want: Any, typical: Any, tolerance: float) -> Any:
