@@ -106,7 +106,7 @@ def copied(value, layout, dtype=None):
     return tree_map_only(torch.Tensor, copy, value)
 
 
-def observed(call, layout, dtype=None):
+def observed(call, layout, dtype=None, counting=contextlib.nullcontext):
     """Make the call, and its backward pass if it has one. Return each tensor and fact that a program could see."""
     args, kwargs = copied((call.args, call.kwargs), layout, dtype)
     inputs = tensors((args, kwargs))
@@ -116,10 +116,11 @@ def observed(call, layout, dtype=None):
     versions = [t._version for t in inputs]
     torch.manual_seed(0) if torch.Tag.nondeterministic_seeded in call.op.tags else None
     try:
-        result = call.op(*args, **kwargs)
+        with counting():
+            result = call.op(*args, **kwargs)
     except Exception:
         try:  # some arguments may not ask for a gradient
-            with torch.no_grad():
+            with torch.no_grad(), counting():
                 result = call.op(*args, **kwargs)
         except Exception as error:
             return {"error": type(error).__name__}, repr(error)
@@ -143,29 +144,32 @@ def observed(call, layout, dtype=None):
         try:
             weights = [torch.arange(t.numel(), device=t.device).view(t.shape) % 7 / 4 - 0.5 for t in outputs]
             weights = [weight.to(t.dtype) for weight, t in zip(weights, outputs, strict=True)]
-            gradients = torch.autograd.grad(outputs, leaves, weights, allow_unused=True)
+            with counting():
+                gradients = torch.autograd.grad(outputs, leaves, weights, allow_unused=True)
             seen |= {f"gradient {n}": t if t is None else t.to_dense() for n, t in enumerate(gradients)}
         except Exception as error:
             return seen | {"error in the backward pass": type(error).__name__}, repr(error)
     return seen, ""
 
 
-def distance(got, want):
-    """Return the largest difference, which is infinite where only one is NaN or inf."""
+def distances(got, want):
+    """Return each value's difference, which is infinite where only one of the two is NaN or inf."""
     got, want = (t.to(torch.complex128 if want.is_complex() else torch.float64) for t in (got, want))
     same = (got == want) | (got.isnan() & want.isnan())
-    return (got - want).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0).max().item()
+    return (got - want).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
 
 
 def peak(t):
-    return t.abs().double().nan_to_num(0, 0, 0).max().item() if t.numel() else 0
+    """Return the largest finite magnitude."""
+    return t.to(torch.complex128).abs().nan_to_num(0, 0, 0).max().item() if t.numel() else 0
 
 
 def difference(got, want, exact, inputs):
     """Describe the first difference beyond rounding, or return None. `exact()` gives the call in float64.
 
     Rounding is a few steps of the dtype at the largest value that went in or came out. Where the op itself is
-    further than that from float64, the workaround may be a few times as far.
+    further than that from float64, the workaround may be a few times as far. Where the op gives NaN and
+    float64 does not, the workaround may agree with either.
     """
     floats = [t for t in inputs if t.is_floating_point() or t.is_complex()]
     for name in {**want, **got}:
@@ -175,20 +179,18 @@ def difference(got, want, exact, inputs):
                 return " ".join(f"{name} is {ours!s:.150}, not {theirs!s:.150}".split())
         elif (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             return f"{name} is {ours.dtype}{ours.shape}, not {theirs.dtype}{theirs.shape}"
-        elif not torch.equal(ours, theirs):
+        elif ours.dtype == torch.complex32 or not torch.equal(ours, theirs):
             if not (theirs.is_floating_point() or theirs.is_complex()):
-                if name in exact() and torch.equal(ours, exact()[name]):
-                    continue  # the op's own result changes with the layout, so that one is wrong
                 return f"{name} has other values"
             step = max(torch.finfo(t.dtype).eps for t in (theirs, *floats))
             rounding = ROUNDING_STEPS * step * max(map(peak, (theirs, *floats)))
-            if distance(ours, theirs) <= rounding:
-                continue
-            true = exact().get(name)
-            is_known = isinstance(true, torch.Tensor) and true.shape == theirs.shape
-            own_error = distance(theirs, true) if is_known else torch.inf
-            if own_error == torch.inf or distance(ours, true) > rounding + ROUNDING_STEPS * own_error:
-                return f"{name} is off by {distance(ours, theirs):.3g}, where rounding is {rounding:.3g}"
+            off = distances(ours, theirs)
+            if (off > rounding).any() and torch.is_tensor(true := exact().get(name)) and true.shape == ours.shape:
+                true = true.to(ours.dtype)
+                rounding += ROUNDING_STEPS * (step * peak(true) + peak(distances(theirs, true)))
+                off = distances(ours, true).where(off > rounding, 0)
+            if (off > rounding).any():
+                return f"{name} is off by {off.max().item():.3g}, where rounding is {rounding:.3g}"
     return None
 
 
@@ -247,6 +249,14 @@ def applied(change, device):
         del torch._workarounds
 
 
+@contextlib.contextmanager
+def growth_of(acted, counted):
+    """Add to `counted` what `acted` gains meanwhile. Our own copying may meet a method too, and must not count."""
+    acted.clear()
+    yield
+    counted += acted
+
+
 @functools.lru_cache(256)
 def compiled(text):
     return compile(text, "workaround.py", "exec", __future__.annotations.compiler_flag)
@@ -259,15 +269,22 @@ def compare(call, device, chance):
     layouts = [layout for layout in LAYOUTS if layout != "channels last" or any(t.ndim in (4, 5) for t in inputs)]
     changes = changes_for(record, device, chance)
     plain = {layout: observed(call, layout) for layout in (layouts if changes else ())}
-    # Some kernels refuse a layout that their callers never give them. There is then no result to compare with.
-    layouts = [layout for layout in plain if plain["as given"][1] or not plain[layout][1]]
     exact = functools.cache(lambda: observed(call, "as given", torch.float64)[0])
+
+    def takes(layout):
+        """Whether the op itself works in this layout. Some kernels refuse, or misread, one that they never get."""
+        (seen, error), (usual, usual_error) = plain[layout], plain["as given"]
+        values = [{name: t for name, t in one.items() if torch.is_tensor(t)} for one in (seen, usual)]
+        return bool(error) == bool(usual_error) and not difference(*values, exact, inputs)
+
+    layouts = list(filter(takes, plain))
     for method, change in changes.items():
         results = []
         with applied(change, device) as acted:
             for layout in layouts:
-                acted.clear()
-                results.append((layout, *observed(call, layout), bool(acted)))
+                counted = []
+                seen = observed(call, layout, counting=functools.partial(growth_of, acted, counted))
+                results.append((layout, *seen, bool(counted)))
         for layout, got, error, has_acted in results:
             want, own_error = plain[layout]
             found = difference(got, want, exact, inputs) if has_acted or error != own_error else None

@@ -9,6 +9,7 @@ from typing import Any, Iterable
 import torch
 
 from hangbisect.under_test.workaround.arguments import Arguments, Kernel, is_pointwise, tensors
+from hangbisect.under_test.workaround.dispatch import autograd_sees_parts
 from hangbisect.under_test.workaround.in_pieces import Axis, in_slices
 from hangbisect.under_test.workaround.same_size import laid_out
 
@@ -92,6 +93,8 @@ def pointwise_axes(op: Any, args: Arguments) -> dict[str, Axis]:
     """Return the axes of an op of no other family. They can be cut only if torch calls it pointwise."""
     copies = op.name() == "aten::copy_" or (op.name() == "aten::_to_copy" and not args["non_blocking"])
     if not (is_pointwise(op) or copies) or torch.Tag.data_dependent_output in op.tags:
+        return shape_axes(args, {})
+    if autograd_sees_parts(op, args):  # it would round each piece's gradient of a broadcast operand, or overflow
         return shape_axes(args, {})
     given = {name: value for name, value in args.items() if isinstance(value, torch.Tensor)}
     rank = max(t.ndim for t in given.values())

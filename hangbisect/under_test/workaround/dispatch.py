@@ -58,6 +58,12 @@ def is_composite(op: Any, device: str) -> bool:
     return has_kernel(op, "CompositeImplicitAutograd") and not has_kernel(op, device.upper())
 
 
+def autograd_sees_parts(op: Any, args: Arguments) -> bool:
+    """Whether autograd will record the ops that a method uses, in place of this one."""
+    needing = [t for t in tensors(args) if t.requires_grad and torch.is_grad_enabled()]
+    return bool(needing) and is_composite(op, needing[0].device.type)
+
+
 def this_thread() -> dict[Any, bool]:
     """Return the ops whose methods are running in this thread, and whether each may use its own kernel."""
     ops: dict[Any, bool] = vars(vars(torch).setdefault("_workarounds_running", threading.local()))

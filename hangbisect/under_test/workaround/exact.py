@@ -121,7 +121,8 @@ def with_kernels_strides(op: Any, args: Arguments, fake: Any) -> Any:
         source = args.get("input", args.get("self"))
         layout = torch._prims_common.suggest_memory_format(source if fake.ndim == source.ndim else fake)
         return torch.empty_like(fake, memory_format=layout)
-    if re.search(r"logaddexp|div\.Tensor_mode|dropout_backward", op.name()) and len(tensors(args)) == 2:
+    is_like_add = is_pointwise(op) and not re.search("(?<!dropout)_backward|masked_fill|rsub", op.name())
+    if is_like_add and len(tensors(args)) == 2 and not op._schema.is_mutable:
         return torch.empty_like(torch.add(*tensors(args)), dtype=fake.dtype)
     return fake
 

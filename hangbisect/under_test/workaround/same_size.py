@@ -9,7 +9,7 @@ from typing import Any, Callable
 import torch
 
 from .arguments import Arguments, Kernel, call_by_name, each, inputs_of, tensors, written_names
-from .dispatch import is_composite, running
+from .dispatch import autograd_sees_parts, running
 from .exact import expected_result
 
 DEFINED_BY_DTYPE = (  # these ops read a dtype's limits, steps or bits, or jump at a number that it rounds
@@ -103,9 +103,7 @@ def on_cpu(kernel: Kernel, op: Any, args: Arguments) -> Any:
 def from_simpler_ops(kernel: Kernel, op: Any, args: Arguments) -> Any:
     """Take the op apart as torch.compile does, so that its own kernel is never run."""
     decomposition = torch._decomp.decomposition_table.get(op)
-    needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors(args))
-    # Autograd would see the parts of a composite op, and some have no backward pass.
-    if decomposition is None or (needs_gradient and is_composite(op, tensors(args)[0].device.type)):
+    if decomposition is None or autograd_sees_parts(op, args):  # some parts have no backward pass
         raise NotImplementedError(f"torch cannot take {op} apart")
     try:
         with running(op, may_use_kernel=False), torch._C._DisableAutocast():
