@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from harness import write
 from torch_forks import run_forked
-from traced_forks import events, line, records, run_traced
+from traced_forks import events, line, records, run_in_a_new_python, run_traced
 
 from hangbisect.under_test.common import ring, trace_files
 
@@ -268,3 +268,24 @@ def test_a_record_says_how_often_its_case_had_ended_well_in_that_process():
     printed(app)
     counts = [slot.record["passed_before"] for slot in records() if slot.record["op"] == "aten.cumsum.default"]
     assert counts == [0, 0, 1, 2, 0]
+
+
+def test_threads_that_began_before_another_imported_torch_are_traced():
+    app = """\
+        import sys, threading
+        assert sys.getprofile() is None
+        imported = threading.Event()
+        def first():
+            global torch
+            import torch
+            imported.set()
+        def second():
+            imported.wait()
+            torch.ones(1).tan()
+        threads = [threading.Thread(target=work) for work in (second, first)]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+        torch.ones(1).cos()
+        assert sys.getprofile() is None
+    """
+    run_in_a_new_python(app)
+    assert [slot.record["op"] for slot in records()][2::2] == ["aten.tan.default", "aten.cos.default"]

@@ -2,12 +2,14 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
-from harness import write
+from harness import ROOT, write
 from torch_forks import run_forked
 
-from hangbisect.under_test.common import ring
+from hangbisect.under_test.common import ring, trace_files
 
 START = """
 import os, runpy, sys
@@ -25,12 +27,23 @@ except Exception:
 """
 
 
-def run_traced(app, before="", **config):
-    """Run `app` as app.py, with its record in the folder `record`. `before` runs ahead of the tracer."""
+def configure(**config):
     Path("record").mkdir(exist_ok=True)
     basics = {"folder": os.path.abspath("record"), "supervisor": os.getpid(), "flags": [], "switches": []}
-    write("config.json", json.dumps(basics | config))
+    return write("config.json", json.dumps(basics | config))
+
+
+def run_traced(app, before="", **config):
+    """Run `app` as app.py, with its record in the folder `record`. `before` runs ahead of the tracer."""
+    configure(**config)
     return run_forked(START.format(here=os.getcwd(), app=str(write("app.py", app)), before=before))
+
+
+def run_in_a_new_python(app):
+    """For what happens before torch is imported."""
+    startup = str(ROOT / "hangbisect/under_test/tracer/startup")
+    env = os.environ | {"PYTHONPATH": startup, trace_files.CONFIG_VARIABLE: str(configure())}
+    subprocess.run([sys.executable, write("app.py", app)], env=env, check=True, timeout=120)
 
 
 def events(kind):

@@ -131,7 +131,7 @@ class _Tracing:
         recorder = Recorder(self._config, ring, self._describe_program, inspections.inspection_for(self._config))
 
         def blame_a_composite(error: BaseException) -> None:
-            call = None if str(error) == recorder.last_error else composite.failed_call(error)
+            call = None if str(error) == recorder.last_error else uninterrupted(composite.failed_call, error)
             if call:
                 recorder.log_failed_call(*call, error)
 

@@ -120,7 +120,8 @@ class Places:
 
     def _name(self, module: Any, path: str) -> None:
         paths, key = self._module_paths, id(module)
-        paths[key] = weakref.ref(module, lambda _: paths.pop(key, None)), path
+        # The callback is native: Python would drop what a signal handler raises inside one of its own.
+        paths[key] = weakref.ref(module, functools.partial(paths.pop, key)), path
 
     def with_forward(self, frame: FrameType | None) -> tuple[Place, Place | None]:
         """Return this frame's place and, for a backward op, the place of its forward call.

@@ -43,7 +43,8 @@ def uninterrupted(function: Callable[..., Any], *args: Any) -> Any:
     try:
         return function(*args)
     finally:
-        run_postponed()
+        if postponed:
+            run_postponed()
 
 
 @_allows
@@ -56,8 +57,10 @@ def interruptible(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 @_allows
 def run_postponed() -> None:
-    """Run the handlers that had to wait. Only the main thread does."""
-    while postponed and threading.current_thread() is threading.main_thread():
+    """Run the handlers that had to wait. Only the main thread does, and only once it is out of the tracer."""
+    if threading.current_thread() is not threading.main_thread() or _is_in_the_tracer(sys._getframe(1)):
+        return
+    while postponed:
         number = min(postponed)
         _run(postponed.pop(number), number, sys._getframe(1))
 

@@ -49,7 +49,7 @@ class Streams:
         def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
             key = id(graph)
             with self._query_lock:
-                self._capturing[key] = weakref.ref(graph, lambda _: self._capturing.pop(key, None))
+                self._capturing[key] = weakref.ref(graph, functools.partial(self._capturing.pop, key))
             try:
                 return real_begin(graph, *args, **kwargs)
             except BaseException:
