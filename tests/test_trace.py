@@ -187,7 +187,7 @@ def test_a_program_that_fails_before_torch_is_not_blamed_on_the_gpu():
 def test_a_childs_crash_in_an_op_is_searched_though_the_program_ends_well():
     app = "import os, torch\nif not os.fork(): torch.ones(20).cumsum(0)\nos.wait()"
     ran = traced(app, "--setup", planted("cumsum", "len(a[0]) > 8", "os.abort()"), "--no-shrink", "--cold")
-    assert (ran.code, ran.json["trace"]["verdict"], ran.finding["verdict"]) == (1, "pass", "crash")
+    assert (ran.code, ran.json["trace"]["verdict"], ran.finding["verdict"]) == (1, "crash", "crash")
     assert "crashed: Aborted" in ran.json["trace"]["caught"][0]["error"]
 
 

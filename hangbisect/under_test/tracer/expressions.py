@@ -81,7 +81,7 @@ def value_of(node: Any, frame: types.FrameType) -> Any:
 
 def call_parts(call: ast.Call, frame: types.FrameType) -> tuple[Any, list[Any], dict[str, Any]]:
     """Return a call's function, arguments and keywords, without making the call."""
-    kwargs = {}
+    kwargs: dict[str, Any] = {}
     for keyword in call.keywords:
         value = _plain(value_of(keyword.value, frame))
         kwargs.update(value if keyword.arg is None else {keyword.arg: value})

@@ -133,7 +133,8 @@ class _Tracing:
         def blame_a_composite(error: BaseException) -> None:
             call = None if str(error) == recorder.last_error else uninterrupted(composite.failed_call, error)
             if call:
-                recorder.log_failed_call(*call, error)
+                func, args, kwargs, caller = call
+                recorder.log_failed_call(func, args, kwargs, caller, error)
 
         mode.stay_out_of_jit_traces()
         recorder.streams.notice_captures()
