@@ -79,13 +79,14 @@ def test_a_backend_that_is_held_off_stays_off_and_the_call_still_has_one(forked)
 def test_an_installed_workaround_needs_neither_pythonpath_nor_its_file_and_removes_itself():
     venv.create("my env")
     python, show = "my env/bin/python", "import os, sys; print(os.getenv('KEPT'), 'torch' in sys.modules)"
-    write("fake/torch.py", "__version__ = ''")
+    write("fake/torch.py", "import os; print(os.getenv('KEPT'))")
     before = set(Path("my env").rglob("*.*"))
     assert "Installed" in run(python, write("workaround.py", FLAGS), "--install").stdout
     os.remove("workaround.py")
-    without_torch = run(python, "-I", "-c", show)
-    assert (without_torch.stdout, without_torch.stderr) == ("1 False\n", "")
-    assert "active: a hang" in run(python, "-c", "import torch", PYTHONPATH="fake").stderr
+    without_torch = run(python, "-c", show)
+    assert (without_torch.stdout, without_torch.stderr) == ("None False\n", "")
+    with_torch = run(python, "-I", "-c", "import sys; sys.path.append('fake'); import torch")
+    assert with_torch.stdout == "1\n" and "active: a hang" in with_torch.stderr
     (copy,) = Path("my env/lib").rglob("hangbisect_workaround_*.py")
     assert "Removed" in run(python, copy, "--uninstall").stdout
     assert run(python, "-c", show).stdout == "None False\n" and set(Path("my env").rglob("*.*")) == before

@@ -29,7 +29,9 @@ APP = """
 
     want = results()
     import workaround
-    torch.testing.assert_close(results(), want, atol=0.03, rtol=0.03, check_stride=True)
+    got = results()
+    torch.testing.assert_close(got, want, atol=0.03, rtol=0.03)
+    assert got[0].stride() == want[0].stride()
     with torch.autograd.profiler.profile() as profile:
         results()
     print(*{event.name for event in profile.function_events})

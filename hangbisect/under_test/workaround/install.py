@@ -30,6 +30,8 @@ def install_or_uninstall(option: str) -> None:
             for other in (path for folder in folders for path in folder.glob("hangbisect_workaround_*.py")):
                 print(f'Another is installed. To remove it: "{sys.executable}" "{other}" --uninstall')
             return
+        if "with_secrets" in globals():  # without its secret it would stop every Python there
+            sys.exit("workaround.py: it takes a secret from the environment, so it cannot be installed")
         if sys.flags.no_site:
             sys.exit(
                 "workaround.py: this Python reads no .pth files. If it has a ._pth file, add `import site` to that"
@@ -37,7 +39,12 @@ def install_or_uninstall(option: str) -> None:
         folder = next((folder for folder in folders if os.access(folder, os.W_OK)), folders[-1])
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{name}.py").write_bytes(text)
-        (folder / f"{name}.pth").write_text(f"import {name}\n")
+        # The copy is imported just before torch is, so any other Python pays only for this line.
+        (folder / f"{name}.pth").write_text(
+            "import sys, types; sys.meta_path.insert(0, types.SimpleNamespace(find_spec=lambda name, *_: "
+            f"__import__({name!r}).importlib.util.find_spec(name) "
+            f"if name == 'torch' and {name!r} not in sys.modules else None))\n"
+        )
         print(f'Installed for {sys.executable}. To remove it: "{sys.executable}" "{folder / name}.py" --uninstall')
     except OSError as error:
         sys.exit(f"workaround.py: cannot change {error.filename}: {error.strerror}")

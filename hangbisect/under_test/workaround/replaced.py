@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ def wrap_if_replaced(owner: Any, name: str, by_methods: Any) -> None:
         return function(*positional, **named) if result is NotImplemented else result
 
     path = getattr(getattr(function, "__code__", None), "co_filename", "")
-    if not inspect.isbuiltin(function) and path != torch.nn.functional.__file__:
+    if not isinstance(function, BuiltinFunctionType) and path != torch.nn.functional.__file__:
         setattr(owner, name, wrapper)
 
 

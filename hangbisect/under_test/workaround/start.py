@@ -27,10 +27,8 @@ def start(apply: Callable[[], None], flags: dict[str, str | None], summary: str)
         hold_flags(flags)
     active = vars(sys).setdefault("hangbisect_workarounds", {})  # each one's file, by its summary
     active[summary] = __file__
-    if __name__.startswith("hangbisect_workaround_"):  # installed: a Python without torch hears nothing of it
-        after_torch_import(lambda: say_once(f"active: {summary} (installed as {__file__})"))
-    else:
-        say_once(f"active: {summary}")
+    is_installed = __name__.startswith("hangbisect_workaround_")
+    say_once(f"active: {summary}" + (f" (installed as {__file__})" if is_installed else ""))
     if __name__ == "__main__":
         run_command(sys.argv[2:] if sys.argv[1:2] == ["--"] else sys.argv[1:])
     return after_torch_import(apply)
