@@ -83,7 +83,8 @@ def test_the_last_boots_kernel_lines_are_attached(monkeypatch):
     )
     fake.chmod(0o755)
     monkeypatch.setenv("PATH", str(fake.parent), prepend=":")
-    assert as_json("resume", "out").finding["kernel_log"] == {"source": "journalctl", "lines": [line]}
+    log = as_json("resume", "out").finding["kernel_log"]
+    assert (log["source"], log["lines"]) == ("journalctl", [line])
 
 
 def test_a_new_shell_gets_the_flags_the_folder_and_the_setup_back(tmp_path):
