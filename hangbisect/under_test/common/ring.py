@@ -15,6 +15,7 @@ from time import monotonic
 from typing import Any, Iterator, NamedTuple
 
 from ..os import descriptors, disk
+from . import trace_files
 
 SLOTS = 1024
 SLOT_BYTES = 2048
@@ -27,8 +28,12 @@ _HEADER_BYTES, _pack_header = HEADER.size, HEADER.pack_into
 class Ring:
     def __init__(self, folder: str, prefix: str) -> None:
         self.memory = mmap.mmap(-1, SLOTS * SLOT_BYTES)
-        with contextlib.suppress(OSError):  # the program goes on, unrecorded
-            _keep_in_file(self.memory, os.path.join(folder, f"{prefix}{os.getpid()}"))
+        path = os.path.join(folder, f"{prefix}{os.getpid()}")
+        try:
+            _keep_in_file(self.memory, path)
+        except OSError:  # the program goes on, and the supervisor is told by a rename, which needs no room
+            with contextlib.suppress(OSError):
+                os.replace(path, os.path.join(folder, f"{trace_files.UNRECORDED}{os.getpid()}"))
         self._numbers = itertools.count(1)
 
     def begin(self, record: bytes) -> int:

@@ -17,6 +17,7 @@ EVENTS = "events.jsonl"
 PROGRAM = "process.json"  # the interpreter and the flags
 # Each of these is followed by a pid.
 OPS = "ring-"
+UNRECORDED = "unrecorded-"  # a ring that could not be made
 COLLECTIVES = "collectives-"
 DUMP = "dump-"  # faulthandler's
 OWN_SIGNAL = "own-signal-"  # empty: the program itself handles the signal that asks for a dump

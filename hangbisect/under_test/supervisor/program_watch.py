@@ -137,7 +137,7 @@ class ProgramWatch:
         if not self._request.is_traced or (self._stopwatch.read() < self._next_look_at_disk and not at_the_end):
             return None
         self._next_look_at_disk = self._stopwatch.read() + _SLOW_LOOK_SECONDS
-        if self._folder.has_an_unmade_ring(at_the_end=at_the_end):
+        if self._folder.has_an_unrecorded_process():
             return cannot_record(self._request, self._folder.lack_of_room(RING_BYTES))
         problem = self._folder.lack_of_room(_DISK_BLOCK)
         return cannot_record(self._request, problem) if problem else None

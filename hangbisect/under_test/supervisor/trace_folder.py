@@ -8,7 +8,6 @@ import mmap
 import os
 import shutil
 import tempfile
-import time
 from typing import Any, Iterator, NamedTuple
 
 from ..common import ranks, ring, trace_files
@@ -18,7 +17,6 @@ from ..os import disk, processes
 
 RING_BYTES = ring.SLOTS * ring.SLOT_BYTES
 _MOST_ENDED_RINGS = 8
-_SECONDS_TO_MAKE_A_RING = 3.0
 
 
 class OpInFlight(NamedTuple):
@@ -37,7 +35,6 @@ class TraceFolder:
         self._fingerprints: dict[str, bytes] = {}
         self._ended: set[str] = set()
         self._removable: list[str] = []  # the rings of processes that ended well, oldest first
-        self._short_since: dict[str, float] = {}  # the rings that have not reached their size
         self._events_read = 0
         shutil.rmtree(path, ignore_errors=True)
         os.makedirs(path, 0o700)
@@ -61,14 +58,9 @@ class TraceFolder:
     def look(self) -> tuple[set[int], list[OpInFlight]]:
         """Return the processes that have begun or ended something since the last look, and the ops in flight."""
         active, ops = set(), []
-        short_before, self._short_since = self._short_since, {}
         for name, pid in self._names(trace_files.OPS, trace_files.COLLECTIVES):
-            if name in self._ended:
-                continue
-            memory = self._map(name)
+            memory = None if name in self._ended else self._map(name)
             if memory is None:
-                if os.path.exists(os.path.join(self.path, name)):
-                    self._short_since[name] = short_before.get(name, time.monotonic())
                 continue
             fingerprint = ring.fingerprint(memory)
             if self._fingerprints.get(name) != fingerprint:
@@ -93,10 +85,9 @@ class TraceFolder:
             return error.strerror
         return None
 
-    def has_an_unmade_ring(self, *, at_the_end: bool = False) -> bool:
-        """Return whether, at the last look, a process had failed to make its ring, and so runs unrecorded."""
-        allowed = 0 if at_the_end else _SECONDS_TO_MAKE_A_RING
-        return any(time.monotonic() - since >= allowed for since in self._short_since.values())
+    def has_an_unrecorded_process(self) -> bool:
+        """Return whether a process could not make its ring."""
+        return any(self._names(trace_files.UNRECORDED))
 
     def in_flight(self, pid: int) -> list[OpInFlight]:
         slots = ring.slots(self._map(f"{trace_files.OPS}{pid}") or b"", only=ring.IN_FLIGHT)
