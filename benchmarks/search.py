@@ -13,7 +13,7 @@ from hypothesis.internal.conjecture.engine import ConjectureRunner
 from hypothesis.internal.escalation import InterestingOrigin
 from tabulate import tabulate
 
-from benchmarks import faults, other_faults, simulation
+from benchmarks import faults, luck, other_faults, simulation
 from benchmarks.simulation import CURES, FLAGS, ends_right, falsely_idle, rule_is_right, search
 
 THRESHOLDS = (faults.one_threshold, faults.two_thresholds)
@@ -156,11 +156,15 @@ def unreliable(count, seed):
     show(rows, ["", "faults", "within 1%", "wrong, yet confirmed and complete", "failing runs"])
 
 
+def remedies(count, seed):
+    show(list(luck.rows(250, seed)), luck.HEADERS)
+
+
 def reboots(count, seed):
     corpus, rows = list(faults.corpus(count // 4, seed, [faults.one_threshold])), []
-    for name, remedies in {"flags and choices": simulation.REMEDIES, "three flags": FLAGS[:3]}.items():
-        for cure in CURES if len(remedies) > 3 else CURES[:2]:
-            searches = [search(fault, cure=cure, remedies=remedies, fatal=True) for fault in corpus]
+    for name, pool in {"flags and choices": simulation.REMEDIES, "three flags": FLAGS[:3]}.items():
+        for cure in CURES if len(pool) > 3 else CURES[:2]:
+            searches = [search(fault, cure=cure, remedies=pool, fatal=True) for fault in corpus]
             right = mean(ends_right(fault, s.finding) for fault, s in zip(corpus, searches, strict=True))
             counts, cured = [s.failing for s in searches], mean(bool(s.finding.cures) for s in searches)
             rows.append([name, cure, f"{right:.0%}", f"{cured:.0%}", f"{mean(counts):.2f}", max(counts)])
@@ -177,7 +181,7 @@ def reuse(count, seed):
 
 
 def main():
-    parts = {part.__name__: part for part in (known, prices, tuned, held_out, unreliable, reboots, reuse)}
+    parts = {part.__name__: part for part in (known, prices, tuned, held_out, unreliable, remedies, reboots, reuse)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
     parser.add_argument("--faults", type=int, default=264)

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from hangbisect.model.case import Case, Change
@@ -32,6 +33,7 @@ class Prices:
 class Searched:
     finding: Finding | None
     outcomes: list[Outcome]
+    is_cured: Callable[[Case], bool]
 
     @property
     def failing(self):
@@ -50,9 +52,11 @@ def search(fault, *, cure="none", cost=75, remedies=REMEDIES, prices=Prices(), l
     curing_flag = random.Random(start.key).choice(flags) if cure == "flag" else None
     outcomes = []
 
+    def is_cured(case):
+        return curing_flag in case.env or (cure == "dtype" and case.choices["dtype"] != "fp16")
+
     def probe(case, strictness):
-        cured = curing_flag in case.env or (cure == "dtype" and case.choices["dtype"] != "fp16")
-        fails = fault.fails(tuple(case.dims.values())) and not cured
+        fails = fault.fails(tuple(case.dims.values())) and not is_cured(case)
         fails = luck(fails) if luck else fails
         forked = bool(outcomes) and not strictness.cold and not case.env
         shared = forked and reuse and not strictness.fresh
@@ -73,7 +77,7 @@ def search(fault, *, cure="none", cost=75, remedies=REMEDIES, prices=Prices(), l
     if searching.reproduce().failed:
         searching.run()
     conclusion = searching.conclusion()
-    return Searched(conclusion and conclusion.finding, outcomes)
+    return Searched(conclusion and conclusion.finding, outcomes, is_cured)
 
 
 def by_chance(rng, stray, rate):

@@ -159,12 +159,14 @@ def resume(
     retry_last: bool = False,
     max_hangs: int | None = None,
     max_time: float | None = None,
+    max_runs: int | None = None,
     recover: str | None = None,
     recover_timeout: float | None = None,
     observer: Observer = _SILENT,
 ) -> Result | Comparison:
     """Go on with the run in this folder. A keyword that is given replaces the run's own setting."""
-    changes = {"max_hangs": max_hangs, "max_time": max_time, "recover": recover, "recover_timeout": recover_timeout}
+    budgets = {"max_hangs": max_hangs, "max_time": max_time, "max_runs": max_runs}
+    changes = {**budgets, "recover": recover, "recover_timeout": recover_timeout}
     return _unless_interrupted(jobs.resume(Path(run), observer, retry_last=retry_last, changes=changes))
 
 

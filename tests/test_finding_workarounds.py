@@ -1,6 +1,9 @@
 """Finding a workaround for an op. Every fault is SIMULATED, and raises in place of a hang."""
 
+import functools
 import hashlib
+import itertools
+from types import SimpleNamespace
 
 import pytest
 from harness import render
@@ -26,11 +29,22 @@ from workaround_cases import (
 )
 
 from hangbisect import make_case
-from hangbisect.codegen.workaround_file import workaround_text
+from hangbisect.commands.steps.op_workarounds import with_workaround_files
 from hangbisect.model.case import Change
 from hangbisect.model.outcome import Outcome
+from hangbisect.model.workaround import Workaround
 from hangbisect.ops.spec import ScriptContext
-from hangbisect.remedies.find import find_workaround
+from hangbisect.remedies.for_an_op import case_to_work_on, for_a_replay, suggested_by_a_search
+from hangbisect.search.evidence import Answer
+from hangbisect.search.search import Search
+from hangbisect.search.space import Effort, Space
+
+
+def suggestions(start, passed, cures=(), failed=()):
+    seen = {Answer.PASSES: passed, Answer.FAILS: [start, *failed]}
+    return [
+        group[0] for group in suggested_by_a_search(start, False, SimpleNamespace(cures=cures, sizes_that=seen.get))
+    ]
 
 
 class Bench:
@@ -45,7 +59,7 @@ class Bench:
         self.files[digest] = content.decode()
         return digest
 
-    def probe(self, case):
+    def probe(self, case, strictness=None):
         script = render(case, ScriptContext(setup=self.setup))
         _, error = self.forked(script, self.files.get(case.files.get("workaround.py"), ""))
         last_line = error.strip().rpartition("\n")[2]
@@ -53,11 +67,18 @@ class Bench:
         self.verdicts.append(verdict if error else "pass")
         return Outcome(self.verdicts[-1], message=error, op_seconds=0.001)
 
-    def find(self, start, passed=(), cures=(), remedies=(), may_hang=True, **more):
-        assert self.probe(start).failed
-        self.verdicts.clear()
-        options = {"machine": CPU, "probe": self.probe, "attach": self.attach, "may_hang": may_hang}
-        return find_workaround(start, passed=passed, cures=cures, remedies=remedies, **options, **more)
+    def find(self, start, remedies=(), machine=CPU):
+        """Return the workaround, unconfirmed, so that the hangs are those of finding it."""
+        start = case_to_work_on(start)
+        candidates = functools.partial(for_a_replay, start, remedies, machine is GPU)
+        space = with_workaround_files(Space(), start, machine, self.attach)
+        effort = Effort(lambda: 75, confirm=False)
+        found = Search(start, space, self.probe, effort).find_workaround(candidates)
+        assert self.verdicts.pop(0) == "hang"
+        return Workaround("", found.change)
+
+    def verify(self, start, change):
+        return self.probe(with_workaround_files(Space(), start, CPU, self.attach).verified(start, change))
 
     @property
     def hangs(self):
@@ -110,17 +131,11 @@ def test_a_way_is_found_from_the_passing_side(forked, start, setup, words, hangs
     assert (bench.find(start).description, bench.hangs) == (words, hangs)
 
 
-def test_a_librarys_batch_norm_is_verified_through_the_op_that_chooses_it(forked):
-    bench, vector = Bench(forked, ""), tensor("d0")
+def test_a_librarys_batch_norm_is_worked_around_in_the_op_that_chooses_it():
+    vector = tensor("d0")
     start = aten("miopen_batch_norm.default", tensor(3, "d0", 5), *[vector] * 4, True, 0.1, 1e-5, d0=4)
-    options = {"passed": (), "cures": (), "remedies": (), "may_hang": True, "probe": bench.probe}
-    on_cpu = lambda content: bench.attach(content.replace(b"'cuda'", b"'cpu'"))  # noqa: E731
-    found = find_workaround(start, machine=GPU, attach=on_cpu, **options)
-    assert (found.description, found.hooks[0].ops[0], bench.verdicts) == (
-        "with torch's own kernel",
-        "batch_norm.default",
-        ["pass"],
-    )
+    ((first,),) = itertools.islice(for_a_replay(case_to_work_on(start), (), True, None), 1)
+    assert (str(first), first.patches[0].hooks[0].ops[0]) == ("with torch's own kernel", "batch_norm.default")
 
 
 def test_a_flag_is_found_in_a_group_at_one_hang(forked):
@@ -132,52 +147,43 @@ def test_a_flag_is_found_in_a_group_at_one_hang(forked):
 def test_an_op_that_pieces_would_change_is_not_cut(forked):
     bench = Bench(forked, planted(cumsum="len(a[0]) > 32"))
     start = aten("cumsum.default", tensor("d0"), 0, d0=50)
-    assert bench.find(start, passed=[start.resized({"d0": 32})], may_hang=False) is None
+    assert not any(bench.verify(start, change).passed for change in suggestions(start, [start.resized({"d0": 32})]))
     assert bench.hangs == 0
 
 
-def test_what_a_search_suggests_costs_no_hang_and_the_least_harmful_is_kept(forked):
+def test_what_a_search_suggests_passes_and_the_least_harmful_comes_first(forked):
     bench = Bench(forked, products("n > 64 and w.dtype == torch.float16"))
     passed = [LINEAR.resized(dims) for dims in ({"out": 64}, {"out": 8}, {"out": 64, "in": 1, "tokens": 1})]
-    found = bench.find(LINEAR, passed, [Change({}, {"dtype": "fp32"})], may_hang=False)
-    assert (found.description, bench.verdicts) == ("in pieces of at most 64 output features", ["pass", "pass"])
-    assert workaround_text([found], CPU) in bench.files.values()
+    found = suggestions(LINEAR, passed, [Change({}, {"dtype": "fp32"})])
+    assert list(map(str, found)) == ["in pieces of at most 64 output features", "in fp32"]
+    assert all(bench.verify(LINEAR, change).passed for change in found)
 
 
 def test_a_pass_is_not_trusted_above_a_failure(forked):
     bench, start = Bench(forked, products("n % 2")), make_case("linear", "67x8", tokens=8)
     passed, failed = [start.resized({"out": out}) for out in (64, 72)], [start.resized({"out": 3})]
-    found = bench.find(start, passed, may_hang=False, failed=failed)
-    assert (found.description, bench.hangs) == ("padded to a multiple of 8 output features", 0)
+    (found,) = suggestions(start, passed, failed=failed)
+    assert str(found) == "padded to a multiple of 8 output features" and bench.verify(start, found).passed
 
 
-@pytest.mark.parametrize(("slow", "words"), [(1.2, "in pieces of at most 64 output features"), (3, "in fp32")])
-def test_more_harm_is_accepted_only_for_clearly_more_speed(slow, words):
-    def probe(case):
-        return Outcome("pass", op_seconds=slow if "in_pieces" in case.files["workaround.py"] else 1)
+@pytest.mark.parametrize(("slow", "chosen"), [(1.2, "in pieces of at most 64 output features"), (3, "in fp32")])
+def test_more_harm_is_accepted_only_for_clearly_more_speed(slow, chosen):
+    def probe(case, strictness):
+        text = case.files.get("workaround.py", "")
+        fails = not text and case.dims["out"] > 64 and case.choices["dtype"] == "fp16"
+        return Outcome("hang" if fails else "pass", op_seconds=slow if "now in pieces" in text else 1)
 
-    suggestions = {
-        "passed": [LINEAR.resized({"out": 64})],
-        "cures": [Change({}, {"dtype": "fp32"})],
-        "remedies": (),
-    }
-    found = find_workaround(LINEAR, **suggestions, machine=CPU, probe=probe, attach=bytes.decode, may_hang=False)
-    assert found.description == words
+    space = with_workaround_files(Space(remedies=(Change({}, {"dtype": "fp32"}),)), LINEAR, CPU, bytes.decode)
+    search = Search(LINEAR, space, probe, Effort(lambda: 75))
+    search.reproduce()
+    search.run(functools.partial(suggested_by_a_search, LINEAR, False))
+    assert str(search.conclusion().workaround) == chosen
 
 
 def test_the_cpu_is_the_last_resort_and_only_sizeless_methods_serve_saved_inputs():
-    texts = []
-
-    def probe(case):
-        texts.append(case.files["workaround.py"])
-        return Outcome("pass" if "on_cpu" in texts[-1] else "hang")
-
     start = replace(aten("erf.default", tensor("d0"), dtype="fp16", d0=99), files={"inputs.pt": "0"})
-    options = {"passed": [start.resized({"d0": 8})], "cures": (), "remedies": (), "may_hang": True}
-    assert (
-        find_workaround(start, **options, machine=GPU, probe=probe, attach=bytes.decode).description == "on the CPU"
-    )
-    assert len(texts) == 2 and not any("in_pieces" in text for text in texts)
+    groups = for_a_replay(start, (), True, SimpleNamespace(sizes_that=lambda answer: []))
+    assert [str(change) for group in groups for change in group] == ["in fp32", "on the CPU"]
 
 
 @pytest.mark.parametrize(
@@ -195,7 +201,7 @@ def test_wrong_gradients_are_noticed(forked, start, op):
         "return real.call_boxed(keys, *a,", "return real.call_boxed(keys, a[0] * 8 / a[0].itemsize, *a[1:],"
     )
     bench = Bench(forked, setup)
-    outcome = bench.probe(replace(start, files={"workaround.py": bench.attach(b"")}))
+    outcome = bench.verify(start, Change({}, {}))
     assert "wrong values: the gradient of input 1" in outcome.message
 
 
@@ -214,4 +220,5 @@ def test_a_function_that_python_code_has_replaced_is_wrapped_too(forked, start, 
     bench = Bench(forked, f"{setup}{function} = faulty")
     passed = [start.resized({dim: size}) for dim, size in (("out", 64), ("height", 32), ("rows", 32), ("batch", 8))]
     passed = [case for case in passed if bench.probe(case).passed]
-    assert bench.find(start, passed, may_hang=False).description.startswith("in pieces") and bench.hangs == 0
+    (found,) = suggestions(start, passed)
+    assert str(found).startswith("in pieces") and bench.verify(start, found).passed

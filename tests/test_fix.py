@@ -23,8 +23,8 @@ def test_a_stopped_fix_resumes_and_its_command_works_at_another_size():
     assert (first.code, first.json["status"], first.json["fix"]["works"]) == (1, "budget", False)
     ran = as_json("resume", "out", "--max-hangs", 9)
     fix = ran.json["fix"]
-    assert (ran.code, fix["works"], fix["runs"], ran.finding["workaround"]) == (0, True, 2, "out/workaround.py")
-    assert len(fix["changes"]) == 1 and "cumsum" in fix["changes"][0]
+    assert (ran.code, fix["works"], fix["runs"], ran.finding["workaround"]) == (0, True, 3, "out/workaround.py")
+    assert fix["confirmed"] and len(fix["changes"]) == 1 and "cumsum" in fix["changes"][0]
     assert subprocess.check_output(f"{fix['command']} 300", shell=True, text=True) == "right\n"
 
 
@@ -42,9 +42,9 @@ def test_it_does_not_say_works_of_what_does_not():
     assert (ran.code, ran.json["fix"]["works"], ran.json["fix"]["changes"]) == (1, False, [])
 
 
-def test_a_program_that_needs_nothing_is_run_once():
+def test_a_program_that_needs_nothing_is_run_once_traced_and_once_not():
     ran = as_json(*FIX, "--", "python", write("app.py", "pass"))
-    assert (ran.code, ran.json["fix"]["works"], ran.json["fix"]["runs"]) == (0, True, 1)
+    assert (ran.code, ran.json["fix"]["works"], ran.json["fix"]["runs"]) == (0, True, 2)
     assert not Path("out/workaround.py").exists()
 
 
@@ -60,7 +60,8 @@ def test_a_server_that_is_stopped_before_anything_failed_is_not_called_fixed():
 def test_a_run_that_never_comes_to_the_op_again_does_not_count_as_working():
     app = write("app.py", "import sys, torch\nfor line in sys.stdin: torch.full([4], float(line)).half().square()")
     ran = as_json(*FIX, "--check", "--", "python", app, input="300\n")
-    assert (ran.code, ran.json["fix"]["works"]) == (1, False) and "never came to" in ran.json["trace"]["notes"][-1]
+    assert (ran.code, ran.json["fix"]["works"]) == (1, False)
+    assert "not made again" in ran.json["fix"]["notes"][0] and "pipe" in ran.json["fix"]["notes"][1]
 
 
 def test_each_run_reads_a_file_on_stdin_from_its_start():
@@ -72,7 +73,8 @@ def test_each_run_reads_a_file_on_stdin_from_its_start():
 def test_a_crash_that_came_once_is_cured_by_no_flag():
     app = write("app.py", "import os\nif not os.path.exists('ran'): open('ran', 'w'); os.abort()")
     ran = as_json(*FIX, "--", "python", app)
-    assert (ran.code, ran.json["fix"]["changes"]) == (0, []) and "only once" in ran.json["trace"]["notes"][-1]
+    assert (ran.code, ran.json["fix"]["changes"]) == (1, []) and "came once" in ran.json["fix"]["notes"][0]
+    assert (ran.json["fix"]["state"], ran.json["fix"]["runs"]) == ("unverified", 3)
 
 
 def test_a_call_that_torch_refuses_is_left_to_the_programs_author():
@@ -91,4 +93,5 @@ def test_a_server_works_once_a_like_request_has_passed_and_the_user_has_stopped_
         wait_until(Path("served").exists)
         tool.send_signal(signal.SIGINT)
         out, _ = tool.communicate(timeout=60)
-    assert tool.returncode == 0 and "no call of just those sizes" in json.loads(out)["fix"]["changes"][0]
+    fix = json.loads(out)["fix"]
+    assert (tool.returncode, fix["works"], fix["confirmed"], fix["runs"]) == (0, True, False, 2)

@@ -15,6 +15,7 @@ from hangbisect.model.outcome import Outcome, same_failure
 from hangbisect.ops.definitions.aten import as_aten, has_invented_inputs
 from hangbisect.ops.spec import ScriptContext
 from hangbisect.saved_inputs import shrink_inputs
+from hangbisect.search.space import Effort
 
 SAVE = """
 import json, math, torch
@@ -39,6 +40,9 @@ def saved(lines):
     return as_aten(Call(op, args=args)), Path("saved").read_bytes()
 
 
+EFFORT = Effort(lambda: 25, confirm=False)
+
+
 class Runs:
     def __init__(self, setup=None, check=False):
         self.context = ScriptContext(setup=setup and PLANT + setup, check=check)
@@ -49,7 +53,7 @@ class Runs:
         self.stored[digest] = data
         return digest
 
-    def probe(self, case):
+    def probe(self, case, strictness):
         for name, digest in case.files.items():
             Path(name).write_bytes(self.stored[digest])
         ran = run_forked(script_of(case, self.context).text)
@@ -63,7 +67,7 @@ class Runs:
         return outcome
 
     def shrunk(self, lines):
-        result = shrink_inputs(*saved(lines), self.probe, self.attach, self.published.append)
+        result = shrink_inputs(*saved(lines), self.probe, EFFORT, self.attach, self.published.append)
         assert sum(outcome.failed for outcome in self.outcomes) < 8 and len(self.outcomes) < 100
         assert self.published[-1:] == ([result] if result else [])
         return result
@@ -97,13 +101,15 @@ def stalls(op, condition):
 )
 def test_an_index_out_of_range_ends_at_that_index_and_is_the_programs_mistake(lines, words):
     result = Runs().shrunk(lines)
-    assert (result.words, result.programs_mistake, result.smallest.files) == (words, True, {})
+    assert (result.description, result.programs_mistake, result.smallest.files) == (words, True, {})
     assert sum(size > 1 for size in result.smallest.dims.values()) == 1
 
 
 def test_a_nan_that_an_eigenvalue_routine_refuses_ends_in_a_tiny_matrix():
     result = Runs().shrunk("x = r(30, 30); x[11] = math.nan; save(aten.linalg_eig.default, x)")
-    assert max(result.smallest.dims.values()) <= 2 and "one NaN" in result.words and not result.programs_mistake
+    assert (
+        max(result.smallest.dims.values()) <= 2 and "one NaN" in result.description and not result.programs_mistake
+    )
     assert result.start.files and 'float("nan")' in script_of(result.smallest, ScriptContext()).text
 
 
@@ -111,27 +117,31 @@ def test_a_nan_among_probabilities_is_all_that_is_left():
     result = Runs().shrunk(
         "p = r(9, 700).softmax(1).bfloat16(); p[6, 345] = math.nan; save(aten.multinomial.default, p, 1)"
     )
-    assert (result.words, result.smallest.size) == ("one NaN", 1)
+    assert (result.description, result.smallest.size) == ("one NaN", 1)
 
 
 def test_a_hang_that_needs_a_value_and_a_size_keeps_both_and_the_strides():
     runs = Runs(stalls("mm", "a[0].shape[1] > 12 and a[0].stride(1) > 1 and a[0].max() > 50"))
     result = runs.shrunk("x = r(40, 30).half().T; x[17, 22] = 99; save(aten.mm.default, x, r(40, 50).half())")
-    assert result.words == "one value of 99 among zeros, in a tensor of 2x13" and result.outcome.verdict == "hang"
+    assert (
+        result.description == "one value of 99 among zeros, in a tensor of 2x13"
+        and result.outcome.verdict == "hang"
+    )
 
 
 def test_a_value_that_does_not_stand_out_is_found_by_scanning():
     result = Runs(stalls("cumsum", "(a[0] == 0.5).any()")).shrunk(
         "x = r(6, 90); x[4, 31] = 0.5; save(aten.cumsum.default, x, 1)"
     )
-    assert (result.words, result.smallest.size) == ("a value of 0.5", 1)
+    assert (result.description, result.smallest.size) == ("a value of 0.5", 1)
 
 
 def test_wrong_values_that_need_much_data_keep_it_beside_the_script():
     runs = Runs("plant('tanh', lambda y, a: len(y) > 256 and y.masked_fill_(a[0] < -20, 1))", check=True)
     result = runs.shrunk("x = r(270, 1).expand(270, 3); x[100, 0] = -32; save(aten.tanh.default, x)")
     assert (
-        result.words == "one value of -32 among zeros, in a tensor of 257x1" and result.outcome.verdict == "wrong"
+        result.description == "one value of -32 among zeros, in a tensor of 257x1"
+        and result.outcome.verdict == "wrong"
     )
     assert list(result.smallest.files) == ["inputs.bin"]
 
@@ -140,10 +150,12 @@ def test_data_that_passes_or_belongs_to_another_call_gives_nothing():
     runs = Runs()
     assert runs.shrunk("save(aten.mul.Tensor, r(3, 0, 2), r(2, dtype=torch.complex64))") is None
     case, data = saved("save(aten.sin.default, r(5))")
-    assert shrink_inputs(case.resized({"d0": 6}), data, runs.probe, runs.attach, runs.published.append) is None
+    assert (
+        shrink_inputs(case.resized({"d0": 6}), data, runs.probe, EFFORT, runs.attach, runs.published.append) is None
+    )
     assert [outcome.verdict for outcome in runs.outcomes] == ["pass"]
     with pytest.raises(UsageError, match="cut short"):
-        shrink_inputs(case, data[:-1], runs.probe, runs.attach, runs.published.append)
+        shrink_inputs(case, data[:-1], runs.probe, EFFORT, runs.attach, runs.published.append)
 
 
 def test_too_much_data_is_refused_and_leaves_no_older_file():

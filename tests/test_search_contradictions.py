@@ -9,16 +9,16 @@ from benchmarks import faults, simulation
 from hangbisect.model.outcome import Outcome
 
 
-def test_the_confirmation_is_a_second_failure_and_comes_last():
+def test_the_confirmation_is_a_second_failure_and_follows_the_cures_passes():
     found = search(case(n=100), lambda c: c.dims["n"] > 10 and "F2" not in c.env, remedies=FLAGS)
     assert found.finding.confirmed and found.cures == ["F2=1"] and found.finding.notes == ()
     assert [outcome.failed for c, outcome in found.log if c == case(n=11)] == [True, True]
-    assert found.log[-1][0] == case(n=11)
+    assert [c for c, outcome in found.log if outcome.failed][-1] == case(n=11)
 
 
 def test_cures_without_a_confirmation_carry_a_caveat():
-    found = search(case(n=100), lambda c: c.dims["n"] > 10 and "F2" not in c.env, remedies=FLAGS, confirm=False)
-    assert found.cures == ["F2=1"] and found.finding.skipped == ("confirmation",) and "have gone" in found.notes
+    found = search(case(n=100), lambda c: c.dims["n"] > 10 and "F0" not in c.env, remedies=FLAGS[:1], confirm=False)
+    assert found.cures == ["F0=1"] and found.finding.skipped == ("confirmation",) and "not confirmed" in found.notes
 
 
 @pytest.mark.parametrize("failures", [1, 3, 5])

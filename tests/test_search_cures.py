@@ -85,7 +85,9 @@ def test_a_cure_that_outlasts_the_timeout_only_on_the_start_is_not_called_useles
 
 
 def test_a_flag_that_causes_the_same_hang_hides_no_cure_where_no_case_passes():
-    found = cured(case(), lambda c: "F2" in c.env or "F7" not in c.env, remedies=FLAGS, double_edged=FLAGS[1:3])
+    found = cured(
+        case(), lambda c: "F2" in c.env or "F7" not in c.env, remedies=FLAGS, is_risky=FLAGS[1:3].__contains__
+    )
     assert found.cures == ["F7=1"] and FLAGS[7] not in found.finding.did_not_help
 
 

@@ -88,19 +88,21 @@ _FIX = Command(
     "fix",
     "Get a program running again: trace it, work around what fails, and run it again. Exit 0: it works.",
     "-- python app.py",
-    _OF_A_PROGRAM,
+    (*_OF_A_PROGRAM, options.MAX_RUNS),
 )
 _VERSIONS = Command(
     "versions",
-    "Run one case, list or program on several stacks, oldest first, and shrink on the first that fails.",
+    "Run one case, list or program in several environments, oldest first, and shrink in the first that fails.",
     "--python rocm6.2/bin/python --python rocm6.4/bin/python -- linear 3840x2560",
     (
         argument(
             "command", list[str], "COMMAND", "After --, a case's command, scan, run or trace, with its options."
         ),
-        option("pythons", list[str], "--python", "A stack: an interpreter or a venv.", "PATH"),
-        option("hosts", list[str], "--launcher", "A stack: a container or a host, such as 'ssh box'.", "PREFIX"),
-        option("all", bool, "--all", "Test every stack. Otherwise more than four are bisected."),
+        option("pythons", list[str], "--python", "An environment: an interpreter or a venv.", "PATH"),
+        option(
+            "hosts", list[str], "--launcher", "An environment: a container or a host, such as 'ssh box'.", "PREFIX"
+        ),
+        option("all", bool, "--all", "Test every environment. Otherwise more than four are bisected."),
         options.OUT,
         *options.OUTPUT,
     ),
@@ -113,6 +115,7 @@ _RESUME = Command(
         _RUN,
         option("retry_last", bool, "--retry-last", "The reboot had another cause: run the last probe again."),
         *options.BUDGETS,
+        options.MAX_RUNS,
         *options.OUTPUT,
     ),
 )

@@ -103,6 +103,7 @@ BUDGETS = (
     option("recover", str, "--recover", "A shell command to run here if the device stays bad.", "CMD"),
     option("recover_timeout", float, "--recover-timeout", "Seconds to wait for a bad device. Default: 60.", "S"),
 )
+MAX_RUNS = option("max_runs", int, "--max-runs", "The most runs of the program under fix. Default: 12.", "N")
 OUT = option("out", str, "--out", "The run's folder. Default: a new one under ./hangbisect-runs/.", "DIR")
 FORMS = ("rocm", "pytorch")
 OUTPUT = (

@@ -1,227 +1,167 @@
-"""`fix`: trace the program, work around what fails, and run it again, until it ends well."""
+"""`fix`: trace the program, have the search work around what fails, and run it again, until it ends well."""
 
-import math
-import os
-import re
-import shlex
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Hashable
 
 from msgspec.structs import replace
 
-from hangbisect.codegen.workaround_file import workaround_text
 from hangbisect.commands import trace
-from hangbisect.commands.steps import offer_workaround
 from hangbisect.commands.steps.draft import ResultDraft
-from hangbisect.commands.steps.program_flags import CameOnlyOnce, flags_that_cure
-from hangbisect.commands.steps.replay import replays
-from hangbisect.commands.steps.saved_data import replay_on_saved_inputs
-from hangbisect.commands.steps.traced_program import Traced, TracedProgram, traced_program
-from hangbisect.diagnosis import frames, recorded_cases
+from hangbisect.commands.steps.fix_summary import AppliedWorkaround, FixProgress, summarise
+from hangbisect.commands.steps.program_probe import CallNotMadeAgain, ProgramProbe
+from hangbisect.commands.steps.remedy_search import (
+    ReplayResult,
+    remedies_for_the_program,
+    search_a_replay,
+    search_of_the_program,
+)
+from hangbisect.commands.steps.traced_program import JudgedRun, TracedProgram, traced_program
+from hangbisect.commands.steps.workaround_command import final_case, write_result_file
+from hangbisect.diagnosis import recorded_cases
 from hangbisect.diagnosis.program_verdict import Failure
-from hangbisect.diagnosis.recording import Recording
-from hangbisect.execution.cache import CachedProbe
 from hangbisect.model import messages
-from hangbisect.model.call import Call, tensors_in
-from hangbisect.model.case import Case
-from hangbisect.model.errors import Interrupted
+from hangbisect.model.outcome import same_failure
 from hangbisect.model.results import Fix
 from hangbisect.model.settings import Environment
 from hangbisect.model.workaround import Workaround
-from hangbisect.ops.families import ATTENTION
-from hangbisect.ops.shapes import find_dtype
 from hangbisect.remedies.overflow import overflow_workaround
-from hangbisect.remedies.search_space import space_of
-from hangbisect.store import attachments, folder
-from hangbisect.store.records import Void
-from hangbisect.under_test.common import ring
-from hangbisect.under_test.common.secrets import names_in, placeholder
+from hangbisect.search.luck import Tally
+from hangbisect.search.workarounds import Candidates
 
-_MOST_WORKAROUNDS = 12
-_NEARLY = 0.75
-
-
-class _Mend(NamedTuple):
-    workaround: Workaround
-    call: Call | None  # the op that failed, if one did
-    finding: Hashable = None
+_WHY_NOTHING_IS_TRIED = {
+    "oom": "It ran out of memory, which no workaround of ours cures.",
+    "slow": "It is not known to be stuck, so nothing was tried. Give it a larger --timeout.",
+}
+_ITS_OWN_MISTAKE = "That is the program's own mistake, so nothing was tried."
 
 
 def fix(draft: ResultDraft, index: int, environment: Environment) -> None:
-    run = draft.run
-    run.observer.note("fix runs the program more than once, so a file that it writes may be written again.")
-    mends: list[_Mend] = []
+    draft.run.observer.note("fix runs the program more than once, so a file that it writes may be written again.")
     draft.fix = Fix(False, None, 0, ())
     with traced_program(draft, index, environment) as program:
-        case = program.case(run.job.program)
+        progress = FixProgress()
         try:
-            while len(mends) <= _MOST_WORKAROUNDS:
-                again = f"Running the program again, now {mends[-1].workaround.description}." if mends else ""
-                traced = program.run(case, again)
-                failure = traced.failure
-                if failure or not mends:
-                    program.show(traced)
-                if failure is None:
-                    works = _has_worked(program, traced, mends)
-                    draft.fix = _account(program, mends, case, traced.recording if works else None)
-                    return
-                draft.trace = draft.trace and replace(draft.trace, verdict=failure.verdict, message=failure.message)
-                trace.require_an_op(program, traced)
-                if traced.judged.survived:
-                    run.stop.leave_ctrl_c_to_the_program()
-                run.stop.check()
-                mend = _mend(program, traced, failure, mends)
-                if mend is None:
-                    return
-                mends.append(mend)
-                case = _with_workarounds(program, traced, mends)
-        except CameOnlyOnce as since:
-            program.amend("The last failure came only once, so nothing is known to cure it, and it may come again.")
-            draft.fix = _account(program, mends, case, since.recording)
+            _until_it_ends_well(program, progress)
+        except CallNotMadeAgain as missing:
+            progress.not_made_again = missing
         finally:
-            if not draft.fix.works:
-                draft.fix = _account(program, mends, case, None)
+            _write_the_workarounds(program, progress)
+            draft.fix = summarise(program, progress)
 
 
-def _has_worked(program: TracedProgram, traced: Traced, mends: Sequence[_Mend]) -> bool:
-    """A server never ends, so it has worked if the user stopped it after each op that had failed had run."""
-    run, recording = program.draft.run, traced.recording
-    if traced.outcome.passed:
-        missed = [mend.call for mend in mends if mend.call and not _is_reached(mend.call, recording)]
-        if missed:
-            program.amend(
-                f"With the workaround the program ran to its end, but never came to {missed[0].op}, so it is not "
-                "known to work. A second run finds a pipe empty, and may skip what the first had begun."
-            )
-        return not missed
-    is_stuck = any(call.state == ring.IN_FLIGHT for calls in recording.rings.values() for call in calls)
-    was_tried = (_is_repeated(mend, recording) or _is_nearly_repeated(mend.call, recording) for mend in mends)
-    if mends and not is_stuck and all(was_tried):
-        run.stop.leave_ctrl_c_to_the_program()
-        return True
-    run.journal.append(Void(traced.run.probe, "stopped before it showed anything"))
-    raise Interrupted("the program was stopped before it had shown whether it works")
+def _until_it_ends_well(program: TracedProgram, progress: FixProgress) -> None:
+    first = program.run(program.case(program.draft.run.job.program))
+    program.show(first)
+    trace.require_an_op(program, first)
+    program.end_if_stopped(first)
+    run: JudgedRun | None = first
+    while run:
+        progress.passing_run = None if run.failure else run
+        if run.failure:
+            run = _work_around(program, progress, run, run.failure)
+            continue
+        # The tracer changes timing and some of torch's paths, so the last word is the printed command's own.
+        last = final_case(program, progress.workarounds)
+        if run.case == last or run.was_stopped or program.runs_left < 1:
+            return
+        run = program.run(last, "untraced, as you would run it")
+        program.end_if_stopped(run)
 
 
-def _seen_calls(recording: Recording) -> list[Call]:
-    return [*recording.cases, *(call for calls in recording.rings.values() for call in calls)]
-
-
-def _is_reached(call: Call, recording: Recording) -> bool:
-    """Under a workaround, its line may call other ops."""
-    return any(seen.op == call.op or seen.own_line == call.own_line for seen in _seen_calls(recording))
-
-
-def _is_repeated(mend: _Mend, recording: Recording) -> bool:
-    """Whether the call that failed was made again: on arguments of the same sizes, or as other ops at its line."""
-    if mend.call is None:
-        return False
-    sizes = [seen.args for seen in _seen_calls(recording) if seen.op == mend.call.op]
-    # Attention is cut before its backend is chosen, so the tracer sees only the pieces.
-    if not sizes or any(hook.ops == ATTENTION for hook in mend.workaround.hooks):
-        return _is_reached(mend.call, recording)
-    return mend.call.args in sizes
-
-
-def _is_nearly_repeated(call: Call | None, recording: Recording) -> bool:
-    """A request seldom has the same length twice, while a server's warm-up is far smaller."""
-
-    def values(one: Call) -> int:
-        return sum(math.prod(tensor["shape"]) for tensor in tensors_in(one.args))
-
-    if call is None:
-        return False
-    alike = (seen for seen in _seen_calls(recording) if (seen.op, seen.lines) == (call.op, call.lines))
-    return any(values(seen) >= _NEARLY * values(call) for seen in alike)
-
-
-def _mend(program: TracedProgram, traced: Traced, failure: Failure, mends: Sequence[_Mend]) -> _Mend | None:
-    call = failure.call
-    is_back = call is not None and any(m.call and (m.call.op, m.call.args) == (call.op, call.args) for m in mends)
-    if call and failure.verdict == "overflow" and not is_back:
-        dtypes = (find_dtype(tensor["dtype"]) for tensor in tensors_in(call.args))
-        return _Mend(overflow_workaround(call.op, next(filter(None, dtypes), "fp16")), call)
-    if not trace.worth_replaying(failure.verdict, failure.message):
-        return None
-    # A workaround that keeps results wide may itself bring two dtypes together.
-    if not mends and messages.WRONG_CALL.search(failure.message):
-        program.amend("torch refuses that call's arguments: it is the program's mistake, so nothing was tried.")
-        return None
-    if call and not is_back and recorded_cases.replays_of(call, traced.recording):
-        reproduced, mend = _mend_the_op(program, traced, failure, call)
-        program.amend(reproduced=reproduced)
-        if reproduced:
-            return mend
-    if failure.verdict == "error" and not messages.is_gpu_error(failure.message):
-        program.amend("That error is not the GPU's, so no flag was tried.")
-        return None
-    cure = flags_that_cure(program, traced)
-    if cure is None:
-        program.amend("None of the flags made the program run to its end.")
-        return None
-    return _Mend(Workaround(f"a {failure.verdict} in the program", cure), call)
-
-
-def _mend_the_op(program: TracedProgram, traced: Traced, failure: Failure, call: Call) -> tuple[bool, _Mend | None]:
-    """Whether a replay shows the failure, and a workaround under which that replay passes. Nothing is shrunk."""
-    draft = program.draft
-    trace.announce(program, call)
-    with replays(program, call, traced.recording, failure.verdict) as replay:
-        if replay.alone(shrink=False):
-            start = draft.row(draft.next_row - 1).case if draft.next_row else None
-        elif draft.run.settings.save_inputs and (saved := replay_on_saved_inputs(program, traced, replay.runner)):
-            if saved.programs_mistake:
-                return True, None
-            start = saved.start
-        else:
-            return False, None
-        if start is None or replay.runner.failed_control:
-            return False, None
-        probe = CachedProbe(replay.runner, None)
-        space = space_of(start, replay.runner.machine, draft.run.settings)
-        found = offer_workaround.verified(
-            draft, probe, replay.runner, start, None, space.remedies + space.last_resorts
+def _work_around(
+    program: TracedProgram, progress: FixProgress, run: JudgedRun, failure: Failure
+) -> JudgedRun | None:
+    """Find a workaround for this failure. Return the program's run with it, or None if there is none."""
+    program.show(run)
+    if not run.is_traced:
+        progress.fails_only_untraced = True
+        progress.failure_came_back = any(
+            same_failure(one.failure, failure, as_replay=True) for one in progress.applied
         )
-    if found is None:
-        program.amend("No workaround made that op pass with right values.")
-        return True, None
-    return True, _Mend(found, call, replay.shown_by and replay.shown_by.key)
+    # A workaround that keeps results wide may itself bring two dtypes together.
+    is_its_own = failure.is_programs_mistake and not progress.applied
+    if reason := _ITS_OWN_MISTAKE if is_its_own else _why_nothing_is_tried(failure):
+        progress.why_not_tried = reason
+        return None
+    replayed = _replay(program, run, failure)
+    if replayed and replayed.programs_mistake:
+        progress.why_not_tried = _ITS_OWN_MISTAKE
+        return None
+    on_the_replay = replayed.remedy if replayed else None
+    if replayed and replayed.workaround and on_the_replay:
+        subject, groups = replayed.workaround.subject, [[replayed.workaround.change]]
+        probe = ProgramProbe(program, progress.workarounds, run, subject, passes_if_it_gets_further=True)
+        if _search(program, progress, probe, lambda _: groups, on_the_replay.tally, replayed.finding):
+            return probe.pass_with(replayed.workaround.change)
+        if progress.unsolved and (progress.unsolved.is_intermittent or progress.unsolved.has_gone):
+            return None
+    no_help = on_the_replay.no_help if on_the_replay else ()
+    progress.no_help += no_help
+    progress.on_replays = on_the_replay.tally if on_the_replay else Tally()
+    probe = ProgramProbe(program, progress.workarounds, run, _subject_of(failure), passes_if_it_gets_further=False)
+    if _search(
+        program, progress, probe, functools.partial(remedies_for_the_program, program, probe, no_help), Tally()
+    ):
+        return probe.pass_with(progress.workarounds[-1].change)
+    return None
 
 
-def _with_workarounds(program: TracedProgram, traced: Traced, mends: Sequence[_Mend]) -> Case:
-    """Write workaround.py, and return the program as it is run under that."""
-    draft, job = program.draft, program.draft.run.job
-    text, path = workaround_text([mend.workaround for mend in mends], draft.machine), draft.path / "workaround.py"
-    folder.write(path, text)
-    for mend in mends:
-        if finding := draft.finding(mend.finding):
-            draft.set_finding(
-                mend.finding, replace(finding, workaround=str(path), workaround_words=mend.workaround.description)
-            )
-    place = os.path.relpath(path, job.cwd) if path.absolute().is_relative_to(job.cwd) else os.path.abspath(path)
-    place = f"./{place}" if place.startswith("-") else place
-    is_python = re.fullmatch(r"python[\d.]*", os.path.basename(job.program[0]))
-    python = job.program[0] if is_python else traced.recording.program.python or "python3"
-    command = [python, *job.program] if job.program[0].endswith(".py") else job.program
-    case = program.case([python, place, "--", *command])
-    return replace(case, files={place: attachments.attach(draft.run.folder, text.encode())})
+def _why_nothing_is_tried(failure: Failure) -> str | None:
+    if failure.verdict == "unsupported" and not messages.a_flag_may_cure(failure.message):
+        return "This environment does not support what the program asks of it."
+    return _WHY_NOTHING_IS_TRIED.get(failure.verdict)
 
 
-def _account(program: TracedProgram, mends: Sequence[_Mend], case: Case, working: Recording | None) -> Fix:
-    """`working` is the record of the run that showed the program to work."""
-    # workaround.py holds no secret, so it takes one from the environment.
-    needed = names_in([mend.workaround.change for mend in mends])
-    env = program.draft.run.settings.env | {name: placeholder(name) for name in needed}
-    flags = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
-    command = " ".join([*flags, shlex.join(case.params["command"])]) if working or mends else None
-    return Fix(working is not None, command, program.runs, tuple(_change_in_words(m, working) for m in mends))
+def _replay(program: TracedProgram, run: JudgedRun, failure: Failure) -> ReplayResult | None:
+    call = failure.call
+    # A replay of what took the machine down would take it down again.
+    if call is None or run.outcome.fatal or not trace.worth_replaying(failure.verdict, failure.message):
+        return None
+    if not recorded_cases.replays_of(call, run.recording):
+        return None
+    trace.announce(program, call)
+    replayed = search_a_replay(program, run, call, failure)
+    program.amend(reproduced=replayed is not None)
+    return replayed
 
 
-def _change_in_words(mend: _Mend, working: Recording | None) -> str:
-    call, words = mend.call, f"{mend.workaround.subject}, now {mend.workaround.description}"
-    if call is None:
-        return words
-    if working and not _is_repeated(mend, working):
-        words += " (the last run made no call of just those sizes)"
-    place = f"layer {call.module}" if call.module else frames.short(call.own_line or "")
-    return f"{place}: {words}" if place else words
+def _search(
+    program: TracedProgram,
+    progress: FixProgress,
+    probe: ProgramProbe,
+    candidates: Candidates,
+    earlier: Tally,
+    finding: Hashable = None,
+) -> bool:
+    """Try the candidates on the program, and return whether one worked. Whatever stops that, it is recorded."""
+    search = search_of_the_program(program, probe, earlier)
+    try:
+        search.find_workaround(candidates)
+    finally:
+        remedy = search.remedy_result()
+        progress.no_help += remedy.no_help
+        progress.unsolved = None if remedy.change else remedy
+        if remedy.change:
+            workaround = Workaround(probe.subject, remedy.change)
+            progress.applied.append(AppliedWorkaround(workaround, probe.failures[0], remedy, earlier, finding))
+            run = probe.pass_with(remedy.change)
+            progress.passing_run = None if run.failure else run
+    return remedy.change is not None
+
+
+def _subject_of(failure: Failure) -> str:
+    if failure.call and failure.verdict == "overflow":
+        return overflow_workaround(failure.call).subject
+    what = {"wrong": "wrong values", "nan": "a NaN", "error": "an error", "unsupported": "an error"}
+    where = failure.call.op if failure.call else "the program"
+    return f"{what.get(failure.verdict, f'a {failure.verdict}')} in {where}"
+
+
+def _write_the_workarounds(program: TracedProgram, progress: FixProgress) -> None:
+    """Leave in workaround.py what the result speaks of, and not the last remedy that was on trial."""
+    draft = program.draft
+    path = write_result_file(program, progress.workarounds_to_show)
+    for applied in progress.applied:
+        if finding := draft.finding(applied.finding):
+            description = applied.workaround.description
+            draft.set_finding(applied.finding, replace(finding, workaround=path, workaround_words=description))

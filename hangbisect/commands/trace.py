@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from hangbisect.commands.steps.draft import ResultDraft
 from hangbisect.commands.steps.replay import replays
 from hangbisect.commands.steps.saved_data import replay_on_saved_inputs
-from hangbisect.commands.steps.traced_program import Traced, TracedProgram, traced_program
+from hangbisect.commands.steps.traced_program import JudgedRun, TracedProgram, traced_program
 from hangbisect.diagnosis import frames, recorded_cases, suspect
 from hangbisect.diagnosis.program_verdict import error_key
 from hangbisect.model import messages
@@ -48,7 +48,7 @@ def _is_like(call: Call, other: Call | None) -> bool:
     return other is not None and error_key(call) == error_key(other)
 
 
-def require_an_op(program: TracedProgram, traced: Traced) -> None:
+def require_an_op(program: TracedProgram, traced: JudgedRun) -> None:
     """Raise Untestable if the program raised an error before its first op, which says nothing of the GPU."""
     recording, summary = traced.recording, traced.judged.trace
     recent = (call for calls in recording.rings.values() for call in calls)
@@ -68,7 +68,7 @@ def worth_replaying(verdict: Verdict | None, message: str) -> bool:
     )
 
 
-def _replay_suspect(program: TracedProgram, traced: Traced, *, shrink: bool) -> None:
+def _replay_suspect(program: TracedProgram, traced: JudgedRun, *, shrink: bool) -> None:
     call, summary = traced.judged.suspect, traced.judged.trace
     if call is None or summary.verdict is None or not worth_replaying(summary.verdict, summary.message):
         return
@@ -86,7 +86,7 @@ def _replay_suspect(program: TracedProgram, traced: Traced, *, shrink: bool) -> 
         program.draft.set_finding("program", finding)
 
 
-def _replay_caught(program: TracedProgram, traced: Traced, call: Call, *, shrink: bool) -> None:
+def _replay_caught(program: TracedProgram, traced: JudgedRun, call: Call, *, shrink: bool) -> None:
     name = f"The caught error of {call.op}"
     if not recorded_cases.replays_of(call, traced.recording):
         program.amend(f"{name} was not searched: {_why_no_replay(call)}.")
@@ -110,7 +110,7 @@ def _why_no_replay(call: Call) -> str:
     return "it cannot be replayed, because its arguments are more than dense tensors and plain values"
 
 
-def unreplayed_finding(traced: Traced, call: Call, verdict: Verdict, *, offer_saving: bool) -> Finding:
+def unreplayed_finding(traced: JudgedRun, call: Call, verdict: Verdict, *, offer_saving: bool) -> Finding:
     """Return the finding for a failure that no replay showed. Its case is the whole program."""
     outcome, summary = traced.outcome, traced.judged.trace
     if recorded_cases.replays_of(call, traced.recording):

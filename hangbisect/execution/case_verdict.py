@@ -2,20 +2,17 @@
 
 import re
 from dataclasses import dataclass
-from typing import TypeVar
 
-import msgspec
 from msgspec.structs import replace
 
 from hangbisect.model import messages
 from hangbisect.model.machine import Machine
-from hangbisect.model.outcome import STARTUP_PHASES, KernelLog, Outcome, Process, Verdict, same_failure
+from hangbisect.model.outcome import STARTUP_PHASES, Outcome, Verdict, same_failure
 from hangbisect.under_test.common.protocol import CLOCKS, PATIENCE, Observation
 from hangbisect.under_test.os import exits
 
 UNTESTABLE_STATUS = 125
 
-_Struct = TypeVar("_Struct")
 _WHY_STOPPED = {
     "deadline": "no answer in {:.3g} s",
     "op": "no answer in {:.3g} s",
@@ -81,9 +78,9 @@ def judge(seen: Observation, expected: Expectation) -> Outcome:
         and not seen.progress
         and not messages.is_gpu_error(message),
         stack=stack_in(seen.stderr),
-        process=_as(Process, seen.process),
-        survivor=_as(Process, seen.survivor),
-        kernel_log=None if verdict == "wrong" and _may_be_of_others(seen) else _as(KernelLog, seen.kernel_log),
+        process=seen.process,
+        survivor=seen.survivor,
+        kernel_log=None if verdict == "wrong" and _may_be_of_others(seen) else seen.kernel_log,
         snapshot=seen.snapshot,
         stopped_for=seen.stopped_for,
         stuck_op=seen.stuck_op,
@@ -108,10 +105,6 @@ def on_this_machine(outcome: Outcome, machine: Machine) -> Outcome:
     if is_silent_segfault and machine.backend == "rocm" and (lack := machine.missing_code):
         return replace(outcome, verdict="unsupported", message=f"{lack}, which HIP shows as a SIGSEGV")
     return outcome
-
-
-def _as(kind: type[_Struct], seen: object) -> _Struct | None:
-    return None if seen is None else msgspec.convert(seen, kind, from_attributes=True)
 
 
 def _verdict(seen: Observation, expected: Expectation) -> tuple[Verdict, str]:

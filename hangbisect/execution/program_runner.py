@@ -1,9 +1,9 @@
-"""Running a traced program on one environment, on the user's own terminal."""
+"""Running a program, traced or not, in one environment, on the user's own terminal."""
 
 import contextlib
 import os
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,22 +11,19 @@ from typing import Any
 from hangbisect.execution.case_runner import CaseRunner
 from hangbisect.execution.case_verdict import Expectation, judge
 from hangbisect.execution.connection import CHUNK_BYTES, Attempt
-from hangbisect.execution.context import RunContext
 from hangbisect.execution.link import LinkLost
 from hangbisect.execution.script_runner import more_time
 from hangbisect.model import switches
 from hangbisect.model.case import Case
 from hangbisect.model.errors import Wedged
 from hangbisect.model.outcome import Outcome
-from hangbisect.model.settings import Environment
 from hangbisect.store import folder
 from hangbisect.under_test.common import protocol
 
 _GRACE_AFTER_TERMINATION = 10.0
-# Unlike /tmp, this outlives a reboot.
-_REMOTE_FOLDERS = "/var/tmp"
+_TIMES_A_TRACED_RUN = 3
 
-OnStanding = Callable[[Path, protocol.Snapshot, Mapping[str, bytes]], None]  # the record's folder, and its files
+OnStatus = Callable[[Path, protocol.Snapshot, Mapping[str, bytes]], None]  # the record's folder, and its files
 
 
 @dataclass(frozen=True)
@@ -36,37 +33,24 @@ class ProgramRun:
     folder: Path  # of the tracer's record
 
 
-@contextlib.contextmanager
-def inherited_streams(run: RunContext, environment: Environment) -> Iterator[list[int]]:
-    """Copies of our stdin and stdout, for a program on this machine. A launcher passes none on."""
-    with contextlib.ExitStack() as opened:
-        fds = []
-        for fd in () if environment.launcher else (0, run.observer.program_stdout):
-            try:
-                fds.append(os.dup(fd))
-            except OSError:  # it is closed
-                fds.append(os.open(os.devnull, os.O_RDWR))
-            opened.callback(os.close, fds[-1])
-        yield fds
-
-
 class ProgramRunner:
-    """The n-th request gets the n-th folder, and the journal's run if there is one."""
+    """Runs a program, unless the journal has a run of it that has not been served yet."""
 
-    def __init__(self, runner: CaseRunner, streams: list[int], path: Path, on_standing: OnStanding) -> None:
-        self.runs: list[ProgramRun] = []
+    def __init__(self, runner: CaseRunner, streams: list[int], path: Path, on_status: OnStatus) -> None:
         self._runner, self._run, self._connection = runner, runner.run, runner.connection
-        self._streams, self._path, self._on_standing = streams, path, on_standing
-        is_a_file = bool(streams) and stat.S_ISREG(os.fstat(streams[0]).st_mode)
-        self._input_starts_at = os.lseek(streams[0], 0, os.SEEK_CUR) if is_a_file else None
+        self._streams, self._path, self._on_status = streams, path, on_status
+        self._served: list[ProgramRun] = []
+        stdin_mode = os.fstat(0).st_mode if streams else 0
+        self.reads_a_pipe = stat.S_ISFIFO(stdin_mode)
+        self._input_starts_at = os.lseek(0, 0, os.SEEK_CUR) if stat.S_ISREG(stdin_mode) else None
 
     def run(self, case: Case, announcement: str = "") -> ProgramRun:
-        """`case.params["save"]` names a call whose inputs the tracer is to keep."""
-        record = self._path / (f"trace-{len(self.runs) + 1}" if self.runs else "trace")
+        """Return a run of the case. Its params may have `save`, `watched` and `untraced`, for the tracer."""
         if self._recorded(case) is None:
             self._runner.health.require()  # which may find that the program took the machine down
         if self._recorded(case) is None:
             self._run.check_budget()
+            record = self._folder_of(self._run.journal.history.next_id)
             if record.exists():
                 announcement = "The program's last run was cut short and showed nothing, so it runs again."
             if announcement:
@@ -76,22 +60,34 @@ class ProgramRunner:
         if found is None:
             self._runner.health.require()
             raise Wedged("the supervisor was lost while the program ran")
-        self._runner.has_met_a_wedge |= found[1].fatal or found[1].wedged
-        self._fetch(record)
-        self.runs.append(ProgramRun(*found, record))
-        return self.runs[-1]
+        probe, outcome = found
+        self._runner.has_met_a_wedge |= outcome.fatal or outcome.wedged
+        self._served.append(ProgramRun(probe, outcome, self._folder_of(probe)))
+        self._fetch(self._served[-1].folder)
+        return self._served[-1]
+
+    def _folder_of(self, probe: int) -> Path:
+        """Return the folder of the tracer's record: the n-th for the n-th run of the program that has ended."""
+        ended = (known for known, _ in self._run.journal.history.finished() if known.role == "program")
+        earlier = sum(known.id < probe and known.environment == self._connection.index for known in ended)
+        return self._path / (f"trace-{earlier + 1}" if earlier else "trace")
 
     def _recorded(self, case: Case) -> tuple[int, Outcome] | None:
-        served = {done.probe for done in self.runs}
+        served = {done.probe for done in self._served}
         runs = self._run.journal.history.runs_of(self._connection.index, case)
         return next(
             ((probe.id, outcome) for probe, outcome in runs if outcome.fatal or probe.id not in served), None
         )
 
+    def _untraced_limit(self) -> float:
+        """Return how long an untraced run may take. None of its ops is seen, so the traced runs are the guide."""
+        traced = next(done.outcome for done in reversed(self._served) if done.outcome.passed)
+        return _TIMES_A_TRACED_RUN * traced.seconds + self._run.settings.full_timeout
+
     def _launch(self, case: Case, record: Path) -> None:
-        run, settings = self._run, self._run.settings
+        run, settings, is_untraced = self._run, self._run.settings, case.params.get("untraced")
         if self._input_starts_at is not None:
-            os.lseek(self._streams[0], self._input_starts_at, os.SEEK_SET)
+            os.lseek(0, self._input_starts_at, os.SEEK_SET)
         request = protocol.RunProgram(
             list(case.params["command"]),
             self._connection.variables_for(case.env),
@@ -99,8 +95,8 @@ class ProgramRunner:
             self._tracer_config(case),
             settings.full_timeout,
             settings.startup_allowance,
-            settings.stall_after,
-            settings.stop_after,
+            None if is_untraced else settings.stall_after,
+            settings.stop_after or (self._untraced_limit() if is_untraced else None),
             self._streams or None,
             files=case.files,
             under_own_python=bool(self._connection.environment.python),
@@ -119,14 +115,18 @@ class ProgramRunner:
         self._runner.health.check()
 
     def _tracer_config(self, case: Case) -> dict[str, Any]:
+        setup = self._run.job.setup
+        if case.params.get("untraced"):
+            return {} if setup is None else {"only_setup": True, "setup": setup, "flags": [], "switches": []}
         return {
             "flags": sorted(self._connection.flag_names),
             "switches": [
                 (s.name, s.read, s.default, s.bears_on, s.name in switches.TOGGLED) for s in switches.CATALOGUE
             ],
-            "setup": self._run.job.setup,
+            "setup": setup,
             "check": self._run.settings.check,
             "save": case.params.get("save"),
+            "watched": case.params.get("watched", []),
         }
 
     def _listener(self, record: Path) -> Callable[[object], None]:
@@ -137,9 +137,9 @@ class ProgramRunner:
             match notice:
                 case protocol.Output():
                     _write(run.observer.program_stdout if notice.stream == 1 else 2, protocol.unpack(notice.packed))
-                case protocol.Standing():
+                case protocol.StatusReport():
                     files = {name: protocol.unpack(packed) for name, packed in notice.files.items()}
-                    self._on_standing(record, notice.snapshot, files)
+                    self._on_status(record, notice.snapshot, files)
                 case protocol.MoreTime():
                     run.note_once(more_time("an op", notice), topic=notice.progress)
                 case protocol.Alarm():
@@ -165,21 +165,23 @@ class ProgramRunner:
     def _remote_folder(self, record: Path) -> str:
         if not self._connection.environment.launcher:
             return str(record.absolute())
-        return f"{_REMOTE_FOLDERS}/hangbisect-{self._run.job.id}-{self._connection.index}-{record.name}"
+        self._connection.open()
+        name = f"hangbisect-{self._run.job.id}-{self._connection.index}-{record.name}"
+        return f"{self._connection.lasting_folder}/{name}"
 
     def _fetch(self, record: Path) -> None:
         """Bring the record here from behind a launcher. Ctrl-C does not cut that short."""
         if not self._connection.environment.launcher:
             return
-        far, ask = self._remote_folder(record), self._connection.ask
+        remote, ask = self._remote_folder(record), self._connection.ask
         with contextlib.suppress(LinkLost):  # then it is fetched when the run is resumed
-            for name, size in ask(protocol.ListFolder(far), _go_on).sizes.items():
+            for name, size in ask(protocol.ListFolder(remote), _go_on).sizes.items():
                 chunks = (
-                    ask(protocol.GetChunk(f"{far}/{name}", at, CHUNK_BYTES), _go_on)
+                    ask(protocol.GetChunk(f"{remote}/{name}", at, CHUNK_BYTES), _go_on)
                     for at in range(0, size, CHUNK_BYTES)
                 )
                 folder.write(record / Path(name).name, b"".join(protocol.unpack(chunk.packed) for chunk in chunks))
-            ask(protocol.RemoveFolder(far), _go_on)
+            ask(protocol.RemoveFolder(remote), _go_on)
 
 
 def _go_on(notice: object) -> None:

@@ -27,7 +27,6 @@ class Harm(enum.IntEnum):
     WIDER_DTYPE = enum.auto()
     SIMPLER_OPS = enum.auto()
     SLOWING_FLAG = enum.auto()
-    COARSER_DTYPE = enum.auto()
     CPU = enum.auto()
 
 
@@ -59,14 +58,13 @@ class Case(msgspec.Struct, frozen=True, omit_defaults=True):
     steps: "tuple[Case, ...]" = ()  # quoted whole, or Python 3.10 leaves the name unresolved
     switches: dict[str, SwitchValue] = {}  # torch's global settings, by their names in switches.py
     files: dict[str, str] = {}  # that lie beside its script: each name, and the digest under which it is stored
-    patches: tuple[Patch, ...] = ()  # that it runs under. Only a trial of a remedy has any
 
     @property
     def key(self) -> bytes:
         """Equal for equal cases, and hashable."""
         params = {name: value for name, value in self.params.items() if name not in _NOT_IDENTITY}
         fields = (self.op, self.dims, self.choices, self.env, params, self.switches, self.files)
-        own = msgspec.json.encode(fields + self.patches, order="deterministic")
+        own = msgspec.json.encode(fields, order="deterministic")
         return hashlib.blake2b(own + b"".join(step.key for step in self.steps), digest_size=16).digest()
 
     @property
@@ -134,7 +132,7 @@ def merged(changes: Iterable[Change]) -> Change:
 
 
 def changed(case: Case, change: Change) -> Case:
-    """Apply the change. A sequence makes its choices in every step."""
+    """Apply all of the change but its patches, which need a file. A sequence makes the choices in every step."""
     return replace(
         case,
         env={name: value for name, value in {**case.env, **change.env}.items() if value is not None},
@@ -142,7 +140,6 @@ def changed(case: Case, change: Change) -> Case:
         switches={name: value for name, value in {**case.switches, **change.switches}.items() if value is not None},
         # On Python 3.10 an empty generator makes a new empty tuple, which the JSON would not omit.
         steps=tuple(changed(step, Change({}, change.choices)) for step in case.steps) or (),
-        patches=(*case.patches, *(patch for patch in change.patches if patch not in case.patches)),
     )
 
 

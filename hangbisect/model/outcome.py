@@ -6,7 +6,8 @@ from typing import Literal, Protocol
 import msgspec
 
 from hangbisect.model import messages
-from hangbisect.under_test.common.protocol import Snapshot, StopCause
+from hangbisect.under_test.common.protocol import KernelLog as KernelLog
+from hangbisect.under_test.common.protocol import ProcessState, Snapshot, StopCause
 
 Verdict = Literal[
     "pass", "hang", "crash", "error", "wrong", "slow", "oom", "unsupported", "overflow", "nan", "interrupted"
@@ -22,23 +23,6 @@ _RANDOM_NAMES = re.compile(
     r"|\b[\da-f]{8}(?:-[\da-f]{4,12}){4}\b|(?<![\w.])(?=\d*[a-f])[\da-f]{8,}\b"
 )
 _NUMBERS = re.compile(r"0x[0-9a-f]+|-?\d[\d.,]*(?:e[-+]?\d+)?(?: ?(?:[kmgt]i?b|bytes)\b)?|-?\b(?:nan|inf)\b")
-
-
-class Process(msgspec.Struct, frozen=True):
-    """A process as /proc showed it. `born` tells it from a later one with the same pid."""
-
-    pid: int
-    born: int
-    state: str
-    wchan: str | None
-
-
-class KernelLog(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The GPU driver's lines. Without a `source` the log could not be read, and `problem` says why."""
-
-    source: str | None
-    lines: tuple[str, ...] = ()
-    problem: str = ""
 
 
 class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -57,8 +41,8 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     fatal: bool = False  # the machine went down with this probe in flight
     wedged: bool = False  # the device had to be waited for afterwards
     stack: str = ""
-    process: Process | None = None  # as it stood at the deadline
-    survivor: Process | None = None  # still there after SIGKILL
+    process: ProcessState | None = None  # as it stood at the deadline
+    survivor: ProcessState | None = None  # still there after SIGKILL
     kernel_log: KernelLog | None = None
     snapshot: Snapshot | None = None  # of every process and thread, at the deadline
     stopped_for: StopCause | None = None

@@ -1,13 +1,15 @@
 """What a run found. These values are the JSON: docs/api.md describes each key."""
 
+from typing import Literal
+
 import msgspec
 from msgspec.structs import asdict
 
 from hangbisect.model.case import Case, Change
 from hangbisect.model.errors import Status
 from hangbisect.model.machine import Machine
-from hangbisect.model.outcome import FAILURES, KernelLog, Process, Verdict
-from hangbisect.under_test.common.protocol import ProcessStacks
+from hangbisect.model.outcome import FAILURES, Verdict
+from hangbisect.under_test.common.protocol import KernelLog, ProcessStacks, ProcessState
 from hangbisect.version import VERSION
 
 SCHEMA = 1
@@ -69,7 +71,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     skipped: tuple[str, ...] = ()  # "start" and "confirmation"
     notes: tuple[str, ...] = ()
     stack: str = ""
-    process: Process | None = None
+    process: ProcessState | None = None
     processes: tuple[ProcessStacks, ...] = ()  # of a hang, at its deadline
     stacks_problem: str = ""  # why their native stacks are missing
     kernel_log: KernelLog | None = None
@@ -123,11 +125,31 @@ class Checked(msgspec.Struct, frozen=True):
     fits: tuple[str, ...] = ()  # the dtypes that would hold an overflow
 
 
+class RunCount(msgspec.Struct, frozen=True):
+    runs: int = 0
+    failures: int = 0
+
+
+class FixEvidence(msgspec.Struct, frozen=True):
+    """The runs of the program and of its replays, without the workaround and with it."""
+
+    without: RunCount = RunCount()
+    with_it: RunCount = msgspec.field(default=RunCount(), name="with")
+
+
+FixState = Literal["fixed", "works", "passes", "unverified", "intermittent", "fails"]
+
+
 class Fix(msgspec.Struct, frozen=True):
     works: bool
     command: str | None
     runs: int
     changes: tuple[str, ...]
+    confirmed: bool = False  # luck has been ruled out, and the last run was `command` itself
+    evidence: FixEvidence = FixEvidence()
+    state: FixState | None = None  # None in a result from before there was one
+    tried: tuple[str, ...] = ()  # the remedies that did not help
+    notes: tuple[str, ...] = ()
 
 
 class Trace(msgspec.Struct, frozen=True, kw_only=True):

@@ -13,7 +13,7 @@ from hangbisect.model.errors import UsageError
 
 DEFAULT_TIMEOUT = 30.0
 _SECONDS = ("timeout", "startup_timeout", "slow_after", "max_time", "recover_timeout", "stall_after", "stop_after")
-_POSITIVE = (*_SECONDS, "tries", "max_hangs", "hang_cost")
+_POSITIVE = (*_SECONDS, "tries", "max_hangs", "max_runs", "hang_cost")
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -46,6 +46,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop_after: float | None = None
     save_inputs: bool = False
     reuse_process: bool = False
+    max_runs: int = 12
 
     def __post_init__(self) -> None:
         for name in _POSITIVE:

@@ -1,4 +1,4 @@
-"""What a search's passes say of the sizes at which an op works, and finding such passes from below."""
+"""The sizes to try for an op's pieces, or for its padding."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from hangbisect.model.case import Case
 from hangbisect.ops.catalogue import OPS
 from hangbisect.ops.families import ALIGNMENT, Family, Sizes
-from hangbisect.remedies.trials import Trials
+from hangbisect.search.evidence import Answer
+from hangbisect.search.workarounds import FEW_FAILURES, WorkaroundSearch
 
-FEW_FAILURES = 2
 _FIRST_SIZE = 8
 # Fewer pieces than this are not worth the risk of a hang, and more than `_MANY_PIECES` are worth one more.
 _FEW_PIECES = 4
@@ -28,7 +28,7 @@ def within(sizes: Sizes, other: Sizes) -> bool:
 
 
 def sizes_like(start: Case, family: Family, cases: Sequence[Case]) -> list[Sizes]:
-    """The sizes of those cases that differ from the start in nothing else."""
+    """Return the sizes of those cases that differ from the start in nothing else."""
     alike = (case for case in cases if case.dims.keys() == start.dims.keys())
     return [
         family.sizes(case)
@@ -38,7 +38,7 @@ def sizes_like(start: Case, family: Family, cases: Sequence[Case]) -> list[Sizes
 
 
 def largest_trusted(passes: Sequence[Sizes], failures: Sequence[Sizes]) -> list[Sizes]:
-    """A pass vouches for smaller calls, unless one of those has failed."""
+    """Return the largest passes below which nothing has failed. Each vouches for all smaller calls."""
     trusted = [sizes for sizes in passes if not any(within(failure, sizes) for failure in failures)]
     largest: list[Sizes] = []
     for sizes in sorted(trusted, key=lambda sizes: -math.prod(sizes.values())):
@@ -52,53 +52,74 @@ def smallest_piece(start: Case, family: Family) -> Sizes:
     return whole | {axis: min(_FIRST_SIZE, 1 << (whole[axis] // 16).bit_length()) for axis in family.cuttable}
 
 
-def grown_piece(start: Case, family: Family, trials: Trials) -> Sizes | None:
-    """A large piece that passes, or None if a tiny one fails.
+def best_piece(whole: Sizes, family: Family, trusted: Sequence[Sizes]) -> Sizes | None:
+    """Return the pass that makes the fewest pieces. Of equals, it cuts the axes that it hurts least to cut."""
+    fixed = {axis: size for axis, size in whole.items() if axis not in family.cuttable}
+    return min(
+        (sizes for sizes in trusted if within(fixed, sizes)),
+        key=lambda sizes: (piece_count(whole, sizes), [sizes[axis] < whole[axis] for axis in family.cuttable]),
+        default=None,
+    )
 
-    The shortest side grows first. A limit is mostly on the longest, which is then the last to be cut and needs no
-    failure to be found. A side that does fail grows no more.
-    """
-    whole, piece, passing = family.sizes(start), smallest_piece(start, family), None
-    growing = [axis for axis in family.cuttable if piece[axis] < whole[axis]]
-    attempt, axis = piece, None
-    while growing:
-        if attempt == whole or trials.outcome(family.resized(start, attempt)).failed:
-            if axis is None or passing is None:
-                return None
-            growing.remove(axis)
-        else:  # a size that cannot be tested is stepped over
-            piece = attempt
-            passing = piece if trials.outcome(family.resized(start, piece)).passed else passing
-            growing = [axis for axis in growing if piece[axis] < whole[axis]]
-        if not growing or (passing and _is_enough(whole, passing, trials.failures)):
+
+def guessed_piece(whole: Sizes, family: Family) -> Sizes | None:
+    """Return a piece for a call of which no smaller size has been tried: every axis at most half as long."""
+    halves = {axis: 1 << (whole[axis] // 2).bit_length() - 1 for axis in family.cuttable if whole[axis] > 1}
+    return whole | halves if halves else None
+
+
+def grown_piece(start: Case, family: Family, on_gpu: bool, search: WorkaroundSearch) -> Sizes | None:
+    """Return a large piece that passes, or None if a tiny one fails. An axis that fails grows no more."""
+    whole, piece = family.sizes(start), smallest_piece(start, family)
+    if piece == whole or not search.count_until_failure([family.resized(start, piece)]):
+        return None
+    growing, tried = list(family.cuttable), [piece]
+    while search.failures < FEW_FAILURES + (piece_count(whole, tried[-1]) > _MANY_PIECES) or len(tried) == 1:
+        steps = list(_growth(tried[-1], whole, growing))
+        count = search.count_until_failure([family.resized(start, sizes) for _, sizes in steps])
+        tried += [sizes for _, sizes in steps[:count]]
+        if count == len(steps):
             break
+        growing.remove(steps[count][0])
+    passing = sizes_like(start, family, search.sizes_that(Answer.PASSES))
+    largest = next((sizes for sizes in reversed(tried) if sizes in passing), None)
+    return largest and _roomier(start, family, largest, on_gpu, search)
+
+
+def _growth(piece: Sizes, whole: Sizes, axes: Sequence[str]) -> Iterator[tuple[str, Sizes]]:
+    """Yield ever larger pieces, each with the axis that grew, until few of them make up the whole.
+
+    The shortest axis grows first. A limit is mostly on the longest, which is then the last to be cut and needs no
+    failure to be found.
+    """
+    while (growing := [axis for axis in axes if piece[axis] < whole[axis]]) and not _is_enough(whole, piece):
         axis = min(growing, key=lambda axis: _next_size(piece[axis], whole[axis]))
-        attempt = piece | {axis: _next_size(piece[axis], whole[axis])}
-    return passing and _roomier(start, family, passing, trials)
+        piece = piece | {axis: _next_size(piece[axis], whole[axis])}
+        if piece != whole:
+            yield axis, piece
 
 
 def _next_size(size: int, whole: int) -> int:
     return min(whole, size * 4 if size * 16 < whole else 1 << size.bit_length())
 
 
-def _is_enough(whole: Sizes, piece: Sizes, failures: int) -> bool:
-    count, cut = piece_count(whole, piece), sum(piece[axis] < size for axis, size in whole.items())
-    if count <= _FEW_PIECES and cut == 1:
-        return True
-    return failures >= FEW_FAILURES + (count > _MANY_PIECES)
+def _is_enough(whole: Sizes, piece: Sizes) -> bool:
+    cut_axes = sum(piece[axis] < size for axis, size in whole.items())
+    return piece_count(whole, piece) <= _FEW_PIECES and cut_axes == 1
 
 
-def _roomier(start: Case, family: Family, piece: Sizes, trials: Trials) -> Sizes:
+def _roomier(start: Case, family: Family, piece: Sizes, on_gpu: bool, search: WorkaroundSearch) -> Sizes:
+    """Return the piece with its short axes made longer than the start's, if that passes too."""
     whole = family.sizes(start)
     roomy = piece | {axis: _ROOMY_SIZE for axis in family.gemm_axes if piece[axis] == whole[axis] < _ROOMY_SIZE}
     case = family.resized(start, roomy)
-    affordable = OPS[case.op].flops(case) <= _MOST_ROOMY_FLOPS[trials.machine.backend != "cpu"]
-    affordable = affordable and OPS[case.op].memory(case) <= _MOST_ROOMY_BYTES
-    return roomy if affordable and trials.failures < FEW_FAILURES and trials.outcome(case).passed else piece
+    op = OPS[case.op]
+    is_affordable = op.flops(case) <= _MOST_ROOMY_FLOPS[on_gpu] and op.memory(case) <= _MOST_ROOMY_BYTES
+    return roomy if is_affordable and search.failures < FEW_FAILURES and search.passes(case) else piece
 
 
 def paddings(whole: Sizes, family: Family, passes: Sequence[Sizes]) -> Iterator[Sizes]:
-    """The multiples that round the start up to a size that passed."""
+    """Yield the multiples that round the start up to a size that passed."""
     for sizes in passes:
         larger = {axis: size for axis, size in sizes.items() if size != whole[axis]}
         multiples = {axis: math.gcd(size, ALIGNMENT) for axis, size in larger.items()}

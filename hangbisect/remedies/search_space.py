@@ -38,7 +38,7 @@ def space_of(start: Case, machine: Machine, settings: Settings) -> Space:
         remedies=(*choices, *named, *unsets, *resets, *switched, *catalogued),
         long_shots=catalogued,
         asked_for=(*named, *(choices if start.alternatives else ())),
-        double_edged=tuple(c for c in catalogued if may_harm & c.env.keys()),
+        is_risky=lambda remedy: remedy in catalogued and not may_harm.isdisjoint(remedy.env),
         last_resorts=unnamed(flags.last_resorts(machine)),
         extras=(*unsets, *resets, *simplifications),
     )

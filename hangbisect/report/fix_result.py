@@ -2,23 +2,53 @@
 
 from collections.abc import Sequence
 
-from hangbisect.model.outcome import FAILURES
-from hangbisect.model.results import Fix, Trace
+from hangbisect.model.results import Fix, FixState, Trace
+
+_HEADLINES: dict[FixState, str] = {
+    "fixed": "FIXED  after {runs}",
+    "works": "WORKS  after {runs}, but that is not confirmed",
+    "passes": "PASS  the program ran to its end, and needed nothing",
+    "unverified": "NOT VERIFIED  after {runs}",
+    "intermittent": "INTERMITTENT  after {runs}",
+    "fails": "NOT FIXED  after {runs}",
+}
+_MOST_TRIED = 8
 
 
 def terminal_blocks(fix: Fix, trace: Trace | None, trace_blocks: Sequence[str]) -> list[str]:
     """Return the paragraphs that open the terminal's result. `trace_blocks` show `trace` as that command does."""
-    runs = f"{fix.runs} run{'' if fix.runs == 1 else 's'} of the program"
-    if not fix.works:
-        tried = [f"Tried: {change}" for change in fix.changes]
-        return ["\n".join([f"NOT FIXED  after {runs}", *tried]), *trace_blocks]
-    if fix.changes:
-        return [f"FIXED  it works, after {runs}", "\n".join(fix.changes)]
-    if trace and trace.verdict in FAILURES:
-        return ["PASS  the program ran to its end with no change, but had failed before:", *trace_blocks]
-    return ["PASS  the program ran to its end under trace, and needed nothing"]
+    headline = _HEADLINES[fix.state or ("works" if fix.works else "fails")].format(
+        runs=f"{fix.runs} run{'' if fix.runs == 1 else 's'} of the program"
+    )
+    blocks = [headline, "\n".join(fix.changes), "\n".join(filter(None, [_evidence(fix), *fix.notes]))]
+    if fix.works:
+        return blocks
+    more = f", and {len(fix.tried) - _MOST_TRIED} more in report.md" if len(fix.tried) > _MOST_TRIED else ""
+    return [*blocks, *trace_blocks, f"Tried: {', '.join(fix.tried[:_MOST_TRIED])}{more}" if fix.tried else ""]
 
 
 def report_lines(fix: Fix) -> list[tuple[str, str]]:
     """Return the labelled lines that follow the program's failure in the bug report."""
-    return [("Works" if fix.works else "Tried", change) for change in fix.changes]
+    lines = [
+        *(("Works with" if fix.works else "Applied", change) for change in fix.changes),
+        ("Evidence", _evidence(fix)),
+        ("No help", ", ".join(fix.tried)),
+        *(("Note", note) for note in fix.notes),
+    ]
+    return [(label, text) for label, text in lines if text]
+
+
+def _evidence(fix: Fix) -> str:
+    without, with_it = fix.evidence.without, fix.evidence.with_it
+    if not with_it.runs:
+        return ""
+    if not fix.works:
+        return (
+            f"With no change, {without.failures} of {without.runs} runs failed; "
+            f"with a remedy, {with_it.failures} of {with_it.runs}."
+        )
+    untraced = " The last run was not traced." if fix.confirmed else ""
+    return (
+        f"Without it, {without.failures} of {without.runs} runs failed; "
+        f"with it, {with_it.failures} of {with_it.runs}.{untraced}"
+    )

@@ -1,4 +1,4 @@
-"""What is left of the saved values, in words."""
+"""What is left of the saved values, for a reader."""
 
 import math
 

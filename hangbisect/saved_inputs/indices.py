@@ -32,9 +32,9 @@ class _Lookup:
 
 @dataclass(frozen=True)
 class BadIndex:
-    words: str
+    description: str
     alone: Inputs  # that one index, in a table of the program's size. Every other size is 1
-    mended: Inputs  # the same with an index of 0
+    corrected: Inputs  # the same with an index of 0
 
 
 def bad_index(inputs: Inputs) -> BadIndex | None:
@@ -49,8 +49,8 @@ def bad_index(inputs: Inputs) -> BadIndex | None:
         for value in array.numbers():
             if value not in allowed and value != lookup.ignored_label:
                 one = Array(array.dtype, (1,) * len(array.shape), b"")
-                alone, mended = (_alone(inputs, lookup, size, one.holding([n])) for n in (value, 0))
-                return BadIndex(_words(lookup, int(value), size), alone, mended)
+                alone, corrected = (_alone(inputs, lookup, size, one.holding([n])) for n in (value, 0))
+                return BadIndex(_description(lookup, int(value), size), alone, corrected)
     return None
 
 
@@ -90,7 +90,7 @@ def _alone(inputs: Inputs, lookup: _Lookup, size: int, index: Array) -> Inputs:
     return made_up.with_array(_number(lookup.indices, inputs.tables), index)
 
 
-def _words(lookup: _Lookup, value: int, size: int) -> str:
+def _description(lookup: _Lookup, value: int, size: int) -> str:
     table, axis = lookup.sized[0]
     if lookup.ignored_label is not None:
         return f"a label of {value}, with {size} classes"

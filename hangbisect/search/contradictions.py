@@ -25,7 +25,7 @@ class Gone(Exception):
 
 
 def misleading_shortcut(prober: Prober, case: Case) -> Strictness | None:
-    """The strictness that rules out the shortcut by which the runs of `case` differ, if one does."""
+    """If a shortcut explains why the case both passed and failed, return the strictness that rules it out."""
     runs = prober.evidence.runs_of(case)
     longest_pass = max(outcome.seconds for outcome in runs.passes)
     if all(failure.cut_short and longest_pass >= failure.seconds / 2 for failure in runs.failures):
@@ -46,7 +46,7 @@ def misleading_shortcut(prober: Prober, case: Case) -> Strictness | None:
 
 
 def reliability_shown_by(prober: Prober, case: Case) -> Reliability:
-    """Flaky if `case` goes on failing, or the start does not. Else its failure was a stray."""
+    """Tell a flaky fault from a stray failure: it is flaky if `case` goes on failing, or the start does not."""
     evidence = prober.evidence
     if evidence.runs_of(prober.start).passes or evidence.runs_of(case).fatal:
         return Reliability.FLAKY
@@ -70,7 +70,7 @@ def measure_rate(prober: Prober, case: Case) -> bool:
 
 
 def fails_again(prober: Prober, case: Case) -> bool:
-    """False if it no longer does while the start does: then its failures are forgotten."""
+    """Run the case until it fails. If only the start still does, forget the case's failures and return False."""
     evidence = prober.evidence
     if _fails_soon(prober, case, FRESH_PROCESS):
         return True

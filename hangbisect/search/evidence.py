@@ -41,6 +41,10 @@ class Runs:
         return bool(self.failures and self.passes)
 
     @property
+    def since_its_first_failure(self) -> list[Outcome]:
+        return self.outcomes[self.outcomes.index(self.failures[0]) + 1 :]
+
+    @property
     def fatal(self) -> bool:
         return bool(self.outcomes) and self.outcomes[-1].fatal
 
@@ -87,9 +91,7 @@ class Evidence:
             self.add(case, outcome)
 
     def is_target(self, outcome: Outcome) -> bool:
-        if self.target is None:
-            return False
-        return same_failure(self.target, outcome) or self.target.verdict == outcome.verdict == "unsupported"
+        return self.target is not None and same_failure(self.target, outcome)
 
     def runs_of(self, case: Case) -> Runs:
         return self._runs.get(case.key) or Runs(case)

@@ -13,9 +13,9 @@ RISK_AT_THE_END = 0.002
 
 
 def recurrence(evidence: Evidence) -> tuple[int, int]:
-    """Failures and runs of cases that had failed before. A first failure is left out: it chose the case."""
+    """Count the failures and runs of cases that had failed before. A first failure was sought, so is left out."""
     failures = sum(len(runs.failures) - 1 for runs in evidence.failing)
-    total = sum(len(runs.outcomes) - runs.outcomes.index(runs.failures[0]) - 1 for runs in evidence.failing)
+    total = sum(len(runs.since_its_first_failure) for runs in evidence.failing)
     return failures, total
 
 
@@ -26,13 +26,13 @@ def stray_count(evidence: Evidence) -> int:
 
 
 def is_too_noisy(evidence: Evidence) -> bool:
-    """The fault is too rare to rule out, or the strays too many to tell from a fault that comes and goes."""
+    """Whether the fault is too rare to rule out, or the strays too many to tell from a flaky fault."""
     too_many_strays = stray_count(evidence) > max(_FEW_STRAYS, _MOST_STRAYS * len(evidence.passes))
     return too_many_strays or clean_runs_needed(evidence, RISK_AT_THE_END) == _MOST_RUNS
 
 
 def clean_runs_needed(evidence: Evidence, risk: float) -> int:
-    """The passes after which a failing case is missed with no more than this chance."""
+    """Return how many passes in a row it takes to miss a failing case with no more than this chance."""
     if evidence.reliability is not Reliability.FLAKY:
         return 1
     failures, total = recurrence(evidence)

@@ -79,7 +79,7 @@ class Line:
         phase = self.top % period
 
         def cost(index: int) -> float:
-            # Inside another fault each probe is as dear as a failure, so halving is the cheapest way.
+            # Inside another fault each probe is as expensive as a failure, so halving is the cheapest way.
             answer = self.evidence.answer_of(self.at(index * period + phase))
             return 1 if answer is Answer.BREAKS else self.prober.failure_price
 

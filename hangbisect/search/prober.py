@@ -5,10 +5,10 @@ import statistics
 from hangbisect.model.case import Case
 from hangbisect.model.outcome import Outcome
 from hangbisect.search.evidence import RECURRENCES, Answer, Evidence, Reliability, Runs
-from hangbisect.search.flakiness import RISK_ON_THE_WAY, clean_runs_needed
+from hangbisect.search.flakiness import RISK_AT_THE_END, RISK_ON_THE_WAY, clean_runs_needed
 from hangbisect.search.space import ANY_SHORTCUT, FRESH_PROCESS, Effort, Probe, Space, Strictness
 
-# Below this hang cost a pass is too dear to spend on long shots, and the search is plain bisection.
+# Below this hang cost a pass is too expensive to spend on long shots, and the search is plain bisection.
 _THOROUGH_FROM = 4
 # From this one, which a wedge brings, no failure is spent on a rule.
 _WEDGE_COST = 500
@@ -26,25 +26,34 @@ class Contradiction(Exception):
         self.case = case
 
 
+class OutOfRuns(Exception):
+    """No run is left, or too few to learn anything of a fault that comes and goes."""
+
+
 class Prober:
     def __init__(self, start: Case, space: Space, probe: Probe, effort: Effort) -> None:
         self.start, self.space, self.effort = start, space, effort
         self.evidence = Evidence()
         self.strictness = ANY_SHORTCUT  # the shortcuts that have misled this search
+        self.failure_count = 0  # of the failure that is being followed
+        self.predicted_to_fail: list[Case] = []  # by a rule, before they had run
         self._probe = probe
 
     def run_once(self, case: Case, strictness: Strictness = ANY_SHORTCUT) -> Outcome:
         runs = self.evidence.runs_of(case)
         if runs.fatal:
             return runs.outcomes[-1]
+        if self.runs_left < clean_runs_needed(self.evidence, RISK_AT_THE_END):
+            raise OutOfRuns
         outcome = self._probe(case, strictness | self.strictness)
         self.evidence.add(case, outcome)
+        self.failure_count += self.evidence.is_target(outcome)
         if outcome.phase in ("import", "exit") and self.evidence.is_target(outcome):
             self.strictness |= Strictness(cold=True)  # a fork neither imports nor exits as a new Python does
         return outcome
 
     def run_again(self, case: Case, strictness: Strictness = ANY_SHORTCUT) -> Outcome:
-        """As `run_once`, but an outcome that contradicts the earlier ones is raised."""
+        """Run the case once, and raise `Contradiction` if the outcome goes against its earlier ones."""
         outcome = self.run_once(case, strictness)
         runs, reliability = self.evidence.runs_of(case), self.evidence.reliability
         if runs.mixed and reliability is not Reliability.FLAKY:
@@ -66,6 +75,10 @@ class Prober:
             self.run_again(case, strictness)
             runs = self.evidence.runs_of(case)
         return self.evidence.answer_in(runs)
+
+    def run_unrecorded(self, case: Case, strictness: Strictness) -> Outcome:
+        """Run a case, and keep the outcome out of the evidence."""
+        return self._probe(case, strictness)
 
     def take_back(self, strictness: Strictness) -> None:
         """Do without these shortcuts from now on, and forget every run that took one."""
@@ -89,13 +102,21 @@ class Prober:
                 return answer is Answer.REJECTED
 
     def patience_for(self, case: Case) -> Strictness:
-        """A short deadline is fair only to a case that is not much larger than some pass."""
+        """Ask for the whole timeout if the case is much larger than any pass, since its time is then unknown."""
         return Strictness(full_timeout=case.size > 2 * self.evidence.largest_pass)
 
     @property
     def strictness_of_a_claim(self) -> Strictness:
-        """For a pass that the result states. Until a fork has shown the failure, perhaps none can."""
+        """The strictness of a pass that the result states. It is cold until a fork has shown the failure."""
         return FRESH_PROCESS | Strictness(cold=not any(outcome.forked for outcome in self.evidence.failures()))
+
+    @property
+    def runs_left(self) -> float:
+        return self.effort.runs_left()
+
+    @property
+    def machine_went_down(self) -> bool:
+        return any(runs.fatal for runs in self.evidence.failing)
 
     @property
     def thorough(self) -> bool:
@@ -107,7 +128,7 @@ class Prober:
 
     @property
     def passes_are_shared(self) -> bool:
-        """And so cost next to nothing, as they do unless the op itself or its check is slow."""
+        """Whether passes share a process, and so cost next to nothing unless the op or its check is slow."""
         if (
             not self.effort.passes_share_a_process
             or not self.thorough
@@ -120,7 +141,7 @@ class Prober:
 
     @property
     def failure_price(self) -> float:
-        """In passes."""
+        """What a failure costs, in passes."""
         return max(self.effort.hang_cost(), _PRICE_IN_SHARED_PASSES if self.passes_are_shared else 0)
 
     @property

@@ -7,7 +7,7 @@ NaN or the greatest, is the first guess at where the fault lies; without one, wi
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hangbisect.model.case import Case
 from hangbisect.model.outcome import Outcome, same_failure
@@ -15,6 +15,8 @@ from hangbisect.saved_inputs.arrays import Array, read_arrays
 from hangbisect.saved_inputs.description import described
 from hangbisect.saved_inputs.indices import bad_index
 from hangbisect.saved_inputs.inputs import Inputs
+from hangbisect.search.prober import Prober
+from hangbisect.search.space import FULL_TIMEOUT, NO_SHORTCUT, Effort, Probe, Space
 from hangbisect.search.split import first_failing, least_subset
 
 _PASSES_FOR_A_FAILURE = 25
@@ -30,74 +32,65 @@ class ShrunkInputs:
     start: Case
     smallest: Case  # it has no files if its values are written into its script
     outcome: Outcome  # of the smallest
-    words: str  # what is left, such as "one NaN, in a tensor of 2x2"
+    description: str  # what is left, such as "one NaN, in a tensor of 2x2"
     programs_mistake: bool = False  # an index or a label is out of range, and the op passes without it
+    failures: int = 1
+    confirmed: bool = False
+    complete: bool = False
 
 
 def shrink_inputs(
     case: Case,
     data: bytes,
-    probe: Callable[[Case], Outcome],
+    probe: Probe,
+    effort: Effort,
     attach: Callable[[bytes], str],
     publish: Callable[[ShrunkInputs], None],
 ) -> ShrunkInputs | None:
-    """None if the saved data does not fail, or is not of this case. Each better result is published at once."""
+    """Shrink and confirm the data on which an op fails. Return None if it passes, or the data is not of this case.
+
+    Each better result is published at once.
+    """
     saved = Inputs(case, tuple(read_arrays(data)))
     if not saved.fits_its_case():
         return None
-    start = saved.as_case(attach, as_saved=True)
-    outcome = probe(start)
-    if not outcome.failed:
+    prober = Prober(saved.as_case(attach, as_saved=True), Space(), probe, effort)
+    if not prober.run_once(prober.start, FULL_TIMEOUT).failed:
         return None
-    result = ShrunkInputs(start, start, outcome, described(saved))
+    search = _ValueSearch(saved, prober, attach, publish)
+    if not _finds_a_bad_index(search):
+        _choose_tensors(search)
+        _find_anchor(search)
+        _slice(search)
+        _simplify_values(search)
+    result = search.result
+    confirms = effort.confirm and not result.outcome.fatal
+    confirmed = confirms and same_failure(result.outcome, prober.run_once(result.smallest, NO_SHORTCUT))
+    result = replace(result, failures=prober.failure_count, confirmed=confirmed, complete=confirmed or not confirms)
     publish(result)
-    if mistake := _as_a_mistake(saved, result, lambda inputs: _run_as_is(inputs, probe, attach)):
-        publish(mistake)
-        return mistake
-    search = _Search(saved, result, probe, attach, publish)
-    _choose_tensors(search)
-    _find_anchor(search)
-    _slice(search)
-    _simplify_values(search)
-    return search.result
+    return result
 
 
-def _run_as_is(
-    inputs: Inputs, probe: Callable[[Case], Outcome], attach: Callable[[bytes], str]
-) -> tuple[Case, Outcome]:
-    case = inputs.as_case(attach, as_saved=True)
-    return case, probe(case)
-
-
-def _as_a_mistake(
-    saved: Inputs, result: ShrunkInputs, run: Callable[[Inputs], tuple[Case, Outcome]]
-) -> ShrunkInputs | None:
-    """One index takes another path through a kernel than many, and its error may be worded otherwise."""
-    bad = bad_index(saved)
-    if bad is None or not run(bad.mended)[1].passed:
-        return None
-    case, outcome = run(bad.alone)
-    if outcome.verdict != result.outcome.verdict:
-        return None
-    return ShrunkInputs(result.start, case, outcome, bad.words, programs_mistake=True)
-
-
-class _Search:
+class _ValueSearch:
     """The best inputs so far. Any that fail as the start did become the best, so offer only smaller ones."""
 
     def __init__(
-        self,
-        saved: Inputs,
-        result: ShrunkInputs,
-        probe: Callable[[Case], Outcome],
-        attach: Callable[[bytes], str],
-        publish: Callable[[ShrunkInputs], None],
+        self, saved: Inputs, prober: Prober, attach: Callable[[bytes], str], publish: Callable[[ShrunkInputs], None]
     ) -> None:
-        self.best, self.result, self.target = saved, result, result.outcome
-        self.probe, self.attach, self.publish = probe, attach, publish
+        self.best, self.prober, self.attach, self.publish = saved, prober, attach, publish
+        self.target = self.outcome_of(prober.start)
         self.had_bad_index = bad_index(saved) is not None
-        self.outcomes: dict[bytes, Outcome] = {}
         self.last_was_untestable = False
+        self.adopt(prober.start, described(saved))
+
+    def outcome_of(self, case: Case) -> Outcome:
+        self.prober.ask(case, strictness=FULL_TIMEOUT)
+        return self.prober.evidence.runs_of(case).outcomes[-1]
+
+    def adopt(self, case: Case, description: str, *, programs_mistake: bool = False) -> None:
+        outcome, failures = self.outcome_of(case), self.prober.failure_count
+        self.result = ShrunkInputs(self.prober.start, case, outcome, description, programs_mistake, failures)
+        self.publish(self.result)
 
     def fails(self, inputs: Inputs) -> bool:
         if (inputs.case, inputs.arrays) == (self.best.case, self.best.arrays):
@@ -111,14 +104,12 @@ class _Search:
         case = inputs.as_case(
             self.attach, **({"error": self.target.message} if self.target.verdict == "error" else {})
         )
-        if case.key not in self.outcomes:
-            self.outcomes[case.key] = self.probe(case)
-        outcome = self.outcomes[case.key]
+        outcome = self.outcome_of(case)
         self.last_was_untestable = outcome.verdict == "unsupported"
         if not same_failure(self.target, outcome):
             return False
-        self.best, self.result = inputs, ShrunkInputs(self.result.start, case, outcome, described(inputs))
-        self.publish(self.result)
+        self.best = inputs
+        self.adopt(case, described(inputs))
         return True
 
     def take_first_failing(self, candidates: Iterator[Inputs]) -> bool:
@@ -132,8 +123,21 @@ class _Search:
         return numbered[:_MOST_TENSORS_TRIED]
 
 
-def _choose_tensors(search: _Search) -> None:
-    """The others are made up again. That comes first, or every later probe would carry a copy of each weight."""
+def _finds_a_bad_index(search: _ValueSearch) -> bool:
+    """Whether an index out of range is the whole cause. If so, that one index becomes the result."""
+    bad = bad_index(search.best)
+    if bad is None or not search.outcome_of(bad.corrected.as_case(search.attach, as_saved=True)).passed:
+        return False
+    # One index takes another path through a kernel than many, and its error may be worded otherwise.
+    alone = bad.alone.as_case(search.attach, as_saved=True)
+    if search.outcome_of(alone).verdict != search.target.verdict:
+        return False
+    search.adopt(alone, bad.description, programs_mistake=True)
+    return True
+
+
+def _choose_tensors(search: _ValueSearch) -> None:
+    """Keep only the tensors whose values matter. This comes first, or every probe would carry each weight."""
     saved = search.best
     numbers = list(range(len(saved.arrays)))
     least_subset(
@@ -141,7 +145,7 @@ def _choose_tensors(search: _Search) -> None:
     )
 
 
-def _find_anchor(search: _Search) -> None:
+def _find_anchor(search: _ValueSearch) -> None:
     """Try small boxes around each value that stands out, and thin ones that run the length of one dim."""
     best, sizes = search.best, search.best.case.dims
     guesses = [best.anchored(n, array.position(at)) for n, array in search.arrays() for at in array.odd_places]
@@ -151,8 +155,8 @@ def _find_anchor(search: _Search) -> None:
     search.take_first_failing(guess.around_anchor(box) for box in boxes for guess in guesses)
 
 
-def _slice(search: _Search) -> None:
-    """Dims of one size go together first, as a square matrix needs, and then each alone."""
+def _slice(search: _ValueSearch) -> None:
+    """Cut each dim down. Dims of one size go together first, as a square matrix needs."""
     sizes = search.best.case.dims
     equal = [[dim for dim in sizes if sizes[dim] == size] for size in dict.fromkeys(sizes.values())]
     tied = [dims for dims in equal if len(dims) > 1]
@@ -163,15 +167,15 @@ def _slice(search: _Search) -> None:
             _scan(search, dims, may_be_tied=any(dims[0] in group and dims != group for group in tied))
 
 
-def _close_in(search: _Search, dims: list[str]) -> None:
-    """If the anchor was only near the value that matters, that value is then at one end."""
+def _close_in(search: _ValueSearch, dims: list[str]) -> None:
+    """Narrow the dims around the anchor, then try both ends, in case the value that matters lies there."""
     whole = search.best
     search.least(whole.case.dims[dims[0]], lambda width: whole.around_anchor(dict.fromkeys(dims, width)))
     part, size = search.best, search.best.case.dims[dims[0]]
     search.take_first_failing(part.cut(dict.fromkeys(dims, end)) for end in (range(1), range(size - 1, size)))
 
 
-def _scan(search: _Search, dims: list[str], *, may_be_tied: bool) -> None:
+def _scan(search: _ValueSearch, dims: list[str], *, may_be_tied: bool) -> None:
     """Go down through tiles while one fails alone. Then take what can be taken off each end."""
     while (size := search.best.case.dims[dims[0]]) > 1:
         best, levels = search.best, math.ceil(math.log(size, _MOST_TILES))
@@ -192,14 +196,14 @@ def _scan(search: _Search, dims: list[str], *, may_be_tied: bool) -> None:
     search.least(end, lambda width: head.cut(dict.fromkeys(dims, range(end - width, end))))
 
 
-def _simplify_values(search: _Search) -> None:
+def _simplify_values(search: _ValueSearch) -> None:
     for number, array in search.arrays():
         best = search.best
         search.take_first_failing(best.with_array(number, simpler) for simpler in _simpler(array))
 
 
 def _simpler(array: Array) -> Iterator[Array]:
-    """Simplest first. One of the program's values is always kept: all zeros might fail for another reason."""
+    """Yield simpler arrays, the simplest first. Each keeps one value, since zeros might fail otherwise."""
     few = range(array.count) if array.count <= _MOST_VALUES_TRIED_ALONE else ()
     places = dict.fromkeys([*array.odd_places, *few])
     alone = (array.alone(place, among=among) for among in (0, 1, None) for place in places)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from hangbisect.model.case import Case, order
 from hangbisect.model.outcome import Outcome
-from hangbisect.search.conclusion import Conclusion, Progress, conclude
+from hangbisect.search.conclusion import Conclusion, RemedyResult, Stages, conclude, remedy_result
+from hangbisect.search.confirmation import confirm_remedies
 from hangbisect.search.contradictions import (
     Gone,
     fails_again,
@@ -16,25 +17,33 @@ from hangbisect.search.cures import CureSearch
 from hangbisect.search.evidence import Answer, Reliability
 from hangbisect.search.explanation import Explanation, explain
 from hangbisect.search.flakiness import RISK_AT_THE_END, clean_runs_needed
-from hangbisect.search.prober import Contradiction, Prober
+from hangbisect.search.prober import Contradiction, OutOfRuns, Prober
 from hangbisect.search.rules.points import Points
 from hangbisect.search.rules.validator import Validator
 from hangbisect.search.shrink import boundary_holds, drop_extras, shrink_sizes
 from hangbisect.search.smallest import Climbing, Smallest
-from hangbisect.search.space import FULL_TIMEOUT, NO_SHORTCUT, Effort, Probe, Space
+from hangbisect.search.space import FULL_TIMEOUT, NO_SHORTCUT, Effort, Probe, Space, Strictness
 from hangbisect.search.steps import shrink_steps
+from hangbisect.search.trials import Trials
+from hangbisect.search.workarounds import Candidates, WorkaroundSearch
 
 _MOST_ATTEMPTS = 12
 
 
 class Search:
     def __init__(
-        self, start: Case, space: Space, probe: Probe, effort: Effort, publish: Callable[[Conclusion], None]
+        self,
+        start: Case,
+        space: Space,
+        probe: Probe,
+        effort: Effort,
+        publish: Callable[[Conclusion], None] = lambda conclusion: None,
     ) -> None:
         self._prober = Prober(start, space, probe, effort)
         self._evidence = self._prober.evidence
         self._smallest = Smallest(self._prober, start, self._announce)
-        self._progress = Progress()
+        self._trials = Trials(self._prober)
+        self._stages = Stages()
         self._publish = publish
 
     def reproduce(self) -> Outcome:
@@ -46,16 +55,61 @@ class Search:
                 return outcomes[-1]
             prober.run_once(prober.start, FULL_TIMEOUT)
 
-    def run(self) -> None:
-        """Shrink, find the rule and the cures, and confirm. Without `reproduce`, the start is assumed to fail."""
-        self._repeat_until_confirmed(self._shrink_explain_and_cure)
+    def try_in_a_shared_process(self) -> Outcome:
+        """Run the start as `reproduce` does, but in a process that cases share. A failure there proves nothing."""
+        prober = self._prober
+        for _ in range(prober.effort.tries):
+            outcome = prober.run_unrecorded(prober.start, Strictness(full_timeout=True))
+            if not outcome.passed:
+                break
+        return outcome
+
+    def run(self, workarounds: Candidates | None = None) -> None:
+        """Shrink, find the rule, the cures and the best of `workarounds`, and confirm all of it.
+
+        Without `reproduce`, the start is assumed to fail.
+        """
+
+        def attempt() -> bool:
+            self._shrink_explain_and_cure()
+            if workarounds and self._stages.cures:
+                self._stages.workarounds = WorkaroundSearch(self._trials, self._stages.cures.cures)
+                self._stages.workarounds.compare(workarounds)
+            return self._confirm_the_failure() and self._confirm_the_remedies()
+
+        self._repeat_until_settled(attempt)
 
     def find_cures(self) -> None:
-        """Find the cures of the start as it is, and confirm. The start may also be `unsupported`."""
+        """Find every cure of the start as it is, and confirm them. The start may also be `unsupported`."""
+
+        def attempt() -> bool:
+            self._cure(None)
+            return self._confirm_the_failure() and self._confirm_the_remedies()
+
+        self._follow_the_start()
+        self._repeat_until_settled(attempt)
+
+    def find_workaround(self, candidates: Candidates) -> RemedyResult:
+        """Find one remedy for the start as it is, and confirm it, in as few failures as may be."""
+
+        def attempt() -> bool:
+            self._stages.workarounds = WorkaroundSearch(self._trials)
+            self._stages.workarounds.find_first(candidates)
+            return self._confirm_the_remedies()
+
+        self._follow_the_start()
+        self._repeat_until_settled(attempt)
+        return self.remedy_result()
+
+    def remedy_result(self) -> RemedyResult:
+        """Return what `find_workaround` has shown so far."""
+        return remedy_result(self._trials, self._stages)
+
+    def _follow_the_start(self) -> None:
         outcome = self.reproduce()
         if outcome.verdict == "unsupported" and self._evidence.target is None:
             self._evidence.follow(outcome)
-        self._repeat_until_confirmed(lambda: self._cure(None))
+            self._prober.failure_count += 1
 
     @property
     def start_outcome(self) -> Outcome | None:
@@ -64,35 +118,36 @@ class Search:
         return next((outcome for outcome in outcomes if outcome.failed), outcomes[-1] if outcomes else None)
 
     def conclusion(self) -> Conclusion | None:
-        """None until a failure has been seen."""
-        return conclude(self._prober, self._smallest.case, self._progress)
+        """Return what has been found so far, or None until a failure has been seen."""
+        return conclude(self._trials, self._smallest.case, self._stages)
 
     def _announce(self) -> None:
         if conclusion := self.conclusion():
             self._publish(conclusion)
 
-    def _repeat_until_confirmed(self, stages: Callable[[], None]) -> None:
-        """Whenever the search learns not to trust some of its runs, it begins again on those that it still does."""
+    def _repeat_until_settled(self, attempt: Callable[[], bool]) -> None:
+        """Make the attempt, and make it again whenever the search has learnt not to trust some of its runs."""
         try:
             for _ in range(_MOST_ATTEMPTS):
-                if self._attempt(stages):
-                    self._progress.settled = True
+                if self._is_settled_by(attempt):
+                    self._stages.settled = True
                     break
                 self._begin_again()
         except Gone:
-            self._progress.gone = True
-        self._progress.finished = True
+            self._stages.gone = True
+        except OutOfRuns:
+            pass
+        self._stages.finished = True
         self._announce()
 
-    def _attempt(self, stages: Callable[[], None]) -> bool:
+    def _is_settled_by(self, attempt: Callable[[], bool]) -> bool:
         prober, evidence = self._prober, self._evidence
         if evidence.runs_of(prober.start).mixed:
             evidence.reliability = Reliability.FLAKY
         if evidence.reliability is Reliability.FLAKY and not measure_rate(prober, self._smallest.case):
             return False
         try:
-            stages()
-            return self._confirm()
+            return attempt()
         except Contradiction as contradiction:
             self._account_for(contradiction.case)
             return False
@@ -102,18 +157,22 @@ class Search:
         if strictness := misleading_shortcut(self._prober, case):
             failure = self._evidence.runs_of(case).failures[0]
             if strictness.fresh and failure.shared:
-                self._progress.needs_shared_process = (case, failure)
+                self._stages.needs_shared_process = (case, failure)
             self._prober.take_back(strictness)
+        elif self._trials.includes(case):  # a stray failure is no excuse for a remedy
+            self._evidence.reliability = Reliability.FLAKY
         else:
             self._evidence.reliability = reliability_shown_by(self._prober, case)
 
     def _withdraw_claims(self) -> None:
-        self._progress.explanation, self._progress.cures = Explanation(), None
+        stages = self._stages
+        stages.explanation, stages.cures, stages.workarounds = Explanation(), None, None
+        self._trials.failed_groups, self._trials.harmful = [], []
 
     def _begin_again(self) -> None:
         start = self._prober.start
         self._withdraw_claims()
-        self._progress.slow = False
+        self._stages.slow = False
         self._smallest.adopt(min(self._evidence.family(start, Answer.FAILS), key=order, default=start))
 
     def _shrink_explain_and_cure(self) -> None:
@@ -129,7 +188,7 @@ class Search:
                 shrink_sizes(smallest)
         except Climbing:
             self._withdraw_claims()
-            self._progress.slow = True
+            self._stages.slow = True
             self._cure(None)
             drop_extras(smallest)
 
@@ -145,30 +204,41 @@ class Search:
                 Validator(Points(smallest, origin)) if prober.thorough and not prober.after_a_wedge else None
             )
             self._cure(validator)
-            self._progress.explanation = explain(smallest, origin, validator)
+            self._stages.explanation = explain(smallest, origin, validator)
             self._announce()
 
     def _cure(self, validator: Validator | None) -> None:
-        if self._progress.cures is None and self._evidence.runs_of(self._smallest.case).failures:
-            self._progress.cures = CureSearch(self._prober)
+        if self._stages.cures is None and self._evidence.runs_of(self._smallest.case).failures:
+            self._stages.cures = CureSearch(self._trials)
             self._announce()
-            self._progress.cures.run(self._smallest.case, validator)
+            self._stages.cures.run(self._smallest.case, validator)
             self._announce()
 
-    def _confirm(self) -> bool:
-        """Run the smallest case once more, as the user would. Coming last, it shows that the fault remains."""
+    def _confirm_the_remedies(self) -> bool:
+        """Rule out luck for the cures and the workaround. Return False if the search has to begin again."""
+        stages = self._stages
+        workaround = stages.workarounds and stages.workarounds.best
+        remedies = [*(stages.cures.cures if stages.cures else ()), *([workaround] if workaround else ())]
+        if not remedies or stages.slow:  # what is only slow passes at its boundary, and no pass there is luck
+            stages.luck_is_ruled_out = bool(remedies) and stages.confirmation is not None
+            return True
+        stages.luck_is_ruled_out = confirm_remedies(self._trials, remedies, self._smallest.case)
+        return all(map(self._trials.still_cures, remedies))
+
+    def _confirm_the_failure(self) -> bool:
+        """Run the smallest case once more, as the user would. Return False if the search has to begin again."""
         prober, evidence, case = self._prober, self._evidence, self._smallest.case
         runs = evidence.runs_of(case)
         if not runs.failures or runs.fatal or not prober.effort.confirm or self.conclusion() is None:
             return True
         # At the boundary of what is only slow, a pass is noise and contradicts nothing.
-        run = prober.run_once if self._progress.slow else prober.run_again
+        run = prober.run_once if self._stages.slow else prober.run_again
         for _ in range(max(2, clean_runs_needed(evidence, RISK_AT_THE_END))):
             outcome = run(case, NO_SHORTCUT)
             if evidence.is_target(outcome):
-                self._progress.confirmation = outcome
+                self._stages.confirmation = outcome
                 return True
-        if self._progress.slow or not outcome.passed:
+        if self._stages.slow or not outcome.passed:
             return True
         if evidence.answer_of(case) is Answer.FAILS and fails_again(prober, case):
             prober.take_back(NO_SHORTCUT)  # it comes and goes, but only with a shortcut

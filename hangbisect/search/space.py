@@ -1,15 +1,17 @@
 """What the search is given: where it may go, and how to probe."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from hangbisect.model.case import Case, Change
+from hangbisect.model.case import Case, Change, changed
 from hangbisect.model.outcome import Outcome
+from hangbisect.search.luck import Tally
 
 
 @dataclass(frozen=True)
 class Strictness:
-    """The shortcuts that a probe may not take."""
+    """Which shortcuts a probe has to do without."""
 
     cold: bool = False  # no fork of the warm host
     full_timeout: bool = False  # no short deadline
@@ -43,9 +45,11 @@ class Space:
     remedies: tuple[Change, ...] = ()  # one flag, switch or choice each, to try as a cure
     long_shots: tuple[Change, ...] = ()  # the remedies that the user gave no reason to suspect
     asked_for: tuple[Change, ...] = ()  # the remedies that the user named
-    double_edged: tuple[Change, ...] = ()  # the remedies that can cause the very failure that is being followed
+    is_risky: Callable[[Change], bool] = lambda remedy: False  # it can cause the very failure that is followed
     last_resorts: tuple[Change, ...] = ()  # remedies that can harm: tried alone, and only if nothing else cures
     extras: tuple[Change, ...] = ()  # each takes away something that the failure may not need
+    apply: Callable[[Case, Change], Case] = changed  # gives the case that runs with a remedy
+    verified: Callable[[Case, Change], Case] | None = None  # the same, with a check of values and gradients
 
     def floor(self, dim: str) -> int:
         return self.floors.get(dim, 1)
@@ -54,7 +58,23 @@ class Space:
 @dataclass(frozen=True)
 class Effort:
     hang_cost: Callable[[], float]  # what a failure costs, in passes; it rises after a wedge
-    time_limit: float = float("inf")  # where a slow case stops passing
+    time_limit: float = math.inf  # where a slow case stops passing
     tries: int = 1
     confirm: bool = True
     passes_share_a_process: bool = False  # so a pass costs next to nothing, unless it is asked to be fresh
+    runs_left: Callable[[], float] = lambda: math.inf
+    # What it takes to confirm a remedy:
+    risk: float = 0.005  # the greatest chance of luck
+    clean_runs: int = 3  # passes with that remedy and no other
+    earlier: Tally = field(default_factory=Tally)  # runs that were made before this search, and count too
+
+
+def effort_for_a_program(runs_left: Callable[[], float], *, confirm: bool, earlier: Tally) -> Effort:
+    """Return the effort for a whole program, whose passes are as slow as its failures or slower.
+
+    So it accepts more risk than a case does. The untraced run that follows is one more pass on top of these.
+    """
+    clean_runs = 1 if earlier.runs_with else 2
+    return Effort(
+        lambda: 4, confirm=confirm, runs_left=runs_left, risk=0.08, clean_runs=clean_runs, earlier=earlier
+    )

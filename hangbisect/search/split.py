@@ -1,4 +1,7 @@
-"""Finding where passing turns to failing, when a failure costs more than a pass."""
+"""Finding where passing turns to failing, when a failure costs more than a pass.
+
+Every search over a size is `first_failing`, and every narrowing of a set is `least_subset`.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +14,7 @@ _CONVINCING_RUNGS = 6
 
 
 def stride(span: int, cost: float) -> int:
-    """The step for a scan from below: a power of two, so that rungs fall on aligned sizes.
+    """Return the step for a scan from below: a power of two, so that rungs fall on aligned sizes.
 
     A scan of b rungs spends about (b - 1) / 2 passes and at most one failure, and leaves a b-th of the
     span. The cheapest number of scans is two or three at a cost of 75, and log2(span) at a cost of 1.
@@ -27,7 +30,7 @@ def stride(span: int, cost: float) -> int:
 
 
 def first_failing(low: int, high: int, fails: Callable[[int], bool], cost: Callable[[int], float]) -> int:
-    """The least failing value in (low, high], given that `high` fails.
+    """Return the least failing value in (low, high], given that `high` fails.
 
     `cost(low)` is the price of a failure in units of what a probe just above `low` costs.
     """
@@ -58,16 +61,25 @@ def _rungs(low: int, high: int, step: int) -> list[int]:
     return sorted({*rungs, *(rung for rung in past_powers if low < rung < high)})
 
 
-def least_subset(items: Sequence[T], fails: Callable[[list[T]], bool], cost: Callable[[], float]) -> list[T]:
-    """Few of `items` that still fail together, in their order, built up from none. All of them fail."""
+def least_subset(
+    items: Sequence[T], suffices: Callable[[list[T]], bool], cost: Callable[[], float], *, by_removal: bool = False
+) -> list[T]:
+    """Return few of `items` that suffice together, in their order. All of them do.
+
+    The search comes from the side on which probes pass. Steps that suffice to fail are built up from none, and
+    remedies that suffice to cure are found `by_removal` from all. `cost()` is the price of a failure, in passes.
+    """
     kept: list[T] = []
     pool = list(items)
-    while pool and not fails(kept):
-        alone = next((item for item in pool if fails([item, *kept])), None)
-        if alone is not None:
+    while pool and not suffices(kept):
+        # The item that ends the shortest sufficient prefix is needed, and none after it is.
+        if by_removal:
+            removed = first_failing(0, len(pool), lambda n: not suffices(pool[:-n] + kept), lambda _: cost())
+            length = len(pool) - removed + 1
+        elif (alone := next((item for item in pool if suffices([item, *kept])), None)) is not None:
             return [alone, *kept]
-        # The item that ends the shortest failing prefix is needed, and none after it is.
-        length = first_failing(1, len(pool), lambda n: fails(pool[:n] + kept), lambda _: cost())
+        else:
+            length = first_failing(1, len(pool), lambda n: suffices(pool[:n] + kept), lambda _: cost())
         kept.insert(0, pool[length - 1])
         del pool[length - 1 :]
     return kept

@@ -1,13 +1,15 @@
 """One starting case on one environment: its verdict and, if it fails, the search, the finding and a workaround."""
 
 import contextlib
+import functools
 from collections.abc import Hashable
 
 from msgspec.structs import replace
 
 from hangbisect.codegen.kinds import describe, kind_of
-from hangbisect.commands.steps import coverage, offer_workaround
+from hangbisect.commands.steps import coverage
 from hangbisect.commands.steps.draft import Explained, ResultDraft, Row
+from hangbisect.commands.steps.op_workarounds import space_with_workarounds, write_workaround
 from hangbisect.execution.cache import CachedProbe
 from hangbisect.execution.case_runner import CaseRunner
 from hangbisect.execution.control_run import FailedControl, why_untestable
@@ -17,12 +19,10 @@ from hangbisect.model.errors import Untestable, Wedged
 from hangbisect.model.outcome import STARTUP_PHASES, Outcome, same_failure
 from hangbisect.model.results import CaseResult, Finding
 from hangbisect.ops.catalogue import rates
-from hangbisect.remedies.search_space import space_of
+from hangbisect.remedies.for_an_op import suggested_by_a_search
 from hangbisect.search.conclusion import Conclusion
 from hangbisect.search.search import Search
-from hangbisect.search.space import FULL_TIMEOUT, Effort, Strictness
-
-_MAY_SHARE = Strictness(full_timeout=True)
+from hangbisect.search.space import FULL_TIMEOUT, Effort
 
 
 class Examination:
@@ -35,12 +35,12 @@ class Examination:
         self.draft, self.runner, self.start = draft, runner, start
         self.key: Hashable = (runner.connection.index, row)
         self.probe = CachedProbe(runner, row if isinstance(row, int) else None, assume_hangs=assume)
-        self.space = space_of(start, runner.machine, settings)
+        self.space = space_with_workarounds(draft, start, runner.machine)
         limit = min(settings.full_timeout, settings.slow_after or float("inf"))
-        effort = Effort(
+        self.effort = Effort(
             self.probe.hang_cost, limit, settings.tries, settings.confirm, runner.shares_processes_for(start)
         )
-        self.search = Search(start, self.space, self.probe, effort, self.publish)
+        self.search = Search(start, self.space, self.probe, self.effort, self.publish)
 
     def publish(self, conclusion: Conclusion | None) -> None:
         self.draft.count(self.probe.served)
@@ -52,7 +52,7 @@ class Examination:
             self.draft.save_progress()
 
     def completed(self, finding: Finding, failure: Outcome) -> Finding:
-        """With what only the environment knows: its script, its probes and its processes."""
+        """Add to the finding what the search does not know: its script, its probes and its processes."""
         alike = (outcome for outcome in reversed(self.probe.served.values()) if same_failure(failure, outcome))
         snapshot = failure.snapshot or next((outcome.snapshot for outcome in alike if outcome.snapshot), None)
         job, title = self.draft.run.job, self.runner.connection.environment.title
@@ -68,10 +68,13 @@ class Examination:
         )
 
     def follow(self, *, shrink: bool) -> Conclusion | None:
-        """Whatever stops the search, the draft has all that it had found."""
+        """Search the failure. Whatever stops that, the draft has all that had been found."""
         try:
             if shrink:
-                self.search.run()
+                suggested = functools.partial(
+                    suggested_by_a_search, self.start, self.runner.machine.backend != "cpu"
+                )
+                self.search.run(None if self.runner.failed_control else suggested)
             else:
                 self.search.find_cures()
         finally:
@@ -82,7 +85,7 @@ class Examination:
 def examine(
     draft: ResultDraft, runner: CaseRunner, row: Row, name: str, case: Case, *, shrink: bool, assume: bool = False
 ) -> Examination | None:
-    """None if there is no failure of its own to go on with."""
+    """Run one case and, if it fails, search it. Return None if it passed or an earlier finding covers it."""
     start = runner.starting(case)
     unrun = CaseResult(name=name, case=start)
     draft.set_row(row, unrun)
@@ -110,15 +113,15 @@ def examine(
         draft.set_row(row, draft.row(row), twin.key)
         return None
     draft.add_explained(Explained(exam.key, runner.machine, conclusion))
-    if shrink and conclusion.finished:
-        offer_workaround.suggest(exam.draft, exam.key, exam.probe, runner, conclusion)
+    if conclusion.workaround:
+        write_workaround(draft, exam.key, conclusion.workaround, runner.machine)
     return exam
 
 
 def _needs_following(
     exam: Examination, row: Row, unrun: CaseResult, known: list[Explained], *, shrink: bool
 ) -> bool:
-    """Run the start, and put its outcome in its row."""
+    """Run the start, put its outcome in its row, and return whether it is a new failure to search."""
     draft, start = exam.draft, exam.start
     shared = _run_in_a_shared_process(exam)
     if shared and shared.passed:
@@ -142,13 +145,10 @@ def _needs_following(
 
 
 def _run_in_a_shared_process(exam: Examination) -> Outcome | None:
-    """The cases of a list are expected to pass. None where each has a fresh process."""
+    """Run a case of a list, which is expected to pass, in a shared process. Return None if none may be used."""
     if len(exam.draft.run.job.entries) < 2 or exam.start.steps or not exam.runner.shares_processes_for(exam.start):
         return None
-    outcome = exam.probe(exam.start, _MAY_SHARE)
-    for _ in range(exam.draft.run.settings.tries - 1):
-        outcome = exam.probe(exam.start, _MAY_SHARE) if outcome.passed else outcome
-    return outcome
+    return exam.search.try_in_a_shared_process()
 
 
 def _may_have_a_cure(exam: Examination, outcome: Outcome, *, shrink: bool) -> bool:
@@ -192,7 +192,7 @@ def _with_outcome(row: CaseResult, outcome: Outcome) -> CaseResult:
 def examine_control(
     draft: ResultDraft, runner: CaseRunner, failed: FailedControl, rows: list[int], *, shrink: bool
 ) -> None:
-    """The control is the finding, and none of `rows` is run. Raises unless that says more than "nothing works"."""
+    """Search a control that failed, in place of `rows`. Raise if that says no more than "nothing works"."""
     exam = Examination(draft, runner, failed.case, None)
     exam.search.reproduce()
     exam.publish(exam.search.conclusion())

@@ -5,27 +5,25 @@ import functools
 from msgspec.structs import replace
 
 from hangbisect.commands.steps.examine import Examination
-from hangbisect.commands.steps.traced_program import Traced, TracedProgram
+from hangbisect.commands.steps.traced_program import JudgedRun, TracedProgram
 from hangbisect.diagnosis import recorded_cases
 from hangbisect.diagnosis.recording import Unsaved
 from hangbisect.execution.case_runner import CaseRunner
-from hangbisect.model.outcome import same_failure
 from hangbisect.model.results import Finding
 from hangbisect.ops.definitions.aten import as_aten
 from hangbisect.search.saved_values import ShrunkInputs, shrink_inputs
-from hangbisect.search.space import FULL_TIMEOUT, NO_SHORTCUT
 from hangbisect.store import attachments
 from hangbisect.under_test.common import trace_files
 
 
-def replay_on_saved_inputs(program: TracedProgram, first: Traced, runner: CaseRunner) -> ShrunkInputs | None:
-    """None, with a note that says why, unless the op fails on its own data."""
+def replay_on_saved_inputs(program: TracedProgram, first: JudgedRun, runner: CaseRunner) -> ShrunkInputs | None:
+    """Save the suspect's inputs in another run, and shrink them. Return None, with a note, unless they fail."""
     call = first.judged.suspect
     assert call is not None
     wanted = {"op": call.op, "lines": list(call.lines), "module": call.module}
     again = program.run(
         replace(first.case, params=first.case.params | {"save": wanted}),
-        "Running the program once more, to save that op's inputs.",
+        "to save that op's inputs",
     )
     program.draft.run.stop.check()
     now = again.judged.suspect
@@ -53,23 +51,14 @@ def replay_on_saved_inputs(program: TracedProgram, first: Traced, runner: CaseRu
 def _shrink(exam: Examination, data: bytes) -> ShrunkInputs | None:
     draft = exam.draft
 
-    def publish(shrunk: ShrunkInputs, *, confirmed: bool = False, complete: bool = False) -> None:
+    def publish(shrunk: ShrunkInputs) -> None:
         draft.count(exam.probe.served)
-        failures = sum(same_failure(shrunk.outcome, outcome) for outcome in exam.probe.served.values())
-        finding = replace(
-            _finding(shrunk), confirmed=confirmed, complete=complete, failures=failures, runs=failures
-        )
-        draft.set_finding(exam.key, exam.completed(finding, shrunk.outcome))
+        draft.set_finding(exam.key, exam.completed(_finding(shrunk), shrunk.outcome))
         draft.save_progress()
 
     attach = functools.partial(attachments.attach, draft.run.folder)
     try:
-        shrunk = shrink_inputs(exam.start, data, lambda case: exam.probe(case, FULL_TIMEOUT), attach, publish)
-        if shrunk:
-            confirms = draft.run.settings.confirm and not shrunk.outcome.fatal
-            confirmed = confirms and same_failure(shrunk.outcome, exam.probe(shrunk.smallest, NO_SHORTCUT))
-            publish(shrunk, confirmed=confirmed, complete=confirmed or not confirms)
-        return shrunk
+        return shrink_inputs(exam.start, data, exam.probe, exam.effort, attach, publish)
     finally:
         draft.count(exam.probe.served)
 
@@ -82,7 +71,11 @@ def _finding(shrunk: ShrunkInputs) -> Finding:
         message=outcome.message,
         start=shrunk.start,
         smallest=shrunk.smallest,
-        data=shrunk.words,
+        data=shrunk.description,
+        confirmed=shrunk.confirmed,
+        complete=shrunk.complete,
+        failures=shrunk.failures,
+        runs=shrunk.failures,
         programs_mistake=shrunk.programs_mistake,
         stack=outcome.stack,
         process=outcome.survivor or outcome.process,

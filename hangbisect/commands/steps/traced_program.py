@@ -1,4 +1,4 @@
-"""A program under the tracer, for `trace` and `fix`: each of its runs, summed up in the draft."""
+"""The user's program, for `trace` and `fix`: running it, and putting a run's verdict in the draft."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,22 +15,27 @@ from hangbisect.diagnosis.program_verdict import Failure, ProgramVerdict, judge_
 from hangbisect.diagnosis.recording import Recording, read_files
 from hangbisect.diagnosis.stall import diagnose
 from hangbisect.execution.case_runner import CaseRunner, connected, ready_runner
-from hangbisect.execution.program_runner import ProgramRun, ProgramRunner, inherited_streams
+from hangbisect.execution.program_runner import ProgramRun, ProgramRunner
 from hangbisect.model.case import Case
+from hangbisect.model.errors import Interrupted
 from hangbisect.model.machine import Machine
 from hangbisect.model.outcome import Outcome
 from hangbisect.model.results import Stall, Trace, to_json
 from hangbisect.model.settings import Environment
 from hangbisect.readers import toml_list
 from hangbisect.store import folder
+from hangbisect.store.records import Void
 from hangbisect.store.trace_records import read_trace
 from hangbisect.under_test.common.protocol import Snapshot
+from hangbisect.under_test.os import starting
 
-_STANDING = "stall.json"
+_STALL_FILE = "stall.json"
 
 
 @dataclass(frozen=True)
-class Traced:
+class JudgedRun:
+    """One run of the program, with what it recorded and its verdict."""
+
     case: Case
     run: ProgramRun
     recording: Recording
@@ -44,35 +49,63 @@ class Traced:
     def failure(self) -> Failure | None:
         return self.judged.failure
 
+    @property
+    def is_traced(self) -> bool:
+        return not self.case.params.get("untraced")
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether the user ended it, which is the only way in which a server ends."""
+        return self.outcome.stopped_for == "user"
+
 
 class TracedProgram:
     def __init__(
         self, draft: ResultDraft, environment: Environment, runner: CaseRunner, streams: list[int]
     ) -> None:
         self.draft, self.environment, self.runner = draft, environment, runner
-        self._programs = ProgramRunner(runner, streams, draft.path, self._on_standing)
+        self.runs: list[JudgedRun] = []
+        self._programs = ProgramRunner(runner, streams, draft.path, self._on_status)
         self._replay_environments = 0
 
     @property
-    def runs(self) -> int:
-        return len(self._programs.runs)
+    def runs_left(self) -> int:
+        return self.draft.run.settings.max_runs - len(self.runs)
 
-    def case(self, command: Sequence[str]) -> Case:
-        return self.runner.starting(_program_case(command))
+    @property
+    def reads_a_pipe(self) -> bool:
+        return self._programs.reads_a_pipe
+
+    def case(self, command: Sequence[str], **params: object) -> Case:
+        return self.runner.starting(_program_case(command, **params))
 
     def next_replay_environment(self) -> int:
-        """Replays run under the program's own Python, so the journal has them as another environment."""
+        """Return a new number for the journal, in which replays have an environment of their own."""
         self._replay_environments += 1
         return self.runner.connection.index + self._replay_environments * len(self.draft.run.job.environments)
 
-    def run(self, case: Case, announcement: str = "") -> Traced:
+    def run(self, case: Case, purpose: str = "") -> JudgedRun:
+        """Run the program and judge it. `purpose` tells the user why it runs again."""
+        announcement = purpose and f"Run {len(self.runs) + 1} of the program: {purpose}."
         done = self._programs.run(case, announcement)
         self.draft.count({done.probe: done.outcome})
         recording, outcome = read_trace(done.folder, done.outcome)
-        summary = judge_program(self.draft.run.job.program, recording, outcome, _last_standing(done.folder))
-        return Traced(case, done, recording, summary)
+        summary = judge_program(self.draft.run.job.program, recording, outcome, _last_stall(done.folder))
+        self.runs.append(JudgedRun(case, done, recording, summary))
+        return self.runs[-1]
 
-    def show(self, traced: Traced) -> None:
+    def end_if_stopped(self, run: JudgedRun) -> None:
+        """Raise Interrupted if the user has asked us to stop, and not only a server that had failed."""
+        if run.was_stopped and run.judged.trace.verdict is None:
+            if run.judged.in_flight:
+                self.show(run)
+            self.draft.run.journal.append(Void(run.run.probe, "stopped before it showed anything"))
+            raise Interrupted("the program was stopped before it had shown whether it works")
+        if run.judged.survived:
+            self.draft.run.stop.leave_ctrl_c_to_the_program()
+        self.draft.run.stop.check()
+
+    def show(self, traced: JudgedRun) -> None:
         """Make this run the draft's trace, with its shape list."""
         entries, shapes = recorded_cases.distinct_entries(traced.recording), self.draft.path / "shapes.toml"
         folder.write(shapes, toml_list.render(entries, "The distinct cases of a traced program."))
@@ -85,10 +118,10 @@ class TracedProgram:
         assert trace is not None
         self.draft.trace = replace(trace, notes=(*trace.notes, *notes), **fields)
 
-    def _on_standing(self, record: Path, snapshot: Snapshot, files: Mapping[str, bytes]) -> None:
+    def _on_status(self, record: Path, snapshot: Snapshot, files: Mapping[str, bytes]) -> None:
         run, recording = self.draft.run, read_files(files)
         stall = diagnose(snapshot, recording)
-        folder.write(record / _STANDING, to_json(stall))
+        folder.write(record / _STALL_FILE, to_json(stall))
         self.draft.trace = Trace(
             program=run.job.program, verdict=None, stall=stall, ranks=rank_table.rows(recording)
         )
@@ -105,7 +138,7 @@ class TracedProgram:
 
 
 def _as_the_program_has_it(machine: Machine, recording: Recording) -> Machine:
-    """Until an op is replayed, the facts are those of the supervisor's Python, which may have another torch."""
+    """Return the facts with the program's own Python and torch, which may differ from the supervisor's."""
     facts = recording.program.facts
     if facts.get("torch") in (None, machine.torch):
         return machine
@@ -113,13 +146,13 @@ def _as_the_program_has_it(machine: Machine, recording: Recording) -> Machine:
     return replace(machine, **theirs, packages={}, rocblas_targets=(), installation=None)
 
 
-def _program_case(command: Sequence[str]) -> Case:
-    return user_code.user_case(user_code.RUN, {}, {}, command=list(command))
+def _program_case(command: Sequence[str], **params: object) -> Case:
+    return user_code.user_case(user_code.RUN, {}, {}, command=list(command), **params)
 
 
-def _last_standing(record: Path) -> Stall | None:
+def _last_stall(record: Path) -> Stall | None:
     with contextlib.suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode((record / _STANDING).read_bytes(), type=Stall)
+        return msgspec.json.decode((record / _STALL_FILE).read_bytes(), type=Stall)
     return None
 
 
@@ -130,7 +163,7 @@ def traced_program(draft: ResultDraft, index: int, environment: Environment) -> 
     # Outside `versions`, --python is for the replays, and the command says which Python it wants.
     own = environment if run.job.compare or environment.launcher else Environment()
     with (
-        inherited_streams(run, environment) as streams,
+        starting.shared_streams(() if environment.launcher else (0, run.observer.program_stdout)) as streams,
         connected(run, index, own, streams) as connection,
         run.gpu_locks.hold(connection.placement),
         ready_runner(connection, _program_case(run.job.program), run.settings.device) as runner,

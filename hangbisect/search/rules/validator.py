@@ -61,7 +61,9 @@ class Validator:
         return self.points.origin.resized(point) if point else None
 
     def run_challenge(self, challenge: Case) -> bool:
-        """Whether it fails, as the rule says."""
+        """Run the challenge, and return whether it fails, as the rule says."""
+        if self.points.is_new(challenge.axes):
+            self.prober.predicted_to_fail.append(challenge)
         answer = self.points.ask(
             challenge.axes, clean_runs_needed(self.prober.evidence, RISK_AT_THE_END), FRESH_PROCESS
         )

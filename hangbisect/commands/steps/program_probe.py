@@ -1,0 +1,125 @@
+"""A whole program as something that the search can probe, with or without remedies."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from hangbisect.commands.steps.traced_program import JudgedRun, TracedProgram
+from hangbisect.commands.steps.workaround_command import trial_case
+from hangbisect.diagnosis.program_verdict import Failure
+from hangbisect.diagnosis.repeated_call import size_made_again, text_to_watch
+from hangbisect.diagnosis.suspect import is_an_op
+from hangbisect.model.call import Call
+from hangbisect.model.case import Case, Change
+from hangbisect.model.outcome import Outcome
+from hangbisect.model.workaround import Workaround
+from hangbisect.search.space import Strictness
+
+# A server's requests seldom have the same length twice, while its warm-up is far smaller.
+_SIZE_OF_A_LIKE_REQUEST = 0.75
+
+
+class CallNotMadeAgain(Exception):
+    """The program ended well, but without the call that had failed, so its run shows nothing."""
+
+    def __init__(self, call: Call, workaround: Workaround) -> None:
+        self.call, self.workaround = call, workaround
+
+
+class ProgramProbe:
+    """Runs a program that has failed, under the workarounds that it already has and the remedy on trial."""
+
+    def __init__(
+        self,
+        program: TracedProgram,
+        applied: Sequence[Workaround],
+        failed: JudgedRun,
+        subject: str,
+        *,
+        passes_if_it_gets_further: bool,
+    ) -> None:
+        """A run gets further if it makes the failing calls, and then fails elsewhere."""
+        assert failed.failure
+        self.failures = [failed.failure]  # the first, and each that a run got further to
+        self.last = failed
+        self._program, self._applied, self._failed, self.subject = program, applied, failed, subject
+        self._passes_if_it_gets_further = passes_if_it_gets_further
+        self._unserved = [failed]
+        self._changes: dict[bytes, Change] = {}
+        self._passes: dict[bytes, JudgedRun] = {}
+
+    def apply(self, _: Case, change: Change) -> Case:
+        """Return the program as it runs with this change."""
+        workarounds = [*self._applied, Workaround(self.subject, change)]
+        case = trial_case(self._program, workarounds, watched=self._watched(), untraced=not self._failed.is_traced)
+        self._changes[case.key] = change
+        return case
+
+    def pass_with(self, change: Change) -> JudgedRun:
+        """Return the latest run that passed with just this change."""
+        return next(run for key, run in reversed(self._passes.items()) if self._changes[key] == change)
+
+    def runs_left(self) -> float:
+        """Return how many runs the search may still make. Once something has passed, one is kept for the last."""
+        if self.last.was_stopped and self._passes:
+            return 0  # a server: each further run would need its user again
+        return self._program.runs_left - bool(self._passes)
+
+    def __call__(self, case: Case, strictness: Strictness) -> Outcome:
+        change = self._changes.get(case.key)
+        if self._unserved:
+            return _outcome_of(self._unserved.pop(), self.failures[0])
+        purpose = f"now {Workaround('', change).description}" if change else "to see whether the failure repeats"
+        run = self.last = self._program.run(case, purpose)
+        if run.was_stopped and self._has_served_the_calls(run, change):
+            self._program.draft.run.stop.leave_ctrl_c_to_the_program()
+        else:
+            self._program.end_if_stopped(run)
+        if failure := run.failure:
+            got_further = self._got_further(run, failure, change)
+            if got_further and not self._passes_if_it_gets_further:
+                self.failures.append(failure)
+            if not (got_further and self._passes_if_it_gets_further):
+                # To the search, a program that fails in any call that is known to fail has not been cured.
+                return _outcome_of(run, self.failures[0] if self._is_known(failure) else failure)
+        elif change and (missing := self._missing_call(run, change)):
+            raise CallNotMadeAgain(missing, Workaround(self.subject, change))
+        if change:
+            self._passes[case.key] = run
+        return Outcome("pass", seconds=run.outcome.seconds, wall=run.outcome.wall)
+
+    def _calls(self) -> list[Call]:
+        return [failure.call for failure in self.failures if failure.call and is_an_op(failure.call)]
+
+    def _watched(self) -> list[str]:
+        return list(dict.fromkeys(map(text_to_watch, self._calls())))
+
+    def _missing_call(self, run: JudgedRun, change: Change | None) -> Call | None:
+        """Return a call that had failed, and that this run did not make again."""
+        least = _SIZE_OF_A_LIKE_REQUEST if run.was_stopped else 1
+        as_other_ops = bool(change and (change.env or change.switches))
+        sizes = ((call, size_made_again(call, run.recording, as_other_ops=as_other_ops)) for call in self._calls())
+        return next((call for call, size in sizes if size < least), None)
+
+    def _has_made_the_calls(self, run: JudgedRun, change: Change | None) -> bool:
+        return bool(change and self._calls() and not self._missing_call(run, change))
+
+    def _has_served_the_calls(self, run: JudgedRun, change: Change | None) -> bool:
+        """Whether it is a server that has done its work, so that Ctrl-C was meant for it and not for us."""
+        return run.failure is None and self._has_made_the_calls(run, change)
+
+    def _got_further(self, run: JudgedRun, failure: Failure, change: Change | None) -> bool:
+        return failure.call is not None and not self._is_known(failure) and self._has_made_the_calls(run, change)
+
+    def _is_known(self, failure: Failure) -> bool:
+        """Whether it is in a call that has failed before."""
+        call = failure.call
+        return call is not None and any(
+            (call.op, call.args, text_to_watch(call)) == (known.op, known.args, text_to_watch(known))
+            for known in self._calls()
+        )
+
+
+def _outcome_of(run: JudgedRun, failure: Failure) -> Outcome:
+    """Return the run as this failure. Its exit status is left out, since that may be a shell's or a parent's."""
+    return replace(run.outcome, verdict=failure.verdict, message=failure.message, status=None, phase=None)

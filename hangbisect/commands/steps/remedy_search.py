@@ -1,0 +1,119 @@
+"""Handing a program's failure to the search: on a replay of its op, or on the program itself."""
+
+import functools
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from hangbisect.commands.steps.op_workarounds import space_with_workarounds, workaround_for
+from hangbisect.commands.steps.program_probe import ProgramProbe
+from hangbisect.commands.steps.replay import replays
+from hangbisect.commands.steps.saved_data import replay_on_saved_inputs
+from hangbisect.commands.steps.traced_program import JudgedRun, TracedProgram
+from hangbisect.diagnosis.program_verdict import Failure
+from hangbisect.execution.cache import CachedProbe
+from hangbisect.model.call import Call, device_of
+from hangbisect.model.case import Change
+from hangbisect.model.machine import Machine
+from hangbisect.model.workaround import Workaround
+from hangbisect.remedies.for_a_program import Symptoms, groups_for, is_risky
+from hangbisect.remedies.for_an_op import case_to_work_on, for_a_replay
+from hangbisect.remedies.overflow import overflow_workaround
+from hangbisect.search.conclusion import RemedyResult
+from hangbisect.search.luck import Tally
+from hangbisect.search.search import Search
+from hangbisect.search.space import Effort, Space, effort_for_a_program
+from hangbisect.search.trials import Group
+from hangbisect.search.workarounds import WorkaroundSearch
+
+
+@dataclass(frozen=True)
+class ReplayResult:
+    """A replay has failed as the program did."""
+
+    programs_mistake: bool = False  # such as an index out of range
+    workaround: Workaround | None = None
+    remedy: RemedyResult | None = None
+    finding: Hashable = None  # its key in the draft
+
+
+def search_a_replay(program: TracedProgram, run: JudgedRun, call: Call, failure: Failure) -> ReplayResult | None:
+    """Replay the call, and find a workaround for it. Return None if no replay fails. Nothing is shrunk."""
+    draft, settings = program.draft, program.draft.run.settings
+    with replays(program, call, run.recording, failure.verdict) as replay:
+        if replay.alone(shrink=False):
+            if replay.runner.failed_control:
+                return None
+            failing = draft.row(draft.next_row - 1).case
+        elif (
+            settings.save_inputs
+            and program.runs_left > 1
+            and (saved := replay_on_saved_inputs(program, run, replay.runner))
+        ):
+            if saved.programs_mistake:
+                return ReplayResult(programs_mistake=True)
+            failing = saved.start
+        else:
+            return None
+        machine, start = replay.runner.machine, case_to_work_on(failing)
+        probe, space = CachedProbe(replay.runner, None), space_with_workarounds(draft, start, machine)
+        effort = Effort(probe.hang_cost, tries=settings.tries, confirm=settings.confirm)
+        candidates = functools.partial(
+            for_a_replay, start, space.remedies + space.last_resorts, machine.backend != "cpu"
+        )
+        try:
+            remedy = Search(start, space, probe, effort).find_workaround(candidates)
+        finally:
+            draft.count(probe.served)
+    workaround = workaround_for(start, remedy.change) if remedy.change else None
+    return ReplayResult(False, workaround, remedy, replay.shown_by and replay.shown_by.key)
+
+
+def search_of_the_program(program: TracedProgram, probe: ProgramProbe, earlier: Tally) -> Search:
+    """Return a search whose start is the run that failed. `earlier` has what its replays have shown."""
+    settings = program.draft.run.settings
+    space = Space(apply=probe.apply, is_risky=is_risky)
+    effort = effort_for_a_program(probe.runs_left, confirm=settings.confirm, earlier=earlier)
+    return Search(probe.last.case, space, probe, effort)
+
+
+def remedies_for_the_program(
+    program: TracedProgram, probe: ProgramProbe, no_help: Sequence[Change], search: WorkaroundSearch
+) -> Iterator[Group]:
+    """Yield the groups to try. One that takes the program as far as another failure stays in all that follow."""
+    kept: Group = []
+    went_down = probe.last.outcome.fatal
+    while True:
+        failure = probe.failures[-1]
+        groups = _groups(program, probe.last, failure)
+        if went_down:  # each group that does not help may take the machine down again
+            groups[:2] = [list(itertools.chain(*groups[:2]))]
+        for group in groups:
+            if new := [remedy for remedy in group if remedy not in (*kept, *no_help)]:
+                yield [*kept, *new]
+                if probe.failures[-1] is not failure:
+                    kept += new
+                    break
+        else:
+            return
+
+
+def _groups(program: TracedProgram, run: JudgedRun, failure: Failure) -> list[Group]:
+    recording, settings = run.recording, program.draft.run.settings
+    flags = recording.program.flags or run.case.env
+    groups = groups_for(Symptoms(failure.call, recording.cases, flags, _machine_of(program, run)), settings)
+    if failure.call and failure.verdict == "overflow":
+        return [[overflow_workaround(failure.call).change], *groups]
+    return groups
+
+
+def _machine_of(program: TracedProgram, run: JudgedRun) -> Machine:
+    """Return the machine's facts, with the device that the program used."""
+    if program.draft.machine.gpu:
+        return program.draft.machine
+    devices = {device_of(call) for call in run.recording.cases}
+    used = "cuda:0" if any(device.startswith("cuda") for device in devices) else "cpu"
+    machine = program.runner.machine
+    return replace(machine, device=program.draft.run.settings.device or (used if devices else machine.device))

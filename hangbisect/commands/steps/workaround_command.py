@@ -1,0 +1,52 @@
+"""The command that runs a program under its workarounds, and the file that this command names."""
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from hangbisect.codegen.verification import WORKAROUND
+from hangbisect.codegen.workaround_file import workaround_text
+from hangbisect.commands.steps.traced_program import TracedProgram
+from hangbisect.model.case import Case
+from hangbisect.model.workaround import Workaround
+from hangbisect.store import attachments, folder
+
+# A remedy that is only on trial must never be taken for the result.
+_ON_TRIAL = "workaround_on_trial.py"
+
+
+def trial_case(program: TracedProgram, workarounds: Sequence[Workaround], **params: object) -> Case:
+    """Return the program under workarounds of which the last is on trial."""
+    return _case(program, workarounds, _ON_TRIAL, **params)
+
+
+def final_case(program: TracedProgram, workarounds: Sequence[Workaround]) -> Case:
+    """Return the very command that the result prints, untraced."""
+    if not workarounds:
+        return program.case(program.draft.run.job.program, untraced=True)
+    return _case(program, workarounds, WORKAROUND, untraced=True)
+
+
+def write_result_file(program: TracedProgram, workarounds: Sequence[Workaround]) -> str:
+    """Write workaround.py, if there is any workaround, and remove what the trials left. Return its path."""
+    path = program.draft.path
+    (path / _ON_TRIAL).unlink(missing_ok=True)
+    shutil.rmtree(path / f"{_ON_TRIAL}.startup", ignore_errors=True)
+    if workarounds:
+        folder.write(path / WORKAROUND, workaround_text(workarounds, program.draft.machine))
+    return str(path / WORKAROUND)
+
+
+def _case(program: TracedProgram, workarounds: Sequence[Workaround], name: str, **params: object) -> Case:
+    draft, job = program.draft, program.draft.run.job
+    path = draft.path / name
+    place = os.path.relpath(path, job.cwd) if path.absolute().is_relative_to(job.cwd) else os.path.abspath(path)
+    place = f"./{place}" if place.startswith("-") else place
+    is_python = re.fullmatch(r"python[\d.]*", os.path.basename(job.program[0]))
+    python = job.program[0] if is_python else program.runs[0].recording.program.python or "python3"
+    command = [python, *job.program] if job.program[0].endswith(".py") else job.program
+    digest = attachments.attach(draft.run.folder, workaround_text(workarounds, draft.machine).encode())
+    return replace(program.case([python, place, "--", *command], **params), files={place: digest})

@@ -1,0 +1,32 @@
+"""Whether a call that had failed was made again in a later run, and ended well: that op, line and size."""
+
+import math
+
+from hangbisect.diagnosis.recording import Completed, Recording
+from hangbisect.model.call import Call, tensors_in
+
+
+def text_to_watch(call: Call) -> str:
+    """Return what the tracer has to watch for to report this call: its own line, or its op if it has none."""
+    return (call.forward_lines or call.lines or (call.op,))[-1]
+
+
+def size_made_again(call: Call, recording: Recording, *, as_other_ops: bool) -> float:
+    """Return the size of the largest such call from that line, as a share of this one's. A warm-up gives near 0.
+
+    `as_other_ops` allows for a remedy under which the line calls other kernels, such as another backend.
+    """
+    watched = text_to_watch(call)
+    ended = (event.call for event in recording.events(Completed))
+    from_the_line = [seen for seen in ended if watched in (seen.op, *seen.lines, *seen.forward_lines)]
+    same_op = [seen for seen in from_the_line if seen.op == call.op]
+    # Attention is cut before its backend is chosen, so only the slices of its inputs show the whole size.
+    if "attention" in call.op or (as_other_ops and not same_op):
+        largest = max(_sizes(call), default=1)
+        return max((max(_sizes(seen), default=1) / largest for seen in from_the_line), default=0)
+    shares = ([new / old for new, old in zip(_sizes(seen), _sizes(call), strict=False)] for seen in same_op)
+    return max((min(of_each_tensor, default=1) for of_each_tensor in shares), default=0)
+
+
+def _sizes(call: Call) -> list[int]:
+    return [math.prod(tensor["shape"]) or 1 for tensor in tensors_in(call.args)]

@@ -1,0 +1,62 @@
+"""Confirming remedies: running the case with them and without until luck is ruled out.
+
+This is the only place where a remedy is confirmed, on a case or on a program.
+"""
+
+from collections.abc import Sequence
+
+from hangbisect.model.case import Case, Change
+from hangbisect.search.contradictions import Gone, fails_again
+from hangbisect.search.evidence import Answer
+from hangbisect.search.prober import Prober
+from hangbisect.search.space import FULL_TIMEOUT, Strictness
+from hangbisect.search.trials import Trials
+
+# Each is one more failure, or a batch of passes. A fault that comes and goes changes what is needed as it does.
+_MOST_ROUNDS = 12
+
+
+def confirm_remedies(trials: Trials, cures: Sequence[Change], subject: Case) -> bool:
+    """Return whether luck has been ruled out for remedies that have made the start pass.
+
+    `subject` is the case to run if the failure has to be seen again. An outcome that contradicts the earlier ones
+    is raised, as anywhere in a search.
+    """
+    prober = trials.prober
+    cheapest = min(cures, key=lambda cure: bool(cure.env))  # a case with other flags cannot be forked
+    for _ in range(_MOST_ROUNDS):
+        needed = trials.runs_needed(cures)
+        if sum(needed) > prober.runs_left:
+            return False
+        if needed.failures:
+            if not repeat_the_failure(prober, subject):
+                return False
+        elif not all(_passes(trials, cure, prober.effort.clean_runs) for cure in cures):
+            return False
+        elif passes := trials.runs_needed(cures).passes:
+            known = prober.evidence.runs_of(prober.space.apply(prober.start, cheapest)).passes
+            if not _passes(trials, cheapest, sum(map(_strictness(prober).allows, known)) + passes):
+                return False
+        else:
+            return True
+    return False
+
+
+def repeat_the_failure(prober: Prober, subject: Case) -> bool:
+    """Run a failing case with no remedy until it fails again. Return False if that may not be risked."""
+    if not prober.effort.confirm or prober.machine_went_down:
+        return False
+    outcome = prober.run_again(subject, FULL_TIMEOUT)
+    if prober.evidence.is_target(outcome):
+        return True
+    if not outcome.passed:
+        raise Gone
+    return fails_again(prober, subject)
+
+
+def _passes(trials: Trials, cure: Change, clean_runs: int) -> bool:
+    return trials.ask(trials.prober.start, cure, clean_runs, _strictness(trials.prober)) is Answer.PASSES
+
+
+def _strictness(prober: Prober) -> Strictness:
+    return FULL_TIMEOUT | prober.strictness_of_a_claim
