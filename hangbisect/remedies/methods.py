@@ -123,7 +123,7 @@ class Methods:
         """Return Python for which calls a method takes: the family's, unless they are no larger than a pass."""
         conditions = [self.family.condition] if self.on_gpu and self.family.condition else []
         conditions += [f"larger_than({list(passes)}, {self.family.axes}(op, args))"] if passes else []
-        return f"lambda op, args: {' and '.join(conditions)}".replace(", a)", ", args)") if conditions else None
+        return f"lambda op, args: {' and '.join(conditions)}" if conditions else None
 
     def _patch(
         self,

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from hangbisect.under_test.workaround.arguments import Arguments, Kernel
 from hangbisect.under_test.workaround.in_pieces import Axis, in_slices
+from hangbisect.under_test.workaround.op_calls import Arguments, Kernel
 
 
 def causal_as_mask(args: Arguments, first_query: int = 0) -> Arguments:

@@ -8,9 +8,9 @@ from typing import Any, Iterable
 
 import torch
 
-from hangbisect.under_test.workaround.arguments import Arguments, Kernel, is_pointwise, tensors
 from hangbisect.under_test.workaround.dispatch import autograd_sees_parts
 from hangbisect.under_test.workaround.in_pieces import Axis, in_slices
+from hangbisect.under_test.workaround.op_calls import Arguments, Kernel, is_pointwise, tensors
 from hangbisect.under_test.workaround.same_size import laid_out
 
 

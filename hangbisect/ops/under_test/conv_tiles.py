@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from hangbisect.under_test.workaround.arguments import Arguments, Kernel
 from hangbisect.under_test.workaround.in_pieces import Axis, at_least_fp32, empty_like, zero_padded
+from hangbisect.under_test.workaround.op_calls import Arguments, Kernel
 
 
 def conv_axes(op: Any, args: Arguments) -> dict[str, Axis]:

@@ -12,8 +12,8 @@ from typing import Any, Iterator
 
 import torch
 
-from .arguments import Arguments, Kernel, inputs_of, tensors
 from .exact import write_out
+from .op_calls import Arguments, Kernel, inputs_of, tensors
 
 STRICT = False  # hangbisect sets this to verify the file: a call that no method can take then raises
 

@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 import torch
 
-from .arguments import Arguments, Kernel, call_by_name, each, inputs_of, is_pointwise, tensors, written_names
+from .op_calls import Arguments, Kernel, call_by_name, each, inputs_of, is_pointwise, tensors, written_names
 
 
 def exactly(method: Any, may_be_random: bool = False) -> Any:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .arguments import Arguments, Kernel
 from .dispatch import STRICT
+from .op_calls import Arguments, Kernel
 from .same_size import on_copies
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .arguments import Arguments
 from .dispatch import try_methods
+from .op_calls import Arguments
 
 
 def wrap_if_replaced(owner: Any, name: str, by_methods: Any) -> None:

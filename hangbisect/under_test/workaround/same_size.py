@@ -8,9 +8,9 @@ from typing import Any, Callable
 
 import torch
 
-from .arguments import Arguments, Kernel, call_by_name, each, inputs_of, tensors, written_names
 from .dispatch import autograd_sees_parts, running
 from .exact import expected_result
+from .op_calls import Arguments, Kernel, call_by_name, each, inputs_of, tensors, written_names
 
 DEFINED_BY_DTYPE = (  # these ops read a dtype's limits, steps or bits, or jump at a number that it rounds
     "nan_to_num|nextafter|logit|pinv|matrix_rank|lstsq|quant|hist|round|floor_divide|remainder|fmod|threshold"
