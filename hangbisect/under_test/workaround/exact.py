@@ -25,6 +25,11 @@ def exactly(method: Any, may_be_random: bool = False) -> Any:
         result = method(kernel, op, args)
         if result is NotImplemented or expected is None or any(value.alias_info for value in op._schema.returns):
             return result
+        pairs = zip(result, expected) if isinstance(result, (tuple, list)) else [(result, expected)]
+        shapes = [(part.shape, model.shape) for part, model in pairs if len(tensors([part, model])) == 2]
+        has_written = op._schema.is_mutable or args.get("training")  # it must not be run a second time
+        if not has_written and any(shape != wanted for shape, wanted in shapes):
+            raise NotImplementedError(f"{op} gave a result of another shape")
         return conformed(result, expected, tensors(args))
 
     # The first use imports much of torch. Inside an op that would look like a hang, and hold a lock across a fork.
@@ -118,7 +123,7 @@ def with_kernels_strides(op: Any, args: Arguments, fake: Any) -> Any:
     if re.search(contiguous + r"|pow\.Scalar", op.name()):
         return fake.contiguous()
     if re.search(as_its_input, op.name()) and fake.is_cpu:
-        source = args.get("input", args.get("self"))
+        source = args["input" if "input" in args else "self"]
         layout = torch._prims_common.suggest_memory_format(source if fake.ndim == source.ndim else fake)
         return torch.empty_like(fake, memory_format=layout)
     is_like_add = is_pointwise(op) and not re.search("(?<!dropout)_backward|masked_fill|rsub", op.name())
@@ -134,7 +139,7 @@ def conformed(result: Any, expected: Any, inputs: list[Any]) -> Any:
     if not isinstance(result, torch.Tensor) or expected is None:
         return result
     if result.shape != expected.shape:
-        raise NotImplementedError(f"a result has the shape {result.shape}, and {expected.shape} was expected")
+        return result.to(expected.device, expected.dtype)
     form = (expected.dtype, expected.device, expected.stride(), 0)
     is_right = (result.dtype, result.device, result.stride(), result.storage_offset()) == form
     if is_right and not any(torch._C._is_alias_of(result, t) for t in inputs):
