@@ -18,7 +18,7 @@ class Command:
 
 
 _COMMON = (*options.PROBING, *options.SEARCHING, options.REUSE, *options.BUDGETS, options.OUT, *options.OUTPUT)
-_TORCH = (options.CHECK, options.SLOW_AFTER, options.LAUNCHER, *_COMMON)
+_TORCH = (options.CHECK, options.SOAK, options.SLOW_AFTER, options.LAUNCHER, *_COMMON)
 _RUN = argument("run", str, "DIR", "A run's folder.")
 _SOME_RUN = "hangbisect-runs/20260312-101500-linear"
 _TOKENS = spec.Dim("tokens", None, "Rows of each input")
@@ -74,6 +74,7 @@ _RUN_COMMAND = Command(
 _OF_A_PROGRAM = (
     argument("program", list[str], "PROGRAM", "After --, the program and its arguments."),
     *options.TRACING,
+    options.SOAK_REPLAY,
     options.ASSUME,
     options.LAUNCHER,
     *_COMMON,

@@ -49,7 +49,7 @@ def _settings(values: Values) -> Settings:
     fields["env"] = dict(_pairs("--env", values.get("env")))
     fields["flags"] = tuple(dict.fromkeys(_pairs("--flag", values.get("flags"))))
     fields |= {name: tuple(values.get(name) or ()) for name in ("keep", "launchers")}
-    fields |= {name: not values.get(f"no_{name}") for name in ("confirm", "shrink")}
+    fields |= {name: not values.get(f"no_{name}") for name in ("confirm", "shrink", "spares")}
     return Settings(**fields)
 
 

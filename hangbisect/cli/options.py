@@ -66,6 +66,7 @@ PROBING = (
     option("python", str, "--python", "The interpreter or venv under test. Default: our own.", "PATH"),
     option("setup", str, "--setup", "Python to run before every case. It goes into the repro.", "FILE"),
     option("cold", bool, "--cold", "Start a new Python for every probe."),
+    option("no_spares", bool, "--no-spares", "Start no process before its case is due."),
     option("tries", int, "--tries", "Runs of the start before it counts as a pass. Default: 1.", "N"),
 )
 LAUNCHER = option("launchers", list[str], "--launcher", "What to start Python behind, such as 'ssh box'.", "PREFIX")
@@ -86,6 +87,8 @@ REUSE = option(
     "--reuse-process",
     "Run the cases that should pass in one process. Claims are checked afresh.",
 )
+SOAK = option("soak", float, "--soak", "Repeat each case that passes for this long, in one process.", "S")
+SOAK_REPLAY = option("soak", float, "--soak", "The time that a looped replay may take. Default: 300.", "S")
 TRACING = (
     option("stall_after", float, "--stall-after", "S seconds in which no process ends an op is a hang.", "S"),
     option("stop_after", float, "--stop-after", "A program that has not ended after S seconds is a hang.", "S"),

@@ -88,6 +88,7 @@ def judge_program(
         checked=_checked(recording, value),
         kernel_log=None if value or not shown else outcome.kernel_log,
         notes=tuple(notes),
+        seconds=round(outcome.seconds, 1),
     )
     failure = shown if blamed else next((fault for fault in faults if fault.call), shown)
     if in_flight and not failure:
@@ -213,6 +214,7 @@ def _traced(call: Call, recording: Recording) -> TracedOp:
         next(reversed(call.forward_lines), None),
         recording.rank_of(call.pid),
         call.error,
+        call.passed_before,
     )
 
 

@@ -143,7 +143,7 @@ class ProgramRunner:
                 case protocol.MoreTime():
                     run.note_once(more_time("an op", notice), topic=notice.progress)
                 case protocol.Alarm():
-                    run.note_once(f"A wrong result: {notice.words}. The program goes on.", topic="alarm")
+                    run.note_once(f"A wrong result: {notice.message}. The program goes on.", topic="alarm")
             if len(run.stop.causes) > passed_on:
                 passed_on = len(run.stop.causes)
                 self._pass_stop_on()

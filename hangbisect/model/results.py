@@ -88,6 +88,7 @@ class TracedOp(msgspec.Struct, frozen=True):
     forward_line: str | None = None
     rank: int | None = None
     error: str | None = None
+    passed_before: int = 0  # how often that case had ended well in that process
 
     @property
     def own_line(self) -> str | None:
@@ -123,6 +124,7 @@ class Checked(msgspec.Struct, frozen=True):
     without_reference: int
     ops_without_reference: tuple[str, ...]
     fits: tuple[str, ...] = ()  # the dtypes that would hold an overflow
+    not_checked: tuple[str, ...] = ()  # the work that it could not see, such as graph replays
 
 
 class RunCount(msgspec.Struct, frozen=True):
@@ -168,6 +170,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     checked: Checked | None = None
     kernel_log: KernelLog | None = None
     notes: tuple[str, ...] = ()
+    seconds: float | None = None  # for which the program had run
 
 
 class Result(msgspec.Struct, frozen=True, kw_only=True):

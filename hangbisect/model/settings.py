@@ -12,7 +12,16 @@ from hangbisect.model.case import Case
 from hangbisect.model.errors import UsageError
 
 DEFAULT_TIMEOUT = 30.0
-_SECONDS = ("timeout", "startup_timeout", "slow_after", "max_time", "recover_timeout", "stall_after", "stop_after")
+_SECONDS = (
+    "timeout",
+    "startup_timeout",
+    "slow_after",
+    "max_time",
+    "recover_timeout",
+    "stall_after",
+    "stop_after",
+    "soak",
+)
 _POSITIVE = (*_SECONDS, "tries", "max_hangs", "max_runs", "hang_cost")
 
 
@@ -47,6 +56,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     save_inputs: bool = False
     reuse_process: bool = False
     max_runs: int = 12
+    soak: float | None = None
+    spares: bool = True
 
     def __post_init__(self) -> None:
         for name in _POSITIVE:

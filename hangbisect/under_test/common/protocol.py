@@ -166,7 +166,7 @@ class StatusReport:
 class Alarm:
     """The tracer has found a bad value."""
 
-    words: str
+    message: str
 
 
 # Requests.
@@ -271,7 +271,6 @@ class AnswerAgain:
 
 ANSWERS = (Done, Greeting, Found, Files, Chunk, Observation, KernelLog)
 NOTICES = (Alive, Tick, MoreTime, Output, StatusReport, Alarm)
-Standing = StatusReport
 REQUESTS = (*Request.__subclasses__(), Interrupt, AnswerAgain)
 
 

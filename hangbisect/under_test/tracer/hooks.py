@@ -22,7 +22,7 @@ from ..common.ring import Ring
 from ..common.torch_version import torch_versions
 from ..os import this_process
 from . import signal_handlers
-from .last_words import LastWords
+from .exit_recorder import ExitRecorder
 from .signal_handlers import uninterrupted
 from .stack_dumps import StackDumps
 from .threads import Threads
@@ -69,7 +69,7 @@ class _Tracing:
     def __init__(self, config: trace_files.Config) -> None:
         self._config = config
         self._threads_at_fork: list[str] = []
-        self._last_words = LastWords(config.folder)
+        self._exit_recorder = ExitRecorder(config.folder)
         self._imports = _ImportHooks()
         self._threads = Threads()
         self._dumps = StackDumps(config.folder)
@@ -78,8 +78,8 @@ class _Tracing:
         this_process.before_fork(self._count_threads)
         this_process.after_fork_in_child(self._introduce_process)
         this_process.after_fork_in_child(self._dumps.open_for_this_process)
-        self._imports.after("multiprocessing.process", self._last_words.hear_workers)
-        self._imports.after("multiprocessing.pool", self._last_words.hear_pools)
+        self._imports.after("multiprocessing.process", self._exit_recorder.hook_workers)
+        self._imports.after("multiprocessing.pool", self._exit_recorder.hook_pools)
         self._imports.around("torch", self._import_torch)
 
     def _count_threads(self) -> None:
@@ -138,7 +138,7 @@ class _Tracing:
 
         mode.stay_out_of_jit_traces()
         recorder.streams.notice_captures()
-        self._last_words.before = blame_a_composite
+        self._exit_recorder.before = blame_a_composite
         for name in triton_kernels.LAUNCHERS:
             self._imports.after(name, functools.partial(triton_kernels.wrap_launcher, recorder))
         self._imports.after("torch.distributed.distributed_c10d", recorder.collectives.notice_joins)

@@ -22,7 +22,7 @@ _MOST_LINES = 30
 _LONGEST_WAIT_AT_EXIT = 600.0
 
 
-class LastWords:
+class ExitRecorder:
     def __init__(self, folder: str) -> None:
         self.before: Callable[[BaseException], None] = lambda error: None  # sees an uncaught error's first cause
         self._folder = folder
@@ -35,7 +35,7 @@ class LastWords:
         self._hook_the_end_of_threads()
         atexit.register(self._at_exit)
 
-    def hear_workers(self, module: Any) -> None:
+    def hook_workers(self, module: Any) -> None:
         """Record how processes of `multiprocessing` end. They call neither `sys.excepthook` nor exit handlers."""
         real = module.BaseProcess._bootstrap
 
@@ -58,7 +58,7 @@ class LastWords:
 
         module.BaseProcess._bootstrap = bootstrap
 
-    def hear_pools(self, module: Any) -> None:
+    def hook_pools(self, module: Any) -> None:
         """Record the exception that ends a pool's result thread, which the pool swallows, and then hangs."""
         real = module.Pool._handle_results
 
