@@ -1,0 +1,56 @@
+"""What was seen of ROCm's queues and of AMD's cards, from outside the processes that use them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+# A "copy" is a barrier that waits for a DMA copy, which is in no queue itself.
+PacketKind = Literal["kernel", "copy", "barrier", "other"]
+
+
+@dataclass(frozen=True)
+class Packet:
+    """One piece of work in a queue. What could not be read is None, or left out of `arguments`."""
+
+    kind: PacketKind
+    kernel: str | None = None
+    grid: tuple[int, ...] | None = None  # in work-items
+    workgroup: tuple[int, ...] | None = None
+    arguments: dict[str, int] = field(default_factory=dict)  # the bits of each, as an unsigned number
+
+
+@dataclass(frozen=True)
+class GpuQueue:
+    pid: int
+    read: int  # how many packets the GPU has taken
+    write: int  # how many the process has given it
+    moving: bool | None = None  # since the look before. None if there was none
+    oldest: Packet | None = None  # the first unfinished packet
+    before: tuple[Packet, ...] = ()  # the last few that have finished, in order
+    behind: tuple[Packet, ...] = ()  # the first few that wait, in order
+    address: int = 0  # which tells it from the process's other queues
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether it had work at two looks, and finished none of it in between."""
+        return self.read < self.write and self.moving is False
+
+
+@dataclass(frozen=True)
+class CardState:
+    name: str  # such as card0
+    busy_percent: int | None = None
+    watts: int | None = None
+    most_watts: int | None = None
+    core_dump: str | None = None  # the path of the driver's dump, which is there for a few minutes after a reset
+
+
+@dataclass(frozen=True)
+class GpuState:
+    """One look at one machine. It is empty where there is no ROCm."""
+
+    queues: tuple[GpuQueue, ...] = ()
+    cards: tuple[CardState, ...] = ()
+    evicted_ms: dict[str, int] = field(default_factory=dict)  # by pid: how long its queues were off the GPU, in all
+    problems: tuple[str, ...] = ()  # sentences, each of which says what could not be read
