@@ -27,6 +27,7 @@ NO_VALUES = re.compile(r"empty|resize|^aten::(set_|is_|sym_|_unsafe_view|_local_
 # By op, the results that torch leaves open: the sign of an eigenvector, or the choice among equal values.
 UNSPECIFIED_RESULTS = {
     r"linalg_svd|::svd": (0, 2),
+    r"::_ctc_loss($|\.)": (1,),  # a buffer, of which only a part is written
     r"linalg_eigh?$|::(topk|kthvalue|mode)|::(nan)?median\.dim|::sort($|\.values$)": (1,),
 }
 ROUNDING_STEPS = 4

@@ -119,10 +119,10 @@ def fake_result(op: Any, described: tuple[Any, ...], settings: tuple[Any, ...]) 
 def with_kernels_strides(op: Any, args: Arguments, fake: Any) -> Any:
     """Correct a fake result's strides, for the ops whose real kernels were seen to choose others."""
     contiguous = r"(mse_loss|huber_loss|l1_loss|softmax|layer_norm|glu)_backward|::nll_loss|log_sigmoid(_forward)?$"
-    as_its_input = r"batch_norm|group_norm|max_unpool2d|channel_shuffle|pad\dd_backward"  # or else contiguous
+    as_its_input = r"batch_norm|group_norm|max_unpool2d|channel_shuffle|pad[23]d|::pad$"  # or else contiguous
     if re.search(contiguous + r"|pow\.Scalar", op.name()):
         return fake.contiguous()
-    if re.search(as_its_input, op.name()) and fake.is_cpu:
+    if re.search(as_its_input, op.name()) and fake.is_cpu and args.get("mode") != "circular":
         source = args["input" if "input" in args else "self"]
         layout = torch._prims_common.suggest_memory_format(source if fake.ndim == source.ndim else fake)
         return torch.empty_like(fake, memory_format=layout)

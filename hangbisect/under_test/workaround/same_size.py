@@ -105,10 +105,12 @@ def from_simpler_ops(kernel: Kernel, op: Any, args: Arguments) -> Any:
     decomposition = torch._decomp.decomposition_table.get(op)
     if decomposition is None or autograd_sees_parts(op, args):  # some parts have no backward pass
         raise NotImplementedError(f"torch cannot take {op} apart")
+    if "view" in op.name() or (op._schema.is_mutable and not tensors(args)[0].is_floating_point()):
+        raise NotImplementedError(f"the parts of {op} accept other strides and dtypes than it does")
     try:
         with running(op, may_use_kernel=False), torch._C._DisableAutocast():
             return call_by_name(decomposition, op, args)
-    except (TypeError, AssertionError) as error:
+    except (TypeError, ValueError, AssertionError) as error:
         raise NotImplementedError(f"torch cannot take this call of {op} apart") from error
 
 
