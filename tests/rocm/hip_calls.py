@@ -1,6 +1,6 @@
 """Calls of the real HIP runtime and rocBLAS, which fail as they would under torch.
 
-usage: hip_calls.py copy ROWS | scale | multiply
+usage: hip_calls.py copy ROWS | scale | multiply | products COUNT [DTYPE] | graph COUNT
 """
 
 import ctypes
@@ -9,7 +9,9 @@ from ctypes import byref, c_float, c_size_t, c_void_p
 
 ROW_BYTES = 2**16
 HOST_TO_DEVICE = 1
-AS_IT_IS = 111  # rocblas_operation_none
+AS_IT_IS, TRANSPOSED = 111, 112  # rocblas_operation
+DTYPES = {"fp16": 150, "fp32": 151, "bf16": 168}  # rocblas_datatype
+OUTPUTS, INPUTS = 384, 256
 
 hip = ctypes.CDLL("libamdhip64.so.7")
 hip.hipGetErrorString.restype = ctypes.c_char_p
@@ -52,6 +54,43 @@ def multiply():
     assert library.rocblas_sgemm(handle, AS_IT_IS, AS_IT_IS, 32, 32, 32, two, x, 32, x, 32, two, x, 32) == 0
 
 
+def linear_on(stream, dtype):
+    """Return a function that launches the product which torch makes of a linear layer with so many tokens."""
+    library, handle, _, _ = rocblas()
+    assert library.rocblas_set_stream(handle, stream) == 0
+    kind, one, zero = DTYPES[dtype], byref(c_float(1)), byref(c_float(0))
+    weight, x, y = (on_device(2**24) for _ in range(3))
+    operands = (weight, kind, INPUTS, x, kind, INPUTS, zero, y, kind, OUTPUTS, y, kind, OUTPUTS)
+
+    def linear(tokens):
+        sizes = (TRANSPOSED, AS_IT_IS, OUTPUTS, tokens, INPUTS)
+        assert library.rocblas_gemm_ex(handle, *sizes, one, *operands, DTYPES["fp32"], 0, 0, 0) == 0
+
+    return linear
+
+
+def products(count, dtype="fp16"):
+    """The first has 101 tokens, the second 102, and so on, so that each can be told from the others."""
+    linear = linear_on(None, dtype)
+    for number in range(1, int(count) + 1):
+        linear(100 + number)
+
+
+def graph(count):
+    """The same products, captured and then launched as one graph."""
+    stream, captured, ready = c_void_p(), c_void_p(), c_void_p()
+    check(hip.hipStreamCreate(byref(stream)))
+    linear = linear_on(stream, "fp16")
+    check(hip.hipStreamBeginCapture(stream, 2))  # hipStreamCaptureModeRelaxed, since rocBLAS loads its code now
+    for number in range(1, int(count) + 1):
+        linear(100 + number)
+    check(hip.hipStreamEndCapture(stream, byref(captured)))
+    check(hip.hipGraphInstantiate(byref(ready), captured, None, None, c_size_t(0)))
+    check(hip.hipGraphLaunch(ready, stream))
+
+
 if __name__ == "__main__":
-    {"copy": copy, "scale": scale, "multiply": multiply}[sys.argv[1]](*sys.argv[2:])
+    calls = {call.__name__: call for call in (copy, scale, multiply, products, graph)}
+    calls[sys.argv[1]](*sys.argv[2:])
+    print("launched", flush=True)
     check(hip.hipDeviceSynchronize())

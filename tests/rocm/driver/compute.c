@@ -4,7 +4,7 @@
 #include <stdatomic.h>
 #include <stddef.h>
 
-enum { VENDOR = 0, INVALID = 1, BARRIER_AND = 3 };
+enum { VENDOR = 0, INVALID = 1, KERNEL = 2, BARRIER_AND = 3 };
 enum { VENDOR_BARRIER_VALUE = 2 };
 enum { EQUAL, NOT_EQUAL, LESS, AT_LEAST };
 
@@ -69,6 +69,7 @@ void *run_compute_queue(void *argument) {
             nap();
             continue;
         }
+        if (packet->type == KERNEL && !kernel_ends()) break;
         struct signal *completion = packet->completion;
         packet->type = INVALID;
         *queue->read_position = index + 1;

@@ -35,3 +35,5 @@ void *run_dma_queue(void *queue);
 
 // Whether a DMA transfer of this size is to fail. If so, the failure has been raised.
 bool transfer_fails(uint64_t bytes);
+// Lets a kernel take its time, and returns whether it ever ends.
+bool kernel_ends(void);

@@ -1,9 +1,11 @@
-// The planted fault. SIMULATED_FAULT is stall, reset or fault, and strikes DMA transfers from SIMULATED_BYTES up.
+// The planted faults. SIMULATED_FAULT is stall, reset or fault, and strikes DMA transfers from SIMULATED_BYTES up.
+// Each kernel takes SIMULATED_KERNEL_MS, and the one whose number is SIMULATED_STUCK_KERNEL, from 1, never ends.
 #include "driver.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 // In the simulated machine /dev/kmsg is a plain file.
 static void log_as_the_kernel(const char *words) {
@@ -24,4 +26,11 @@ bool transfer_fails(uint64_t bytes) {
         set_events_of_type(KFD_IOC_EVENT_MEMORY);
     }
     return true;
+}
+
+bool kernel_ends(void) {
+    static _Atomic long begun;
+    const char *milliseconds = getenv("SIMULATED_KERNEL_MS"), *stuck = getenv("SIMULATED_STUCK_KERNEL");
+    if (milliseconds) usleep(1000 * atol(milliseconds));
+    return !stuck || ++begun != atol(stuck);
 }
