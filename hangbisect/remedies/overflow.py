@@ -27,13 +27,11 @@ _CASTS = ("_to_copy", "to", "type_as")
 _NO_COMPILING = Hook((), 'os.environ["TORCHDYNAMO_DISABLE"] = "1"  # compiled code would misread the wider results')
 
 
-def overflow_workaround(call: Call | str, dtype: str = "") -> Workaround:
+def overflow_workaround(call: Call) -> Workaround:
     """Return the workaround for an overflow in this call.
 
     That op and the products give wide results, which the ops after them keep. The weights stay as they are.
     """
-    if isinstance(call, str):  # OLD CALL: goes once commands/fix.py passes the Call
-        call = Call(call, kwargs={"dtype": {"torch": dtype}})
     dtype = _result_dtype(call)
     wider = "fp32" if dtype == "fp16" else "fp64"  # bf16 has the range of fp32
     target = call.op.removeprefix("aten.")
