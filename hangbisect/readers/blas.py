@@ -68,7 +68,7 @@ def read_command(passage: Passage) -> Reading:
     options, is_lt = command.options, command.head[0].endswith("hipblaslt-bench")
     function = options.get("function", "matmul")
     if not _PRODUCT.fullmatch(function):
-        return _product(options)
+        return read_product(options)
     # These logs give the types late, so a line that lacks them is not one that relies on the default.
     has_types = function.endswith("_ex") or "api_method" in options
     last_logged = "batch_count" if "batched" in function else "compute_type" if has_types or is_lt else "ldc"
@@ -77,7 +77,7 @@ def read_command(passage: Passage) -> Reading:
         return command_line.UNFINISHED
     if has_types and not options.keys() & {"a_type", "precision"}:
         return GARBLED
-    return _product({"precision": "f16_r" if is_lt else "f32_r", "transA": "N", "transB": "N"} | options)
+    return read_product({"precision": "f16_r" if is_lt else "f32_r", "transA": "N", "transB": "N"} | options)
 
 
 def read_profile(passage: Passage) -> Reading:
@@ -85,7 +85,7 @@ def read_profile(passage: Passage) -> Reading:
     fields = _profile_fields(passage.text)
     if named := re.fullmatch(r"rocblas_(?:([hsdcz])(?=gemm))?(\w+?)(?:_64)?", fields["function"]):
         fields |= {"function": named[2], "precision": named[1] or fields.get("a_type", "")}
-    return _product(fields)
+    return read_product(fields)
 
 
 def _profile_fields(text: str) -> dict[str, str]:
@@ -106,7 +106,7 @@ def read_tensile_error(passage: Passage) -> Reading:
             del fields[f"row_stride_{matrix}"]
         if f"col_stride_{matrix}" in fields:
             fields[f"ld{matrix}"] = fields.pop(f"col_stride_{matrix}")
-    return _product(fields | {"function": batched})
+    return read_product(fields | {"function": batched})
 
 
 def read_tuned(passage: Passage) -> Reading:
@@ -124,7 +124,7 @@ def read_tuned(passage: Passage) -> Reading:
     fields["function"] = "gemm_strided_batched" if kind == "GemmStridedBatched" else "gemm"
     if fields["precision"] == "tf32":
         fields["compute_type"] = "tf32"
-    return _product(fields | {"bias_vector": "true" if kind == "GemmAndBias" else "false"})
+    return read_product(fields | {"bias_vector": "true" if kind == "GemmAndBias" else "false"})
 
 
 def read_error(passage: Passage) -> Reading:
@@ -142,11 +142,12 @@ def read_error(passage: Passage) -> Reading:
         name: _TYPE_NUMBERS.get(fields[name], fields[name]) for name in ("a_type", "c_type") if name in fields
     }
     fields |= {name: "T" if fields[name] in "1t" else "N" for name in ("transA", "transB")}
-    product = _product(fields | {"precision": "f32_r", "bias_vector": "true" if has_bias else "false"})
+    product = read_product(fields | {"precision": "f32_r", "bias_vector": "true" if has_bias else "false"})
     return replace(product, remarks={**product.remarks, **remarks}) if isinstance(product, Wanted) else product
 
 
-def _product(fields: Mapping[str, str]) -> Reading:
+def read_product(fields: Mapping[str, str]) -> Reading:
+    """Read a product whose fields have the names of hipblaslt-bench's options."""
     function = fields.get("function", "matmul")
     if not _PRODUCT.fullmatch(function):
         return Skipped("is not a matrix product", function[:40])

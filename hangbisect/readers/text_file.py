@@ -9,6 +9,7 @@ from typing import TextIO
 
 from hangbisect.model.errors import UsageError
 from hangbisect.readers import forms, printed, weight_lines
+from hangbisect.readers.clues import Clues
 from hangbisect.readers.forms import Found, Kind
 from hangbisect.readers.reading import Ending, Reading, Skipped, Wanted
 from hangbisect.readers.shape_list import ShapeList, TooManyCases
@@ -29,12 +30,24 @@ _NOT_IN_A_LIST = Skipped("has sizes, but this is no list of shapes and the line 
 def read(path: Path) -> ShapeList:
     if path.stat().st_size > LARGEST_FILE:
         raise UsageError("over the limit of 2 GiB for a text file")
+    clues = Clues()
+    try:
+        shapes = _read(path, clues)
+    except UsageError as error:
+        raise UsageError("\n".join([str(error), *clues.notes()])) from None
+    shapes.file_notes += clues.notes()
+    return shapes
+
+
+def _read(path: Path, clues: Clues) -> ShapeList:
     log, listing, is_log = ShapeList(), _Listing(), False
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         for number, found in forms.find(_lines(file)):
             place, kind = f"line {number}", found.form and found.form.kind
             is_log = is_log or kind is Kind.CALL
             _add(log, place, found.read() if kind in _OF_A_LOG else _NO_CALL)
+            if kind is None:
+                clues.add(found.text)
             if not is_log:
                 listing.add(place, found)
     return log if is_log else listing.result()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-# A "copy" is a barrier that waits for a DMA copy, which is in no queue itself.
+# In a compute queue, a "copy" is a barrier that waits for that copy.
 PacketKind = Literal["kernel", "copy", "barrier", "other"]
 
 
@@ -23,13 +23,14 @@ class Packet:
 @dataclass(frozen=True)
 class GpuQueue:
     pid: int
-    read: int  # how many packets the GPU has taken
-    write: int  # how many the process has given it
+    read: int  # how much the GPU has taken: packets, or bytes of commands in a DMA queue
+    write: int  # how much the process has given it
     moving: bool | None = None  # since the look before. None if there was none
     oldest: Packet | None = None  # the first unfinished packet
     before: tuple[Packet, ...] = ()  # the last few that have finished, in order
     behind: tuple[Packet, ...] = ()  # the first few that wait, in order
     address: int = 0  # which tells it from the process's other queues
+    engine: Literal["compute", "dma"] = "compute"
 
     @property
     def is_stuck(self) -> bool:

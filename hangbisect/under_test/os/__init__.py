@@ -16,6 +16,7 @@ descriptors: interface.Descriptors = _system.descriptors
 disk: interface.Disk = _system.disk
 exits: interface.Exits = _system.exits
 hardware: interface.Hardware = _system.hardware
+inspection: interface.Inspection = _system.inspection
 pipes: interface.Pipes = _system.pipes
 processes: interface.Processes = _system.processes
 starting: interface.Starting = _system.starting

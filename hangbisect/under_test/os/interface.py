@@ -22,6 +22,7 @@ from typing import (
     Sequence,
 )
 
+from ..common.gpu_state import CardState
 from ..common.protocol import KernelLog, ProcessState
 
 Wakeup = int  # something that `ParentPipes.wait` can wait for. Only the system's own code knows what it is
@@ -369,3 +370,46 @@ class Hardware(Protocol):
 
     def boot_id(self) -> str:
         """Return a text that differs between machines, and changes at each boot."""
+
+
+class Region(NamedTuple):
+    """A readable part of a process's memory. A "device" is the GPU driver's, and may be video memory."""
+
+    start: int
+    end: int
+    kind: Literal["heap", "anonymous", "file", "device"]
+    path: str = ""
+
+
+class Memory(Protocol):
+    """Another process's memory and files. Any call may block for good, and may raise OSError."""
+
+    regions: Sequence[Region]  # in order, without the GPU's registers
+
+    def read(self, address: int, size: int) -> bytes:
+        """Return these bytes, or fewer."""
+
+    def read_file(self, path: str, offset: int, size: int) -> bytes:
+        """Return bytes of a regular file, by the path that the process or one of its regions has for it."""
+
+
+class Inspection(Protocol):
+    """Reading what a GPU's driver and its processes hold. A stuck driver can block a read, so helpers do it."""
+
+    def has_rocm_driver(self) -> bool:
+        """Return whether this machine has one."""
+
+    def uses_rocm(self, pid: int) -> bool:
+        """Return whether the process has opened ROCm's driver."""
+
+    def start_reader(self, argv: list[str], output: IO[bytes], pid: int | None) -> subprocess.Popen[bytes]:
+        """Start a helper that has our own right to read that process's memory. Raise OSError if we have none."""
+
+    def memory_of(self, pid: int) -> Memory:
+        """In such a helper, return that memory. It may block for good."""
+
+    def card_states(self) -> list[CardState]:
+        """Return what each AMD card is doing. It may block for good."""
+
+    def evicted_ms(self, pid: int) -> int | None:
+        """Return for how long the driver has kept the process's queues off the GPU, in all."""

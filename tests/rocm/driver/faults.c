@@ -11,7 +11,7 @@
 static void log_as_the_kernel(const char *words) {
     FILE *log = fopen("/dev/kmsg", "a");
     if (!log) return;
-    fprintf(log, "3,1,0,-;amdgpu 0000:03:00.0: amdgpu: %s\n", words);
+    fprintf(log, "3,1,%lu,-;amdgpu 0000:03:00.0: amdgpu: %s\n", nanoseconds() / 1000, words);
     fclose(log);
 }
 

@@ -15,6 +15,7 @@ from ...common.reading import read
 from .starting import run_bounded
 
 _DRIVER = re.compile(r"amdgpu|amdkfd|\bkfd\b|\[drm|NVRM|nvidia", re.IGNORECASE)
+_RECORD = re.compile(r"\d+,\d+,(?P<microseconds>\d+)[^;]*;(?P<message>.*)")
 _NO_JOURNAL = re.compile(r"No journal files|not seeing messages|insufficient permissions", re.IGNORECASE)
 # A fault is one process's. A timeout, a reset or a card that fell off the bus (Xid 79) hits all, whomever it names.
 _FAULT = re.compile(r"page fault|GPU fault detected|Xid \([^)]*\): (?!79\b)")
@@ -49,8 +50,7 @@ class _Follower:
 
     def since_mark(self, own: Mapping[int, str]) -> KernelLog:
         log = _from_journal(self._since, problem=self._problem) if self._fd is None else _from_kmsg(self._fd)
-        in_a_container = os.path.basename(os.path.realpath("/proc/self/ns/pid")) != _HOSTS_PID_NAMESPACE
-        return _shortened(without_others_faults(log, own, in_a_container=in_a_container))
+        return _about(own, log)
 
     def killed_for_memory(self, status: int | None) -> bool:
         return status == -signal.SIGKILL and _oom_kills() != self._oom_kills
@@ -62,6 +62,22 @@ def follow(path: str = "/dev/kmsg") -> _Follower:
 
 def of_boot(boot_id: str, since: float) -> KernelLog:
     return _shortened(_from_journal(since, boot_id))
+
+
+def of_last(seconds: float, own: Mapping[int, str], path: str = "/dev/kmsg") -> KernelLog:
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError as error:
+        return _about(own, _from_journal(time.time() - seconds, problem=f"{path}: {error.strerror}; "))
+    try:
+        return _about(own, _from_kmsg(fd, since=time.monotonic() - seconds))
+    finally:
+        os.close(fd)
+
+
+def _about(own: Mapping[int, str], log: KernelLog) -> KernelLog:
+    in_a_container = os.path.basename(os.path.realpath("/proc/self/ns/pid")) != _HOSTS_PID_NAMESPACE
+    return _shortened(without_others_faults(log, own, in_a_container=in_a_container))
 
 
 def without_others_faults(log: KernelLog, own: Mapping[int, str], *, in_a_container: bool) -> KernelLog:
@@ -100,7 +116,8 @@ def _oom_kills() -> list[str]:
     return re.findall(r"^oom_kill (\d+)", read("/proc/vmstat") or "", re.MULTILINE)
 
 
-def _from_kmsg(fd: int) -> KernelLog:
+def _from_kmsg(fd: int, since: float = 0.0) -> KernelLog:
+    """Return the driver's lines that are left to read, from a reading of `time.monotonic` on."""
     records = []
     for _ in range(_MOST_RECORDS):
         try:
@@ -113,7 +130,8 @@ def _from_kmsg(fd: int) -> KernelLog:
             break
         records.append(record)
     lines = b"".join(records).decode(errors="replace").splitlines()
-    messages = (line.partition(";")[2] for line in lines if not line.startswith(" "))
+    matches = filter(None, map(_RECORD.match, lines))
+    messages = (match["message"] for match in matches if int(match["microseconds"]) >= since * 1e6)
     return KernelLog(
         "/dev/kmsg", tuple(message.replace(r"\x09", "\t") for message in messages if _DRIVER.search(message))
     )

@@ -1,0 +1,109 @@
+"""What a look at ROCm's queues shows: the work that does not end, and the case that would run it again."""
+
+from collections.abc import Iterator
+
+from hangbisect.codegen.kinds import describe as describe_case
+from hangbisect.model.errors import UsageError
+from hangbisect.model.settings import Entry
+from hangbisect.readers import tensile
+from hangbisect.readers.shape_list import ShapeList
+from hangbisect.under_test.common.gpu_state import CardState, GpuQueue, GpuState, Packet
+
+Row = tuple[str, str]  # a label and its text
+
+_LABELS = {
+    "kernel": "Oldest unfinished kernel",
+    "copy": "Oldest unfinished copy",
+    "barrier": "Oldest unfinished packet",
+    "other": "Oldest unfinished packet",
+}
+_MOST_SHOWN = 4
+_LONGEST_NAME = 72
+
+
+def describe(state: GpuState) -> list[Row]:
+    """Return rows for the stuck queues, the cards, and what could not be read."""
+    stuck = _most_telling(state)
+    names_pids = len({queue.pid for queue in state.queues}) > 1
+    rows = [row for queue in stuck[:_MOST_SHOWN] for row in _rows_of(queue, names_pid=names_pids)]
+    if len(stuck) > _MOST_SHOWN:
+        rows.append(("Other stuck queues", str(len(stuck) - _MOST_SHOWN)))
+    rows += [("Card", f"{card.name}: {text}") for card in state.cards if (text := _card_text(card))]
+    rows += [
+        ("Queues off the GPU", f"the driver has evicted those of pid {pid} for {time} ms in all")
+        for pid, time in state.evicted_ms.items()
+        if time
+    ]
+    return rows + [("Not read", problem) for problem in state.problems]
+
+
+def entries(state: GpuState) -> list[Entry]:
+    """Return a case for each distinct product that is the oldest unfinished kernel of a stuck queue."""
+    shapes = ShapeList()
+    for queue in _most_telling(state):
+        if queue.oldest:
+            _add_product(shapes, queue.oldest)
+    return shapes.entries
+
+
+def _most_telling(state: GpuState) -> list[GpuQueue]:
+    """Return the stuck queues, less those that only wait for another that is shown."""
+    stuck = [queue for queue in state.queues if queue.is_stuck]
+    working = [queue for queue in stuck if _is_working(queue)]
+    explained = {queue.pid for queue in working}
+    return working + [queue for queue in stuck if queue.pid not in explained]
+
+
+def _is_working(queue: GpuQueue) -> bool:
+    own_work = "copy" if queue.engine == "dma" else "kernel"
+    return queue.oldest is not None and queue.oldest.kind == own_work
+
+
+def _rows_of(queue: GpuQueue, *, names_pid: bool) -> Iterator[Row]:
+    owner = f"pid {queue.pid}: " if names_pid else ""
+    oldest = queue.oldest
+    if oldest is None:
+        yield "Stuck queue", f"{owner}it does not move, and none of its packets is marked as unfinished"
+        return
+    behind = queue.write - queue.read - 1 if queue.engine == "compute" else 0
+    waiting = f"  ({behind} more {'waits' if behind == 1 else 'wait'} behind it)" if behind else ""
+    yield _LABELS[oldest.kind], f"{owner}{_packet_text(oldest)}{waiting}"
+    shapes = ShapeList(unit="kernel")
+    _add_product(shapes, oldest)
+    for entry in shapes.entries:
+        differences = "".join(f"; {remark}" for _, remark in shapes.remarks.values())
+        yield "That is", describe_case(entry.case) + differences
+    for reason in shapes.skipped:
+        yield "That is", f"a matrix product that {reason}"
+    if queue.before and queue.before[-1].kernel:
+        yield "Just before it", _packet_text(queue.before[-1])
+
+
+def _add_product(shapes: ShapeList, packet: Packet) -> None:
+    if reading := tensile.read_kernel(packet.kernel or "", packet.arguments):
+        try:
+            shapes.add("the kernel", reading)
+        except UsageError:
+            shapes.skip("the kernel", "has sizes that make no case")
+
+
+def _packet_text(packet: Packet) -> str:
+    if packet.kind == "kernel":
+        name = packet.kernel or "its name could not be read"
+        return name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}…"
+    if packet.kind == "copy":
+        sizes = packet.arguments
+        shape = f", in {sizes['rows']} rows of {sizes['row_bytes']}" if "rows" in sizes else ""
+        return f"a DMA copy with {sizes['bytes']} bytes to go{shape}"
+    return "a barrier, which waits for a signal" if packet.kind == "barrier" else "one of an unknown kind"
+
+
+def _card_text(card: CardState) -> str:
+    parts = []
+    if card.busy_percent is not None:
+        parts.append(f"{card.busy_percent}% busy")
+    if card.watts is not None:
+        parts.append(f"{card.watts} W of {card.most_watts}" if card.most_watts else f"{card.watts} W")
+    if card.core_dump:
+        parts.append(f"the driver has left a dump, which it soon deletes: copy {card.core_dump}")
+    return ", ".join(parts)

@@ -1,0 +1,43 @@
+"""The known issues that a pasted log matches, by what it says of its own machine. Ours may be another."""
+
+import re
+
+from hangbisect.model import known_issues
+from hangbisect.model.machine import Card, Machine
+
+_FACTS = {
+    "target": r"\b(gfx[0-9]{2,3}[0-9a-f])\b",
+    "kernel": r"(?:Linux version|Linux-|[Kk]ernel:?) ?(\d+\.\d+\.\d+)",
+    "rocm": r"(?:ROCm|rocm)[ -]?(\d+\.\d+)",
+    "mes": r"(?:MES feature version: \d+, firmware version: |mes_fw_version=|MES (?:firmware )?)(0x[0-9a-f]+)",
+}
+_MOST_CLUES = 500
+
+
+class Clues:
+    """Keeps only the parts of lines that a signature could use, since a log may have millions."""
+
+    def __init__(self) -> None:
+        wanted = [*_FACTS.values(), *known_issues.patterns()]
+        self._is_wanted = re.compile("|".join(f"(?:{pattern})" for pattern in wanted))
+        self._found: set[str] = set()
+
+    def add(self, line: str) -> None:
+        if len(self._found) < _MOST_CLUES:
+            self._found.update(match[0] for match in self._is_wanted.finditer(line))
+
+    def notes(self) -> list[str]:
+        target, mes = self._only("target"), self._only("mes")
+        machine = Machine(
+            targets=(target,) if target else (),
+            cards=(Card(0, {"mes_fw_version": mes} if mes else {}),) if target else (),
+            kernel=self._only("kernel"),
+            rocm_release=self._only("rocm"),
+        )
+        issues = known_issues.matching(machine, sorted(self._found), failure=None)
+        return [f"Known issue (likely): {issue.line}" for issue in issues]
+
+    def _only(self, fact: str) -> str | None:
+        """Return the fact's value, or None if the log gives none, or several."""
+        values = {match[1] for clue in self._found if (match := re.fullmatch(_FACTS[fact], clue))}
+        return values.pop() if len(values) == 1 else None
