@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from hangbisect.diagnosis import endings, frames, inner_failures, rank_table, suspect
 from hangbisect.diagnosis.failure import Failure
-from hangbisect.diagnosis.recording import Recording, Reference, Value
+from hangbisect.diagnosis.recording import Recording, Reference, Unchecked, Value
 from hangbisect.diagnosis.stall import diagnose, unseen_work
 from hangbisect.model import messages
-from hangbisect.model.call import Call, spelled_call, spelled_op
+from hangbisect.model.call import Call, device_of, spelled_call, spelled_op
 from hangbisect.model.outcome import Outcome, Verdict, without_numbers
 from hangbisect.model.results import Checked, Stall, Trace, TracedOp
 from hangbisect.under_test.common import trace_files
@@ -204,6 +204,8 @@ def _last_ops(recording: Recording, outcome: Outcome, blamed: Call | None) -> li
 
 def _traced(call: Call, recording: Recording) -> TracedOp:
     spelled = unseen_work(call) if call.op == trace_files.UNSEEN else spelled_call(call)
+    if call.region:
+        spelled += f", in the compiled {call.region.function}"
     lines = call.lines or call.forward_lines
     return TracedOp(
         spelled_op(call.op),
@@ -220,9 +222,16 @@ def _traced(call: Call, recording: Recording) -> TracedOp:
 
 def _checked(recording: Recording, value: Value | None) -> Checked | None:
     references = recording.events(Reference)
-    if not references:
+    unseen = [event.what for event in recording.events(Unchecked)]
+    if not references and not unseen:
         return None
+    if any(device_of(call) != "cpu" for call in recording.cases):
+        unseen.append("any kernel that is launched outside torch's ops and Triton")
     unchecked = [reference.op for reference in references if not reference.checked]
     return Checked(
-        len(references) - len(unchecked), len(unchecked), tuple(sorted(set(unchecked))), value.fits if value else ()
+        compared=len(references) - len(unchecked),
+        without_reference=len(unchecked),
+        ops_without_reference=tuple(sorted(set(unchecked))),
+        fits=value.fits if value else (),
+        not_checked=tuple(dict.fromkeys(unseen)),
     )

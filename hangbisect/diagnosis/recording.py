@@ -101,12 +101,18 @@ class Reference(_Event, frozen=True):
     checked: bool
 
 
+class Unchecked(_Event, frozen=True):
+    """The program has done work of a kind that `--check` cannot see into."""
+
+    what: str
+
+
 class Unsaved(_Event, frozen=True):
     why: str
 
 
 _ProcessEvent = Began | EndingsLogged | WorkerBegan | Exiting | Ended | Signalled | Reaped | Died | ThreadDied
-Event = _ProcessEvent | Raised | Completed | Value | Reference | Unsaved
+Event = _ProcessEvent | Raised | Completed | Value | Reference | Unchecked | Unsaved
 _Kind = TypeVar("_Kind", bound=Event)
 
 

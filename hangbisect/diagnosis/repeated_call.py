@@ -7,8 +7,17 @@ from hangbisect.model.call import Call, tensors_in
 
 
 def text_to_watch(call: Call) -> str:
-    """Return what the tracer has to watch for to report this call: its own line, or its op if it has none."""
+    """Return what the tracer has to watch for to report this call: its compiled function, own line or op."""
+    if call.region:
+        return call.region.function
     return (call.forward_lines or call.lines or (call.op,))[-1]
+
+
+def is_same_call(call: Call, other: Call) -> bool:
+    """Return whether two runs failed in one call. In compiled code that is a region, whatever its kernels are."""
+    if call.region and other.region:
+        return call.region == other.region
+    return (call.op, call.args, text_to_watch(call)) == (other.op, other.args, text_to_watch(other))
 
 
 def size_made_again(call: Call, recording: Recording, *, as_other_ops: bool) -> float:
@@ -18,6 +27,10 @@ def size_made_again(call: Call, recording: Recording, *, as_other_ops: bool) -> 
     """
     watched = text_to_watch(call)
     ended = (event.call for event in recording.events(Completed))
+    if region := call.region:  # a remedy changes its kernels, and the lines that they come from
+        regions = (seen.region for seen in ended if seen.region)
+        sizes = [r.size for r in regions if (r.function, r.backward) == (region.function, region.backward)]
+        return max(((size or 1) / (region.size or 1) for size in sizes), default=0)
     from_the_line = [seen for seen in ended if watched in (seen.op, *seen.lines, *seen.forward_lines)]
     same_op = [seen for seen in from_the_line if seen.op == call.op]
     # Attention is cut before its backend is chosen, so only the slices of its inputs show the whole size.

@@ -10,6 +10,14 @@ from hangbisect.model.case import SwitchValue
 from hangbisect.under_test.common import ring
 
 
+class Region(msgspec.Struct, frozen=True):
+    """One call of a graph that torch.compile has made."""
+
+    function: str  # such as "Block.forward in model.py"
+    size: int = 0  # how many values its inputs had, parameters apart
+    backward: bool = False
+
+
 class Call(msgspec.Struct, frozen=True):
     """One recorded op. `args` is None if they did not fit in the record."""
 
@@ -22,6 +30,7 @@ class Call(msgspec.Struct, frozen=True):
     switches: dict[str, SwitchValue] = {}
     module: str | None = None
     forward_lines: tuple[str, ...] = ()
+    region: Region | None = None  # the compiled code that it is part of
     after: tuple[str, ...] = ()  # for unseen work: the line of the last op before it
     behind: bool = False  # it was queued behind a collective, and not waited for
     thread: int | None = None  # as threading.get_ident() gives it

@@ -10,7 +10,7 @@ from hangbisect.report.formatting import Table
 
 _MOST_CAUGHT = 3
 _LONGEST_WHO = 50
-_MOST_OPS_WITHOUT_REFERENCE = 4
+_MOST_NAMED = 4
 
 
 def is_for_a_vendor(result: Result) -> bool:
@@ -66,17 +66,23 @@ def details(trace: Trace) -> list[tuple[str, str]]:
     if len(caught) > _MOST_CAUGHT:
         lines.append(("Caught", f"and {len(caught) - _MOST_CAUGHT} more, in result.json"))
     if checked := trace.checked:
-        lines += [("Would fit in", ", ".join(checked.fits)), ("Checked", _coverage(checked))]
+        lines += [("Would fit in", ", ".join(checked.fits)), *check_lines(checked)]
     if trace.stall and trace.stall.stacks_problem:
         lines.append(("Note", f"Some native stacks are missing: {trace.stall.stacks_problem}"))
     return [(name, text) for name, text in [*lines, *(("Note", note) for note in trace.notes)] if text]
 
 
-def _coverage(checked: Checked) -> str:
+def check_lines(checked: Checked) -> list[tuple[str, str]]:
+    """Return the labelled lines that say what `--check` compared, and what it did not."""
     ops = checked.ops_without_reference
-    some = ", ".join(ops[:_MOST_OPS_WITHOUT_REFERENCE]) + (", …" if len(ops) > _MOST_OPS_WITHOUT_REFERENCE else "")
     share = f"{checked.compared} of {checked.compared + checked.without_reference} distinct cases"
-    return f"{share}; {checked.without_reference} had no reference ({some})" if ops else share
+    coverage = f"{share}; {checked.without_reference} had no reference ({_some_of(ops, ', ')})" if ops else share
+    lines = [("Checked", coverage), ("Not checked", _some_of(checked.not_checked, "; "))]
+    return [(name, text) for name, text in lines if text]
+
+
+def _some_of(names: tuple[str, ...], separator: str) -> str:
+    return separator.join([*names[:_MOST_NAMED], "…"] if len(names) > _MOST_NAMED else names)
 
 
 def _of_the_suspect(op: TracedOp) -> list[tuple[str, str]]:

@@ -106,7 +106,7 @@ class Checker:
             checked = judgement is not None and judgement.kind != "unchecked"
             self.report({"event": "reference", "op": str(func), "checked": checked})
         if judgement and judgement.kind == "wrong":
-            self._wrong(judgement, where)
+            self.report_wrong(judgement, where)
         elif op.name in (_SCALER_LOOKS, _SCALER_UPDATES):
             self._follow_scaler(op.name, bool(a["found_inf"].item()))
         elif watched:
@@ -179,7 +179,7 @@ class Checker:
 
     def _follow(self, call: _Finished, not_finite: list[Any], cause: Judgement | None) -> None:
         if cause and cause.kind == "wrong":
-            self._wrong(cause, call.where)
+            self.report_wrong(cause, call.where)
             return
         with self.lock:
             carriers = [t for t in _floats(call.op.inputs(call.a)) if self.origins.of([t]) and not is_finite(t)]
@@ -191,7 +191,8 @@ class Checker:
                 origins = {Origin(_event(cause, call.where), exact, in_backward, cause is _FROM_A_MASK)}
             self.origins.spread(origins, call.op.name, carriers, not_finite)
 
-    def _wrong(self, judgement: Judgement, where: Callable[[], Event]) -> None:
+    def report_wrong(self, judgement: Judgement, where: Callable[[], Event]) -> None:
+        """Report a wrong result. Nothing is checked after it."""
         self.found_wrong = True
         self.origins.announce(_event(judgement, where))
 

@@ -29,6 +29,10 @@ VALUES = "values-"  # the bad values that have not proved harmless
 IMPORT = "import torch"
 UNSEEN = "unseen GPU work"
 JOIN = "init_process_group"
+GRAPH_REPLAY = "CUDAGraph.replay"
+# What a list of cases or a bad value may name besides those.
+COMPILING = "torch.compile"
+COMPILED_FORWARD, COMPILED_BACKWARD = "compiled forward", "compiled backward"
 
 # How every workaround.py begins. Its lines are never taken for the program's.
 WORKAROUND_HEADING = "# Written by hangbisect; it needs only torch. It works around:"
@@ -44,7 +48,8 @@ class Config(NamedTuple):
     setup: str | None = None
     check: bool = False
     save: dict[str, Any] | None = None  # the `op`, `lines` and `module` of the call whose inputs are kept
-    # Lines (`path:number`), or names of ops. Each distinct case that ends well there is a `completed` event.
+    # Lines (`path:number`), or names of ops or compiled functions. Each distinct case that ends well
+    # there is a `completed` event.
     watched: Sequence[str] = ()
     only_setup: bool = False  # run the setup after torch's import, and leave the program untraced
 

@@ -25,10 +25,15 @@ def hide_from_compiler(function: Any) -> bool:
     return True
 
 
+def is_supported() -> bool:
+    """Whether this torch can compile under the tracer."""
+    return bool(torch.__version__ >= (2, 4))
+
+
 def needs_adapting() -> bool:
     """Whether this is torch 2.4 to 2.8. A later one can be told that a mode only looks on."""
     is_told = hasattr(_python_dispatch.TorchDispatchMode, "ignore_compile_internals")
-    return torch.__version__ >= (2, 4) and not is_told
+    return is_supported() and not is_told
 
 
 def adapt_older_compiler(mode_class: Any, dynamo: Any) -> None:

@@ -125,10 +125,13 @@ class _Tracing:
 
     def _prepare(self, ring: Ring) -> Callable[[], None]:
         """Hook into torch, and return the function that starts recording a thread's ops."""
-        from . import compiler, composite, inspections, mode, triton_kernels
+        from . import compiler, composite, inspections, mode, regions, triton_kernels
+        from .kernels import Kernels
         from .recorder import Recorder
 
-        recorder = Recorder(self._config, ring, self._describe_program, inspections.inspection_for(self._config))
+        inspect, checker = inspections.inspection_for(self._config)
+        recorder = Recorder(self._config, ring, self._describe_program, inspect)
+        kernels = Kernels(recorder)
 
         def blame_a_composite(error: BaseException) -> None:
             call = None if str(error) == recorder.last_error else uninterrupted(composite.failed_call, error)
@@ -140,7 +143,16 @@ class _Tracing:
         recorder.streams.notice_captures()
         self._exit_recorder.before = blame_a_composite
         for name in triton_kernels.LAUNCHERS:
-            self._imports.after(name, functools.partial(triton_kernels.wrap_launcher, recorder))
+            self._imports.after(name, functools.partial(triton_kernels.wrap_launcher, kernels))
+        kernels.notice_replays()
+        if compiler.is_supported():
+            self._imports.after("torch._dynamo.output_graph", functools.partial(regions.notice_regions, recorder))
+            self._imports.after("torch._inductor.codecache", kernels.notice_cpp_kernels)
+            if checker:
+                from .region_checks import compare_inductors_graphs
+
+                compare = functools.partial(compare_inductors_graphs, kernels, checker)
+                self._imports.after("torch._inductor.compile_fx", compare)
         self._imports.after("torch.distributed.distributed_c10d", recorder.collectives.notice_joins)
         if compiler.needs_adapting():
             self._imports.after("torch._dynamo", functools.partial(compiler.adapt_older_compiler, mode.TracingMode))

@@ -7,20 +7,23 @@ import json
 import os
 import threading
 import time
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 from ..common import trace_files
 from ..os import this_process
 from .recorder import Inspect
 
+if TYPE_CHECKING:
+    from ..checks.checker import Checker
+
 _MOST_KEPT = 16
 
 
-def inspection_for(config: trace_files.Config) -> Inspect | None:
-    """Return the function to run each op through for `--check` or `--save-inputs`, or None for neither."""
+def inspection_for(config: trace_files.Config) -> tuple[Inspect | None, Checker | None]:
+    """Return the function to run each op through for `--check` or `--save-inputs`, and the checker, if any."""
     values = _BadValues(config.folder)
-    check = _checking(values) if config.check else None
-    return _saving(config.folder, config.save, check, values) if config.save else check
+    check, checker = _checking(values) if config.check else (None, None)
+    return _saving(config.folder, config.save, check, values) if config.save else check, checker
 
 
 class _BadValues:
@@ -54,7 +57,7 @@ class _BadValues:
             os.replace(file.name, path)
 
 
-def _checking(values: _BadValues) -> Inspect:
+def _checking(values: _BadValues) -> tuple[Inspect, Checker]:
     from ..checks.checker import Checker
 
     checker = Checker(values.report)
@@ -62,7 +65,7 @@ def _checking(values: _BadValues) -> Inspect:
     def check(func: Any, args: Any, kwargs: Any, is_new: bool, record: bytes, launch: Callable[[], Any]) -> Any:
         return checker.run(func, args, kwargs, is_new, lambda: {"call": json.loads(record)}, launch)
 
-    return check
+    return check, checker
 
 
 def _saving(folder: str, wanted: dict[str, Any], check: Inspect | None, values: _BadValues) -> Inspect:

@@ -17,7 +17,7 @@ import torch
 
 from ..common import trace_files
 
-_HIDDEN, _MODULE_CALL, _LIBRARY, _PROGRAM = range(4)
+_HIDDEN, _MODULE_CALL, _REGION, _LIBRARY, _PROGRAM = range(5)
 _LIBRARY_LINES = 2
 _REMEMBERED_NODES = 2**16
 _MOST_LINES = 2**16
@@ -29,9 +29,10 @@ _CODE_OF_A_CALL = getattr(torch.nn.Module.__call__, "__code__", None)  # before 
 _next_node_number = getattr(torch._C._autograd, "_get_sequence_nr", None)
 _running_node = getattr(torch._C, "_current_autograd_node", lambda: None)
 
-# Up to two lines of libraries, innermost first; the user's own line; and the module's path.
-Place = Tuple[Tuple[str, ...], Any, Any]
-_NOWHERE: Place = ((), None, None)
+# Up to two lines of libraries, innermost first; the user's own line; the module's path; and the compiled region.
+Place = Tuple[Tuple[str, ...], Any, Any, Any]
+_NOWHERE: Place = ((), None, None, None)
+REGION_CODES: set[Any] = set()  # of functions that run a compiled graph, and have a variable `region`
 
 
 @functools.lru_cache(maxsize=4096)
@@ -49,6 +50,8 @@ def _kind(code: Any) -> int:
     installed = "site-packages" in path or "dist-packages" in path
     if code is _CODE_OF_A_CALL:
         return _MODULE_CALL
+    if code in REGION_CODES:
+        return _REGION
     if path.startswith((_TORCH, _OURS, "<frozen")) or (path.startswith(_STDLIB) and not installed):
         return _HIDDEN
     if _is_a_workaround(path):
@@ -68,7 +71,7 @@ class Places:
 
         Two lines of libraries are kept: the innermost is often a general layer's, and the next tells which it is.
         """
-        codes, own = self._codes, None
+        codes, own, region = self._codes, None, None
         library: tuple[str, ...] = ()
         while frame:
             code = frame.f_code
@@ -76,9 +79,11 @@ class Places:
             if kind == _MODULE_CALL:
                 outer = frame.f_locals.get(_MEMO) or self._of_module_call(frame)
                 if own:
-                    return library, own, outer[2]
-                return (library + outer[0])[:_LIBRARY_LINES], outer[1], outer[2]
-            if kind and not own and (kind == _PROGRAM or len(library) < _LIBRARY_LINES):
+                    return library, own, outer[2], region or outer[3]
+                return (library + outer[0])[:_LIBRARY_LINES], outer[1], outer[2], region or outer[3]
+            if kind == _REGION:
+                region = region or frame.f_locals.get("region")
+            elif kind and not own and (kind == _PROGRAM or len(library) < _LIBRARY_LINES):
                 line = lines.get(frame.f_lasti)
                 if line is None:
                     line = lines[frame.f_lasti] = f"{code.co_filename}:{frame.f_lineno}"
@@ -87,7 +92,7 @@ class Places:
                 else:
                     library += (line,)
             frame = frame.f_back
-        return library, own, None
+        return library, own, None, region
 
     def _add_code(self, code: Any) -> tuple[int, dict[int, str], Any]:
         if len(self._codes) >= _MOST_LINES:
@@ -97,13 +102,13 @@ class Places:
 
     def _of_module_call(self, call: FrameType) -> Place:
         """Return the place of a module's call, and keep it among the call's locals: its callers cannot move."""
-        library, own, _ = self.of_frame(call.f_back)
+        library, own, _, region = self.of_frame(call.f_back)
         variables = call.f_locals
         module = variables["self"]
         known = self._module_paths.get(id(module))
         if known is None or known[0]() is not module:
             known = self._learn_paths(module)
-        place = variables[_MEMO] = library, own, known[1]
+        place = variables[_MEMO] = library, own, known[1], region
         return place
 
     def _learn_paths(self, root: Any) -> tuple[Any, str]:
@@ -149,11 +154,14 @@ class Places:
 
 
 def lines_of(place: Place) -> list[str]:
-    library, own, _ = place
+    library, own, _, _ = place
     return [*library, own] if own else list(library)
 
 
 def fields(place: Place, forward: Place | None) -> dict[str, Any]:
-    if forward is None:
-        return {"lines": lines_of(place), "module": place[2]}
-    return {"lines": lines_of(place), "module": forward[2] or place[2], "forward_lines": lines_of(forward)}
+    found = {"lines": lines_of(place), "module": place[2]}
+    if forward is not None:
+        found.update(module=forward[2] or place[2], forward_lines=lines_of(forward))
+    if region := place[3] or (forward and forward[3]):
+        found["region"] = {"function": region[0], "size": region[1], "backward": not place[3]}
+    return found

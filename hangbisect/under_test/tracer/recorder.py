@@ -47,6 +47,7 @@ class Recorder:
         self._passes: dict[int, int] = {}  # how often each known case has ended well in this process
         self._errors: set[tuple[bytes, str]] = set()
         self._last_gpu_place = b"}"
+        self._unchecked: set[str] | None = set() if config.check else None
         this_process.after_fork_in_child(self._start_afresh)
 
     def _start_afresh(self) -> None:
@@ -64,7 +65,7 @@ class Recorder:
             return Description(str(op.func), opening({"op": str(op.func)}), None, None)
         return described or self.descriptions.add_call(key, op, args, kwargs)
 
-    def _place_of(self, caller: Any) -> bytes:
+    def place_of(self, caller: Any) -> bytes:
         key = self.places.with_forward(caller), get_ident()
         return self.descriptions.places.get(key) or self.descriptions.add_place(key)
 
@@ -80,14 +81,15 @@ class Recorder:
     ) -> Any:
         """Record the op, run it by `op_call`, wait for it, and return its result. `func` is shown to `inspect`."""
         name, text, gpu, case = described
-        place, stream = self._place_of(caller), None
+        place, stream = self.place_of(caller), None
         ring = self._ring or self._new_ring()
         if gpu is not None:
             stream = self.streams.current(gpu.index)
             # A wait could keep another rank from the collective that this one's stream is waiting for.
-            if stream is None or (self.collectives.pending and self.collectives.any_pending_on_gpu()):
+            if stream is None or self._is_behind_a_collective():
                 # It may wait for what lies ahead of it, through no fault of its own. So would an inspection.
                 text, stream, inspect = text + b',"behind":true', None, None
+                self.note_unchecked("ops that ran during a collective or the capture of a CUDA graph")
             else:
                 self._await_unseen_work(ring, stream, place)
         record = text + place
@@ -131,13 +133,31 @@ class Recorder:
             self._passes[case] = self._passes.get(case, passes) + 1  # another thread may have counted meanwhile
         return result
 
+    def may_wait_for(self, gpu: Any) -> bool:
+        """Whether this thread may wait for that GPU: no graph is being captured, and no collective is under way."""
+        return self.streams.current(gpu.index) is not None and not self._is_behind_a_collective()
+
+    def _is_behind_a_collective(self) -> bool:
+        return bool(self.collectives.pending and self.collectives.any_pending_on_gpu())
+
+    def note_unchecked(self, what: str) -> None:
+        """Under `--check`, log this kind of work as not checked, once."""
+        if self._unchecked is not None and what not in self._unchecked:
+            self._unchecked.add(what)
+            trace_files.log_event(self._folder, "unchecked", what=what)
+
+    def list_once(self, case: int, record: bytes) -> None:
+        """Add to the list of cases something that is not run as an op."""
+        if case not in self._passes:
+            self._list(case, record)
+
     def note_view(self, op: OpFacts, args: Any, kwargs: Any, caller: Any) -> None:
         """Report a view, if it was taken at a watched line.
 
         Where a workaround cuts a call into pieces above the dispatch mode, only its slices show the whole size.
         """
         if self.watched:
-            described, place = self.describe(op, args, kwargs), self._place_of(caller)
+            described, place = self.describe(op, args, kwargs), self.place_of(caller)
             # Views of one tensor are one case, whichever part of it they take.
             case = described.name, str(arguments.key(args[:1]))
             self.watched.note(described.name, place, case, described.text + place)
@@ -192,7 +212,7 @@ class Recorder:
         """Record an op that raised without being in the ring, such as a view or a composite op."""
         if hasattr(func, "_schema") and not is_from_a_handler(error):
             described = self.describe(self.descriptions.add_op(func), args, kwargs)
-            record = fitted(described.text + self._place_of(caller))
+            record = fitted(described.text + self.place_of(caller))
             ring = self._ring or self._new_ring()
             self._failed(ring, ring.begin(record), record, error)
 

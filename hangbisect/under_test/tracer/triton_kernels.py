@@ -8,14 +8,10 @@ from typing import Any, Callable
 
 import torch
 
-from . import arguments
 from .compiler import hide_from_compiler
-from .descriptions import Description, opening
-from .recorder import Recorder
+from .kernels import GENERATED, Kernels
 from .signal_handlers import uninterrupted
-from .streams import gpu_among
 
-_MOST_CACHED = 4096
 Naming = Callable[[Any, Any, Any], "tuple[str, Any]"]  # a launcher and its arguments, to a name and a grid
 
 
@@ -44,13 +40,12 @@ LAUNCHERS: dict[str, tuple[str, Naming]] = {
 }
 
 
-def wrap_launcher(recorder: Recorder, module: Any) -> None:
+def wrap_launcher(kernels: Kernels, module: Any) -> None:
     class_name, naming = LAUNCHERS[module.__name__]
     launcher = getattr(module, class_name, None)
     if launcher is None:
         return
     real = launcher.run
-    known: dict[Any, Description] = {}
 
     def launch(kernel: Any, args: Any, kwargs: Any, caller: Any) -> Any:
         try:
@@ -59,14 +54,11 @@ def wrap_launcher(recorder: Recorder, module: Any) -> None:
         except Exception:  # the launch itself will say what is wrong
             name, grid = type(kernel).__name__, None
         named = {word: value for word, value in kwargs.items() if word not in ("grid", "warmup", "stream")}
-        key = arguments.key([grid, *args, *named.values()], name)
-        if key not in known:
-            if len(known) >= _MOST_CACHED:
-                known.clear()
-            known[key] = _describe(name, grid, args, named, hash(key))
+        described = kernels.describe(f"triton.{name}", args, {"grid": grid, **named} if grid else named)
+        kind = GENERATED if naming is _by_inductor else f"the Triton kernel {name}"
         # The ops by which Triton tunes or interprets a kernel are no ops of the program's.
         with torch._C._DisableTorchDispatch():
-            return recorder.run(known[key], real, real, (kernel, *args), kwargs, caller, None)
+            return kernels.run(described, kind, real, (kernel, *args), kwargs, caller)
 
     @functools.wraps(real)
     def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
@@ -76,17 +68,3 @@ def wrap_launcher(recorder: Recorder, module: Any) -> None:
 
     hide_from_compiler(run)
     launcher.run = run
-
-
-def _describe(name: str, grid: list[int] | None, args: Any, named: dict[str, Any], identity: int) -> Description:
-    devices: list[Any] = []
-    fields = {
-        "op": f"triton.{name}",
-        "launches": True,
-        "args": [arguments.encoded(value, devices) for value in args],
-        "kwargs": {
-            **({"grid": grid} if grid else {}),
-            **{word: arguments.encoded(value, devices) for word, value in named.items()},
-        },
-    }
-    return Description(f"triton.{name}", opening(fields), gpu_among(devices), identity)

@@ -42,5 +42,7 @@ class WatchedCalls:
             self._lines_by_place.clear()
         fields = json.loads(b'{"op":null' + place)
         lines = self._watched.intersection([*fields["lines"], *fields.get("forward_lines", ())])
+        if fields.get("region", {}).get("function") in self._watched:
+            lines |= {str(fields["region"])}  # each size and direction is reported by itself
         self._lines_by_place[place] = lines
         return lines

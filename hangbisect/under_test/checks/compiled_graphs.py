@@ -1,0 +1,287 @@
+"""Comparing what a compiled graph gave with the same graph, run op by op.
+
+Where the graph hands out a value, such as one that is saved for the backward pass, the run goes on from the compiled
+one. So rounding does not pile up, and what cannot be run again, such as a dropout's mask, is known after all.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import re
+from typing import Any, Callable, NamedTuple
+
+import torch
+from torch.fx.node import map_aggregate, map_arg
+
+from .reference.comparison import Judgement
+from .reference.schema import schema_of
+from .reference.tensors import DTYPE_NAMES, is_plain, tensors_in
+from .reference.tolerance import differs, products_dtype, tolerance_of
+
+Call = Callable[[Any, Any, Any], Any]  # runs a function on args and kwargs
+_UNKNOWN = object()  # a value that cannot be worked out without drawing random numbers or having an effect
+_HALVES = (torch.float16, torch.bfloat16)
+_PURE_HIGHER_ORDER_OPS = ("flex_attention", "flex_attention_backward")
+_HAS_AN_EFFECT = re.compile(r"_?(assert|print|sink_tokens|make_token|record_stream|functional_assert).*")
+_ALLOCATES = re.compile(r"(new_)?empty.*")
+_PRODUCTS = re.compile(r"mm|conv|attention|rnn")
+# Of these only the first result is defined. The rest are seeds, padded workspaces, or the order of a tie.
+_HAS_BY_PRODUCTS = re.compile(r"(?!.*backward).*(attention|rnn|cudnn|miopen|ctc|embedding_bag|sort|topk|median).*")
+# A value is moved by this share of its tolerance, which in half precision is one rounding.
+_NUDGE = 1 / 16
+_TIMES_THE_SPREAD = 4
+
+
+class _Step(NamedTuple):
+    node: Any
+    function: Any  # None if it must not be run
+    args: Any
+    kwargs: Any
+    last_uses: list[Any]  # the nodes whose values no later step needs
+
+
+class _Doubt(NamedTuple):
+    """A compiled value that is further from eager's than the tolerance."""
+
+    got: Any
+    want: Any
+    tolerance: float
+
+
+class EagerGraph:
+    """An AOT forward or backward graph, as it was before Inductor rewrote it."""
+
+    def __init__(self, module: Any) -> None:
+        nodes = list(module.graph.nodes)
+        self.inputs = [node for node in nodes if node.op == "placeholder"]
+        self.outputs = list(nodes[-1].args[0])
+        self.constants = {n: operator.attrgetter(n.target)(module) for n in nodes if n.op == "get_attr"}
+        self.written: dict[int, Any] = {}  # the node whose value each changed input ends up with
+        calls = [node for node in nodes if node.op == "call_function"]
+        for node in calls:
+            if node.target is torch.ops.aten.copy_.default and node.args[0] in self.inputs:
+                self.written[self.inputs.index(node.args[0])] = node
+        last_user = {used: node for node in calls for used in (node, *node.all_input_nodes)}
+        self.steps = [
+            _Step(n, _function_of(n), n.args, n.kwargs, [v for v in (n, *n.all_input_nodes) if last_user[v] is n])
+            for n in calls
+        ]
+        self.undefined = set(filter(_is_a_by_product, calls))
+
+
+def _name_of(target: Any) -> str:
+    return str(getattr(target, "__name__", "")).partition(".")[0]
+
+
+def _function_of(node: Any) -> Any:
+    """Return what computes the node's value and does nothing else, or None."""
+    target, aten = node.target, torch.ops.aten
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return target if _name_of(target) in _PURE_HIGHER_ORDER_OPS else None
+    if not isinstance(target, torch._ops.OpOverload):  # such as arithmetic on sizes
+        return target if getattr(target, "__module__", "") in ("_operator", "math", "builtins", "torch") else None
+    if target is aten.copy_.default:
+        return aten.copy.default
+    if target in (aten.view.default, aten._unsafe_view.default):  # compiled values may have other strides
+        return aten.reshape.default
+    if _ALLOCATES.fullmatch(_name_of(target)):
+        return lambda *args, **kwargs: target(*args, **kwargs).fill_(math.nan)  # which is never compared
+    is_torchs = target.namespace in ("aten", "prims", "mkldnn")
+    is_pure = not (target._schema.is_mutable or _HAS_AN_EFFECT.fullmatch(_name_of(target)) or _is_random(node))
+    return target if is_torchs and is_pure else None
+
+
+def _is_random(node: Any) -> bool:
+    name = _name_of(node.target)
+    if "attention" in name:
+        return "backward" not in name and bool(
+            schema_of(node.target).named(node.args, node.kwargs).get("dropout_p")
+        )
+    return torch.Tag.nondeterministic_seeded in node.target.tags or bool(re.search("rand|rng|seed", name))
+
+
+def _is_a_by_product(node: Any) -> bool:
+    is_a_later_result = node.target is operator.getitem and node.args[1] != 0
+    return is_a_later_result and bool(_HAS_BY_PRODUCTS.fullmatch(_name_of(node.args[0].target)))
+
+
+class GraphComparison:
+    """One call of a compiled graph. Make it before the call, which may overwrite its inputs."""
+
+    def __init__(self, graph: EagerGraph, inputs: list[Any], call: Call, *, reuses_inputs: bool) -> None:
+        """`reuses_inputs` says that the compiled code may use the memory of any input but a parameter."""
+        self._graph, self._call = graph, call
+        self._got = {node: inputs[place] for place, node in graph.written.items()}
+        self._given = dict(graph.constants)
+        copies: dict[int, Any] = {}
+        for place, (node, value) in enumerate(zip(graph.inputs, inputs)):
+            is_at_risk = place in graph.written or (reuses_inputs and type(value) is torch.Tensor)
+            self._given[node] = _copy_of(value, copies) if is_at_risk else value
+        self._tolerances: dict[Any, float] = {}
+        self._doubts: dict[Any, _Doubt] = {}
+        self.compared: set[Any] = set()
+        self.left_out: set[str] = set()  # the ops that were not run, or that raised
+
+    def judge(self, outputs: Any) -> Judgement:
+        """Return whether the compiled results are right, wrong, or could not be checked."""
+        handed_out = zip(self._graph.outputs, outputs)
+        self._got.update({n: got for n, got in handed_out if isinstance(n, torch.fx.Node) and n not in self._got})
+        self._run(self._compare)
+        if self._doubts and (wrong := self._beyond_rounding()):
+            return wrong
+        return Judgement("right" if self.compared or not self.left_out else "unchecked")
+
+    def _run(self, look: Callable[[Any, Any, Any], None], alter: Callable[[Any], Any] | None = None) -> None:
+        """Run the graph, with `alter` applied to each op's arguments. `look` gets each result, and the compiled one."""
+        values = dict(self._given)
+        for step in self._graph.steps:
+            value = self._value_of(step, values, alter)
+            got = self._got.get(step.node)
+            if isinstance(got, torch.Tensor):
+                if value is not _UNKNOWN and step.node not in self._graph.undefined and is_plain(got):
+                    look(step.node, got, value)
+                value = _laid_out_like(value, got.detach())
+            values[step.node] = value if got is None or isinstance(got, torch.Tensor) else got
+            for node in step.last_uses:
+                del values[node]
+
+    def _value_of(self, step: _Step, values: dict[Any, Any], alter: Callable[[Any], Any] | None) -> Any:
+        used: list[Any] = []
+        map_arg((step.args, step.kwargs), used.append)
+        if step.function is None:
+            if step.node.meta.get("val") is not None:
+                self.left_out.add(_name_of(step.node.target))
+            return _UNKNOWN
+        if any(values[node] is _UNKNOWN for node in used):
+            return _UNKNOWN
+        arguments = map_arg((step.args, step.kwargs), values.__getitem__)
+        # A view moves no value, and may reach beyond the tensor that it is given.
+        if alter and not getattr(step.node.target, "is_view", False):
+            try:
+                return self._call(step.function, *map_aggregate(arguments, alter))
+            except (RuntimeError, TypeError):  # such as an op that takes half precision only
+                pass
+        try:
+            value = self._call(step.function, *arguments)
+        except Exception:  # such as no memory
+            self.left_out.add(_name_of(step.node.target))
+            return _UNKNOWN
+        own = _tolerance_for(_name_of(step.node.target), tensors_in([value, list(arguments[0])]))
+        self._tolerances[step.node] = max([own, *(self._tolerances.get(node, 0) for node in used)])
+        return value
+
+    def _compare(self, node: Any, got: Any, want: Any) -> None:
+        self.compared.add(node)
+        doubt = _Doubt(got, want, self._tolerances[node])
+        if got.shape == want.shape and _is_off(got, doubt).any():
+            self._doubts[node] = doubt
+
+    def _beyond_rounding(self) -> Judgement | None:
+        """Return the first value that is further off than other ways of rounding put it, and in more places.
+
+        Fused code keeps half precision's values in fp32, and adds in another order. So the graph is run in fp32,
+        and with every value nudged one way and then the other, which also tips comparisons that were close.
+        """
+        spreads: dict[Any, Any] = dict.fromkeys(self._doubts, 0)
+        moved = dict.fromkeys(self._doubts, 0)
+
+        def note(node: Any, _: Any, other: Any) -> None:
+            if doubt := self._doubts.get(node):
+                distance = (_as_floats(other) - _as_floats(doubt.want)).abs().nan_to_num(math.inf, math.inf)
+                spreads[node] = distance.clamp(min=spreads[node])
+                moved[node] += int(_is_off(other, doubt).sum())
+
+        for alter in (_widened, _Nudges(+1), _Nudges(-1)):
+            self._run(note, alter)
+        for node, doubt in self._doubts.items():
+            distance = (_as_floats(doubt.got) - _as_floats(doubt.want)).abs()
+            spread = spreads[node]
+            room = _TIMES_THE_SPREAD * (spread + _typical(spread)) if torch.is_tensor(spread) else 0
+            bad = _is_off(doubt.got, doubt) & ~(distance <= room)
+            if int(bad.sum()) > moved[node]:
+                return Judgement("wrong", _describe(node, doubt, bad))
+        return None
+
+
+def _copy_of(tensor: Any, copies: dict[int, Any]) -> Any:
+    """Return the same view of a copy of the tensor's memory. `copies` has those made so far, by their address."""
+    storage = tensor.untyped_storage()
+    if storage.data_ptr() not in copies:
+        copies[storage.data_ptr()] = storage.clone()
+    return tensor.new_empty(0).set_(
+        copies[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
+
+
+def _laid_out_like(want: Any, got: Any) -> Any:
+    """Return the compiled value with eager's strides, on which a later op may count."""
+    is_other_layout = isinstance(want, torch.Tensor) and want.shape == got.shape and want.stride() != got.stride()
+    return torch.empty_like(want, dtype=got.dtype).copy_(got) if is_other_layout else got
+
+
+def _tolerance_for(name: str, tensors: list[Any]) -> float:
+    dtypes = [tensor.dtype for tensor in tensors if tensor.dtype in DTYPE_NAMES]
+    if dtypes and _PRODUCTS.search(name):
+        dtypes.append(products_dtype(dtypes[0], tensors[0].is_cpu, uses_cudnn="conv" in name))
+    return tolerance_of(torch.float32, *dtypes)
+
+
+def _as_floats(tensor: Any) -> Any:
+    if tensor.dtype in (*_HALVES, torch.bool):
+        return tensor.float()
+    return tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.double()
+
+
+def _typical(values: Any) -> Any:
+    """Return the root of the mean square, apart from masks and what is not finite."""
+    sizes = values.abs()
+    return (
+        sizes.where(sizes < math.sqrt(torch.finfo(sizes.dtype).max / max(1, sizes.numel())), 0)
+        .square()
+        .mean()
+        .sqrt()
+    )
+
+
+def _is_off(values: Any, doubt: _Doubt) -> Any:
+    """Return a mask of the values that are too far from eager's. Fused code may avoid eager's overflows."""
+    if not (doubt.want.is_floating_point() or doubt.want.is_complex()):
+        return values != doubt.want
+    want = _as_floats(doubt.want)
+    least_step = torch.finfo(doubt.want.dtype).tiny  # below which fused code keeps more digits
+    return differs(_as_floats(values), want, _typical(want) + least_step, doubt.tolerance) & want.isfinite()
+
+
+def _widened(argument: Any) -> Any:
+    if isinstance(argument, torch.Tensor):
+        return argument.float() if argument.dtype in _HALVES else argument
+    return torch.float32 if any(argument is half for half in _HALVES) else argument
+
+
+class _Nudges:
+    """Moves each value at random, by about one rounding. Whole numbers stay, since they may be masks or indices."""
+
+    def __init__(self, sign: int) -> None:
+        self._sign = sign
+        self._generator_on = functools.lru_cache(None)(lambda device: torch.Generator(device).manual_seed(0))
+
+    def __call__(self, argument: Any) -> Any:
+        if not isinstance(argument, torch.Tensor) or argument.dtype not in DTYPE_NAMES:
+            return argument
+        generator = self._generator_on(argument.device)
+        signs = torch.empty_like(argument).bernoulli_(generator=generator).mul_(2).sub_(1)
+        nudged = torch.addcmul(argument, argument, signs, value=self._sign * _NUDGE * tolerance_of(argument.dtype))
+        return argument.where(argument == argument.round(), nudged)
+
+
+def _describe(node: Any, doubt: _Doubt, bad: Any) -> str:
+    element = int(bad.flatten().byte().argmax())
+    gave, right = (f"{values.flatten()[element].item():.6g}" for values in (doubt.got, doubt.want))
+    lines = re.findall(r'File "(?:.*/)?(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+    source = "{} ({}:{})".format(node.name, *lines[-1]) if lines else node.name
+    return (
+        f"element {element} of the compiled {source} is {gave}, where eager has {right}; "
+        f"{int(bad.sum())} of {bad.numel()} values differ"
+    )
