@@ -77,3 +77,8 @@ def _in_eager(function: str | None) -> Change:
 
 def _as_change(patch: Patch) -> Change:
     return Change({}, {}, {}, (patch,))
+
+
+def is_compiled_work(call: Call | None) -> bool:
+    """Whether the call is a compiled graph or a kernel of one, and not one of torch's ops that the graph calls."""
+    return bool(call and call.region and not call.op.startswith("aten."))
