@@ -1,7 +1,7 @@
 """Comparing what a compiled graph gave with the same graph, run op by op.
 
-Where the graph hands out a value, such as one that is saved for the backward pass, the run goes on from the compiled
-one. So rounding does not pile up, and what cannot be run again, such as a dropout's mask, is known after all.
+Where the graph hands out a value, such as one that is saved for the backward pass, the run goes on from the
+compiled one. So rounding does not pile up, and what cannot be run again, such as a dropout's mask, is known.
 """
 
 from __future__ import annotations
@@ -95,7 +95,9 @@ def _function_of(node: Any) -> Any:
 
 def _is_random(node: Any) -> bool:
     name = _name_of(node.target)
-    if "attention" in name:
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return "rng" in name
+    if "attention" in name and node.target.namespace == "aten":
         return "backward" not in name and bool(
             schema_of(node.target).named(node.args, node.kwargs).get("dropout_p")
         )
@@ -134,7 +136,7 @@ class GraphComparison:
         return Judgement("right" if self.compared or not self.left_out else "unchecked")
 
     def _run(self, look: Callable[[Any, Any, Any], None], alter: Callable[[Any], Any] | None = None) -> None:
-        """Run the graph, with `alter` applied to each op's arguments. `look` gets each result, and the compiled one."""
+        """Run the graph, with `alter` applied to each op's arguments. `look` gets the values handed out."""
         values = dict(self._given)
         for step in self._graph.steps:
             value = self._value_of(step, values, alter)
@@ -152,7 +154,7 @@ class GraphComparison:
         map_arg((step.args, step.kwargs), used.append)
         if step.function is None:
             if step.node.meta.get("val") is not None:
-                self.left_out.add(_name_of(step.node.target))
+                self.left_out.add("random ops" if _is_random(step.node) else _name_of(step.node.target))
             return _UNKNOWN
         if any(values[node] is _UNKNOWN for node in used):
             return _UNKNOWN

@@ -130,4 +130,6 @@ class _ComparedGraph:
         elif judgement.kind == "unchecked":
             self._recorder.note_unchecked(what)
         elif left_out:
-            self._recorder.note_unchecked(f"what {', '.join(sorted(left_out)[:_MOST_OPS_NAMED])} gave in {what}")
+            self._recorder.note_unchecked(
+                f"the results of {', '.join(sorted(left_out)[:_MOST_OPS_NAMED])} in {what}"
+            )

@@ -13,7 +13,7 @@ import torch
 def name_of_compiled_function() -> str:
     """Return the function that torch.compile is now compiling, such as `Block.forward in model.py`.
 
-    The parts of a function between its graph breaks share the name, and it has no line, so that it outlives an edit.
+    The parts of a function between its graph breaks share the name. It has no line, so it outlives an edit.
     """
     frame = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
     code = frame.f_code
