@@ -66,7 +66,7 @@ def test_pieces_are_right_where_the_op_is_and_find_a_fault_in_its_first_or_last_
     image, kernel, q, rows = r(3, 8, 13, 11), r(6, 8, 3, 3), r(2, 4, 40, 8), r(300, 32)
     window = [2, 1], [2, 1], [1, 2], False, [0, 0], 1
     gradient = torch.randn_like(aten.convolution(image, kernel, None, *window))
-    out, total = aten._scaled_dot_product_flash_attention_for_cpu(q, q[:, :2], q[:, 2:], 0.0, True)
+    out, total = aten._scaled_dot_product_flash_attention_for_cpu(q, q[:, :2], q[:, 2:])
     stats = aten.native_batch_norm(image, r(8), r(8), None, None, True, 0.1, 1e-5)[1:]
     row_stats = aten.native_layer_norm(rows, [32], None, None, 1e-5)[1:]
     calls = [
@@ -118,7 +118,7 @@ def test_pieces_are_right_where_the_op_is_and_find_a_fault_in_its_first_or_last_
             out,
             total,
             0.0,
-            True,
+            False,
         ),
         (aten.native_layer_norm_backward.default, rows.flip(0), rows, [32], *row_stats, r(32), r(32), [True] * 3),
     ]
@@ -455,3 +455,110 @@ def test_a_backward_pass_that_no_scale_fixes_is_a_finding():
             scaler.update()
 
     assert findings(train)[0] == ("undefined", "div.Tensor")
+
+
+@with_torch
+def test_attentions_gradients_are_checked_at_any_length():
+    # Whole heads of this length are past what an excerpt may cost.
+    q, k, v, grad = (torch.randn(1, 1, 1500, 64) for _ in range(4))
+    out, total = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, True)
+    call = aten._scaled_dot_product_flash_attention_for_cpu_backward.default, grad, q, k, v, out, total, 0.0, True
+    assert judged(*call).kind == "right"
+    for output in range(3):
+        assert judged(*call, corrupt=lambda result, n=output: result[n][..., -1, :].add_(1)).kind == "wrong"
+
+
+@with_torch
+def test_a_nan_in_attention_is_wrong_even_where_rounding_could_move_the_values_far():
+    # SIMULATED: the result of cuDNN's op is made by the CPU's.
+    q, k, v, grad = (torch.randn(1, 2, 48, 16, dtype=torch.bfloat16) for _ in range(4))
+    q[..., 0], k[..., 0] = 6, -90
+    seed, mask = torch.zeros(1, dtype=torch.int64), torch.full([1, 1, 48, 48], -math.inf, dtype=q.dtype).triu(1)
+    out, total = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask)
+    right = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        grad, q, k, v, out, total, 0.0, False, attn_mask=mask
+    )
+    args = grad, q, k, v, out, total[..., None], seed, seed, mask, None, None, 48, 48, 0.0, False
+    expected = expectation.expect(aten._scaled_dot_product_cudnn_attention_backward.default, args, {})
+    expected.gpus = {torch.device("meta")}
+    assert expected.judge(right).kind == "right"
+    right[0][0, 1, 5:] = math.nan
+    assert expected.judge(right).kind == "wrong"
+
+
+@with_torch
+def test_fused_steps_of_every_kind_are_right():
+    o = torch.optim
+    optimizers = [
+        lambda p: o.SGD(p, 0.1, 0.9, dampening=0.2, weight_decay=0.1, maximize=True, fused=True),
+        lambda p: o.SGD(p, 0.1, 0.9, nesterov=True, fused=True),
+        lambda p: o.Adam(p, torch.tensor(1e-5), (0.9, 0.99999), weight_decay=0.1, amsgrad=True, fused=True),
+        lambda p: o.AdamW(p, 0.01, maximize=True, fused=True),
+        lambda p: o.Adagrad(p, 0.1, lr_decay=0.3, weight_decay=0.1, fused=True),
+    ]
+
+    class Judging(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "_fused_" not in func.name():
+                return func(*args, **kwargs or {})
+            kinds.append(judged(func, *args, **kwargs).kind)
+
+    for make, dtype in itertools.product(optimizers, (torch.float32, torch.bfloat16)):
+        params, kinds = [torch.randn(shape, dtype=dtype) for shape in ([50, 9], [3])], []
+        optimizer = make(params)
+        if isinstance(optimizer, o.SGD) and dtype is torch.bfloat16:
+            continue  # which some torches really get wrong on a CPU
+        for found_inf in (0.0, 1.0, 0.0):
+            optimizer.grad_scale, optimizer.found_inf = torch.tensor(512.0), torch.tensor(found_inf)
+            for param in params:
+                param.grad = torch.randn_like(param) * (math.inf if found_inf else 512)
+            with Judging():
+                optimizer.step()
+        assert kinds == ["right"] * 3, (optimizer, dtype, kinds)
+
+
+@with_torch
+def test_a_fused_step_that_is_not_taken_or_leaves_its_momentum_unwritten_is_wrong():
+    param, grad = torch.randn(99), torch.randn(99)
+    before = param.clone()
+    options = {"weight_decay": 0.0, "momentum": 0.9, "lr": 1e-4, "dampening": 0.0, "nesterov": False}
+    options.update(maximize=False, is_first_step=True)
+    step = aten._fused_sgd_.default, [param], [grad], [torch.full([99], math.nan)]
+    assert judged(*step, **options, corrupt=lambda params: params[0].copy_(before)).kind == "wrong"
+    momentum = torch.zeros(99)
+    step = aten._fused_sgd_.default, [param], [grad * math.inf], [momentum]
+    assert judged(*step, **options, found_inf=torch.tensor(1.0)).kind == "right"
+    found = judged(*step, **options, found_inf=torch.tensor(1.0), corrupt=lambda _: momentum.fill_(7))
+    assert found.kind == "wrong" and "a skipped first step" in found.message
+
+
+@with_torch
+def test_a_factory_is_checked_to_its_end_however_long_it_is():
+    n = 2**24 + 5
+    for func, args, dtype in [
+        (aten.arange.start_step, (2**40, 2**40 + 3 * n, 3), torch.int64),
+        (aten.arange.default, (n,), torch.float32),
+        (aten.linspace.default, (-1, 1, n), torch.float32),
+        (aten.full.default, ([3, n], 2), torch.int8),
+        (aten.eye.default, (5000,), torch.float16),
+    ]:
+        assert judged(func, *args, dtype=dtype).kind == "right", func
+        assert judged(func, *args, dtype=dtype, corrupt=lambda t: t.view(-1)[-1:].zero_()).kind == "wrong", func
+
+
+@with_torch
+def test_only_a_nan_that_is_the_ops_true_result_is_the_programs_mistake():
+    from hangbisect.diagnosis.failure import Failure
+
+    def is_a_mistake(program):
+        with Checking() as checking:
+            program()
+        (first, *_) = (event for event in checking.events if event["event"] == "value")
+        return Failure("nan", first["words"], None).is_programs_mistake
+
+    zeros = torch.zeros(3)
+    assert is_a_mistake(lambda: zeros / zeros)
+    library = torch.library.Library("mine", "DEF")
+    library.define("scale(Tensor x) -> Tensor")
+    library.impl("scale", lambda x: torch.full_like(x, math.nan), "CPU")
+    assert not is_a_mistake(lambda: torch.ops.mine.scale(zeros))

@@ -17,8 +17,10 @@ class Failure:
 
     @property
     def is_programs_mistake(self) -> bool:
-        """Whether no remedy could cure it: a typo, an import error, a missing file, or mismatched tensors.
+        """Whether no remedy could cure it: a typo, a missing module or file, mismatched tensors, or a NaN such as 0/0.
 
         A failed `assert`, a failed test and any other failing exit may come from a wrong result, so they are not.
         """
+        if self.verdict == "nan":
+            return self.message.endswith(messages.IN_THE_REFERENCE_TOO)
         return self.verdict == "error" and messages.is_programs_mistake(self.message)

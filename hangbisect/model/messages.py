@@ -4,6 +4,9 @@ import re
 
 FATAL_ERROR = "Fatal Python error: "  # how faulthandler begins its report of a crash
 
+# How `--check` ends its message about a NaN or an infinity that is the op's true result.
+IN_THE_REFERENCE_TOO = "as the reference does"
+
 GPU_HANG = re.compile(r"GPU Hang|the launch timed out")
 # HIP raises this after a reset. CUDA raises it for a bad kernel too.
 LAUNCH_FAILURE = re.compile(r"unspecified launch failure|ErrorLaunchFailure")

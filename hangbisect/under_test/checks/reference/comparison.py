@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator, NamedTuple, Optional, Tuple
 import torch
 
 from .excerpts import Excerpt
-from .formulas import labels_of
+from .formula import labels_of
 from .interpolation import coordinate_error, may_take_other_pixels
 from .schema import ORDERS, OpSchema, any_of
 from .tensors import DTYPE_NAMES, FLOATS, extremes, is_finite, passes_on, tensors_in, with_tensors
@@ -26,6 +26,8 @@ _ADDS_IN_ITS_DTYPE = any_of(r""".*index_(add|reduce|put).* scatter.* put prod co
 # These keep values between their stages in the inputs' dtype. A loss's gradient has no such stages.
 _HAS_STAGES = any_of(r""".*(loss|entropy)(?!.*backward).*
     .*(dist|transformer|multi_head|linear|rnn|lstm|gru|addbmm|addr|matrix_exp).*""")
+# A fused kernel for what is finite when it is done op by op. Its NaN is no matter of rounding, nor the true result.
+_FUSES_ATTENTION = any_of(".*(attention|transformer).*")
 _NEVER_CANCELS = any_of("(_foreach_)?(mul|div)")
 
 
@@ -78,15 +80,16 @@ class ExcerptComparison:
     def reference(self, change: Callable[[Any], Any] = lambda t: t, wide: Callable[[Any], Any] = _wide) -> Any:
         """Compute the excerpt in the dtypes that `wide` gives, with `change` applied to each float input."""
 
-        def copied(tensor: Any) -> Any:
+        def copied(name: str, tensor: Any) -> Any:
             copy = tensor.to(wide(tensor.dtype), copy=True, memory_format=torch.contiguous_format)
-            return change(copy) if copy.dtype in FLOATS else copy
+            return change(copy) if copy.dtype in FLOATS and name not in self.op.unread(self.a) else copy
 
-        a = {}
-        for name, value in self.a.items():
-            a[name] = wide(value) if isinstance(value, torch.dtype) else value
-            if name not in ("grad_scale", "found_inf", "state_steps"):  # fused optimizers need these in fp32
-                a[name] = with_tensors(a[name], copied)
+        a = {
+            name: wide(value)
+            if isinstance(value, torch.dtype)
+            else with_tensors(value, functools.partial(copied, name))
+            for name, value in self.a.items()
+        }
         on_the_cpu = {"device": torch.device("cpu"), "pin_memory": False, "half_to_float": False}
         want = self.excerpt.formula.compute({**a, **{name: on_the_cpu[name] for name in on_the_cpu if name in a}})
         want = self.chosen(want)
@@ -104,7 +107,7 @@ class ExcerptComparison:
         limits, size = torch.finfo(self.got.dtype), want.abs().nan_to_num_(0, 0, 0)
         masks = (size > 0.99 * limits.max) & (size <= limits.max)
         plain = size.masked_fill(masks | (size > limits.max), 0)
-        allowed = allowed_error(size, plain.square().mean().sqrt(), self.tolerance, self.got.dtype)
+        allowed = self.allowed(want, size, plain.square().mean().sqrt())
         agrees = (got - want).abs() <= allowed
         if agrees.all() and is_finite(got):
             return Judgement("right")
@@ -116,10 +119,23 @@ class ExcerptComparison:
             return self.disagreement(want, off | lost, allowed)
         if overflow and not passes_on(self.inputs, self.got):
             return overflow
+        if _FUSES_ATTENTION(self.op.name) and (~known & ~finite).any():
+            return Judgement("unchecked", "the reference does not tell what belongs there")
         if self.finite_inputs and (~known & ~finite).any():
             what = "a NaN" if got.isnan().any() else "an infinity"
             return Judgement("undefined", f"it made {what} from finite inputs, as the reference does")
         return Judgement("right" if (known | (got == want)).any() else "unchecked")
+
+    def allowed(self, want: Any, size: Any, typical: Any) -> Any:
+        """Return how far off each value may be."""
+        if not self.excerpt.formula.step_from:
+            return allowed_error(size, typical, self.tolerance, self.got.dtype)
+        (before,) = self.a[self.excerpt.formula.step_from]
+        step = (want - before).abs().nan_to_num_(0, 0, 0)
+        # A step has factors such as 1 - 0.99999, of which fp32 keeps few digits.
+        tolerance = tolerance_of(self.narrowest, torch.float16)
+        rounding = 2 * torch.finfo(self.got.dtype).eps * size
+        return allowed_error(step, step.square().mean().sqrt(), tolerance, self.got.dtype) + rounding
 
     def largest(self) -> float:
         """Return the size of the largest input value, apart from masks."""
@@ -150,7 +166,10 @@ class ExcerptComparison:
         """Judge the values marked `bad`: wrong, unless a right kernel could have given them."""
         if self.is_ambiguous():
             return Judgement("unchecked", "right kernels may disagree on these inputs")
-        bad = bad & ~self.within_rounding(want, allowed)
+        if _FUSES_ATTENTION(self.op.name) and (bad & ~self.got.isfinite()).any():
+            bad = bad & ~self.got.isfinite()
+        elif not self.excerpt.formula.step_from:  # there, to nudge the inputs would move more than the step does
+            bad = bad & ~self.within_rounding(want, allowed)
         if not bad.any():
             return Judgement("unchecked", "rounding alone could move the result that far")
         at, element = bad.nonzero()[0].tolist(), 0
@@ -158,9 +177,9 @@ class ExcerptComparison:
             element = element * size + window.start + n
         gave, right = (f"{values[tuple(at)].item():.6g}" for values in (self.got, want))
         example = f"it chose {gave}" if self.by_value else f"element {element} is {gave}"
-        return Judgement(
-            "wrong", f"{example}, not {right}; {int(bad.sum())} of {bad.numel()} compared values differ"
-        )
+        message = f"{example}, not {right}; {int(bad.sum())} of {bad.numel()} compared values differ"
+        subject = self.excerpt.formula.subject
+        return Judgement("wrong", f"in {subject}, {message}" if subject else message)
 
     def is_ambiguous(self) -> bool:
         """Return whether two right kernels may give different results for these inputs."""

@@ -2,7 +2,7 @@
 
 from typing import Any, Dict, Iterator, List, NamedTuple, Tuple
 
-from .formulas import Formula, Windows, labels_of
+from .formula import Formula, Windows, labels_of
 from .schema import Named
 from .tensors import is_finite, tensors_in, with_tensors
 

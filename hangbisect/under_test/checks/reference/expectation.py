@@ -1,5 +1,6 @@
 """Whether an op's result is right. Call `expect` before the op, and `judge` after it."""
 
+import itertools
 from typing import Any, Iterator, List, Optional
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from .comparison import ExcerptComparison, Judgement
 from .excerpts import Excerpt, excerpts_of
 from .formulas import formula_of
+from .optimizer_formulas import FUSED_STEP
 from .schema import Named, OpSchema, any_of, has_tag, schema_of
 from .tensors import is_finite, is_plain, storage_of, tensors_in, with_tensors
 
@@ -16,6 +18,11 @@ _NO_REFERENCE = any_of(r""".*empty.* .*resize.* set as_strided.* view_copy _amp_
     nan_to_num .*pin_memory from_file _?print.* _assert.* _cufft.* .*fractional.* _nested.* .*quantize.*
     .*(bag|ctc_loss|rnn).*_backward""")
 _KINDS = ("wrong", "overflow", "undefined", "right", "unchecked")
+
+
+def _spread_over(places: List[int]) -> List[int]:
+    """Return the first, the last and a few between."""
+    return [places[(len(places) - 1) * n // (_MOST_RESULTS - 1)] for n in range(_MOST_RESULTS)]
 
 
 class ExpectedResult:
@@ -42,12 +49,15 @@ class ExpectedResult:
 
     def _excerpts(self, results: List[Any], not_finite: Optional[int]) -> Iterator[Excerpt]:
         places = [n for n, result in enumerate(results) if result is not None and result.numel()]
-        sample = {places[(len(places) - 1) * n // (_MOST_RESULTS - 1)] for n in range(_MOST_RESULTS) if places}
+        lists = [value for value in self.given.values() if isinstance(value, (list, tuple))]
+        count = len(lists[0]) if FUSED_STEP(self.op.name) or self.op.name.startswith("_foreach_") else 0
+        # An op on lists of tensors has a list of results for each list that it writes.
+        alike = itertools.groupby(places, lambda place: place // count if count else 0)
+        sample = {place for _, group in alike for place in _spread_over(list(group))}
         for place in sorted(sample if not_finite is None else {*sample, not_finite}):
             a, index, got = dict(self.before), place, results[place]
             a.update({name: with_tensors(a[name], lambda t: t.new_empty(0)) for name in self.op.outs})
-            if self.op.name.startswith(("_foreach_", "_fused_ada", "_fused_sgd")):
-                count = len(next(value for value in a.values() if isinstance(value, (list, tuple))))
+            if count:
                 index, n = divmod(place, count)
                 a = {
                     name: value[n : n + 1] if isinstance(value, (list, tuple)) else value

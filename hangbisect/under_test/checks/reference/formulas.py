@@ -1,21 +1,23 @@
-"""How each kind of op is computed in float64, and along which axes it can be cut."""
+"""The formula for each kind of op, and the choice among them."""
 
 import contextlib
 import functools
-import math
 import re
-from typing import Any, Callable, Dict, List, NamedTuple
+from typing import Any, Callable
 
 import torch
 
+from .attention_formulas import attention_formula
+from .factory_formulas import factory_formula
+from .formula import Formula, Windows, labels_of
+from .optimizer_formulas import FUSED_STEP, fused_step_formula
 from .schema import Named, OpSchema, any_of, has_tag, schema_of
 from .tensors import leaves, tensors_in
 
-Windows = Dict[str, slice]  # by the label of an axis
 _SUPERLINEAR = any_of(r""".*(linalg|conv|dist|einsum|tensordot|mm|matmul|rnn|lstm|gru|attention|linear).*
     .*(transformer|solve|cholesky|inverse|svd|det|qr|ctc|inner|matrix|isin).*""")
 _POINTWISE = any_of(r"""_to_copy to type_as copy clone contiguous fill zero masked_fill .*_like floor_divide
-    _(foreach_(?!norm|max$|powsum|mm)|fused_(adam|sgd|adagrad)).* complex polar
+    _foreach_(?!norm|max$|powsum|mm).* complex polar
     (gelu|silu|mish|elu|leaky_relu|hard[a-z]+|softplus|threshold|log_sigmoid|native_dropout)(_backward)?""")
 _ALONG_DIM = any_of(r"""_?(safe_|log_)?softmax(_backward_data)? (nan)?(sum|mean|median) prod a?(max|min) aminmax any
     all (var|std)(_mean)? (linalg_vector_)?norm logsumexp (log)?cum[a-z]+ arg(max|min|sort) sort topk kthvalue cat
@@ -36,16 +38,6 @@ _PATTERNS = (
 )
 
 
-class Formula(NamedTuple):
-    """How to compute one result of an op, and which axes of its inputs a window of that result needs."""
-
-    compute: Callable[[Named], Any]  # one result
-    axes: Dict[str, str]  # a pattern for each argument that can be cut
-    result: str = "-"
-    products: float = 0  # multiplications for the whole result
-    crop: Callable[[Named, Windows], Named] = lambda a, windows: a
-
-
 def _by_torch(op: OpSchema, index: int, by_twin: bool, a: Named) -> Any:
     """Compute a result by the op itself. If the CPU is under test, use its `out=` twin, another way in."""
     if "output_mask" in a:
@@ -61,46 +53,6 @@ def _by_torch(op: OpSchema, index: int, by_twin: bool, a: Named) -> Any:
                 outs = {name: torch.zeros_like(t) for name, t in zip(twin.outs, found)}
                 return leaves(op.call(a, twin.func, **outs))[index]
     return found[index]
-
-
-def _attention(op: OpSchema, a: Named, index: int) -> Formula:
-    mask = next((name for name in ("attn_mask", "attn_bias") if a.get(name) is not None), None)
-    scale = a["query"].size(-1) ** -0.5 if a.get("scale") is None else a["scale"]
-    oblong = a["query"].size(-2) != a["key"].size(-2)
-    a["rows"] = torch.arange(a["query"].size(-2), device="cpu")[:, None]
-
-    def compute(a: Named) -> Any:
-        if a["is_causal"] and oblong and "flash" in op.name and "cpu" not in op.name:
-            raise ValueError("releases differ on which corner the mask begins in")
-        q, k, v = a["query"], a["key"], a["value"]
-        group = q.size(-3) // k.size(-3) if q.dim() == k.dim() > 2 and 1 < k.size(-3) < q.size(-3) else 1
-        k, v = (t.repeat_interleave(group, -3) if group > 1 else t for t in (k, v))
-        bias = 0 if mask is None else a[mask].to(q.dtype).log() if a[mask].dtype is torch.bool else a[mask]
-        scores = q @ k.mT * scale + bias
-        if a["is_causal"]:
-            scores = scores.masked_fill(torch.arange(k.size(-2), device="cpu") > a["rows"], -math.inf)
-        total = scores.logsumexp(-1, keepdim=True)
-        weights = (scores - total).exp()
-        if mask:  # kernels differ on a row that is masked whole
-            weights = weights.masked_fill(total < -5e3, math.nan)
-        if "backward" not in op.name:
-            return weights @ v
-        given = a["logsumexp"].flatten(2)[..., : q.size(-2), None]
-        if ((given - total).abs() > 0.05 * total.abs() + 0.05).any():
-            raise ValueError("its logsumexp is not that of its inputs")
-        grad = a.get("grad_out", a.get("grad_out_"))
-        slopes = weights * (grad @ v.mT - (grad * a["out"]).sum(-1, keepdim=True)) * scale
-        if index == 0:
-            return slopes @ k
-        want = (slopes.mT @ q, weights.mT @ grad)[index - 1]
-        return want.unflatten(1, (a["key"].size(1), -1)).sum(2)
-
-    products = 4 * a["query"].numel() * a["key"].size(-2)
-    if "backward" in op.name:
-        by_head = ("grad_out", "grad_out_", "query", "key", "value", "out", "logsumexp")
-        return Formula(compute, {**dict.fromkeys(by_head, "bh-"), mask or "": "bhQK"}, "bh-", 2 * products)
-    axes = {"query": "*qD", "key": "*KD", "value": "*KD", mask or "": "*qK", "rows": "qK"}
-    return Formula(compute, axes, "*qD", products)
 
 
 def _norm(op: OpSchema, a: Named) -> Formula:
@@ -190,7 +142,11 @@ def formula_of(op: OpSchema, a: Named, index: int, got: Any, on_cpu: bool) -> Fo
         return Formula(by_torch, dict.fromkeys(slots, pattern), result or pattern)
 
     if _ATTENTION(name):
-        return _attention(op, a, index)
+        return attention_formula(op, a, index)
+    if FUSED_STEP(name):
+        return fused_step_formula(op, a, index)
+    if factory := factory_formula(op, a, got, by_torch):
+        return factory
     if _NORM(name):
         return _norm(op, a)
     if name.endswith("batch_norm_backward"):
@@ -218,11 +174,3 @@ def formula_of(op: OpSchema, a: Named, index: int, got: Any, on_cpu: bool) -> Fo
     values = sum(t.numel() for t in tensors_in(list(a.values())))
     products = values**1.5 if _SUPERLINEAR(name) else 0
     return Formula(functools.partial(_by_torch, op, index, False), {}, products=products)
-
-
-def labels_of(pattern: str, rank: int) -> List[str]:
-    """Return the pattern's label for each axis. A tensor with too few has the last ones, as in broadcasting."""
-    head, rest, tail = re.split(r"([*-]|$)", pattern, maxsplit=1)
-    spare = range(rank - len(head) - len(tail), 0, -1)
-    labels = [*head, *(str(n) if rest == "*" else "X" for n in spare), *tail]
-    return labels[len(labels) - rank :]
