@@ -27,25 +27,6 @@ _METHOD_ORDER = (
     *("native_batch_norm", "math_attention", "from_simpler_ops", "on_cpu"),
 )
 _ATTENTION_BACKENDS = ("flash_sdp", "mem_efficient_sdp", "cudnn_sdp", "math_sdp")
-_MATMUL_TF32 = ("_set_float32_matmul_precision", "_set_cublas_allow_tf32", "_set_fp32_precision_setter cuda matmul")
-_CONV_TF32 = ("_set_cudnn_allow_tf32", "_set_fp32_precision_setter cuda conv")
-# By switch: each function of torch._C through which a program can set it, with any arguments that select it.
-_SETTERS = {
-    "threads": ("set_num_threads",),
-    "deterministic": ("_set_deterministic_algorithms",),
-    "cudnn.enabled": ("_set_cudnn_enabled",),
-    "cudnn.benchmark": ("_set_cudnn_benchmark",),
-    "cudnn.deterministic": ("_set_cudnn_deterministic",),
-    "cudnn.allow_tf32": _CONV_TF32,
-    "conv.fp32_precision": _CONV_TF32,
-    "mkldnn.enabled": ("_set_mkldnn_enabled",),
-    "matmul_precision": _MATMUL_TF32,
-    "matmul.fp32_precision": _MATMUL_TF32,
-    "cuda.matmul.allow_fp16_reduced_precision_reduction": ("_set_cublas_allow_fp16_reduced_precision_reduction",),
-    "cuda.matmul.allow_bf16_reduced_precision_reduction": ("_set_cublas_allow_bf16_reduced_precision_reduction",),
-    "cuda.matmul.allow_fp16_accumulation": ("_set_cublas_allow_fp16_accumulation",),
-    "blas": ("_set_blas_preferred_backend",),
-}
 _NO_COMPILED_CACHE = [
     "# That cache would hand back a graph with the attention backend that was chosen in another run.",
     'os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"',
@@ -94,10 +75,10 @@ def _comment(text: str, margin: str) -> str:
 
 def _switch_lines(settings: Mapping[str, SwitchValue | None]) -> list[str]:
     """Return the lines that set torch's switches, and then keep the program from setting them again."""
-    wanted = {name: switches.BY_NAME[name].default if value is None else value for name, value in settings.items()}
+    wanted = {name: switches.usual_value(name) if value is None else value for name, value in settings.items()}
     values = {name: value for name, value in wanted.items() if value is not None}
     backends = [f"{name.removesuffix('_sdp')}={values.pop(name)}" for name in _ATTENTION_BACKENDS if name in values]
-    setters = dict.fromkeys(setter for name in values for setter in _SETTERS.get(name, ()))
+    setters = dict.fromkeys(setter for name in values for setter in switches.BY_NAME[name].setters)
     lines = [*switches.statements(values), *(_call("hold_switch", [*map(ascii, s.split())]) for s in setters)]
     return [*lines, _call("hold_attention_backends", backends)] if backends else lines
 

@@ -1,5 +1,6 @@
 """The catalogue: every flag that is recorded, inherited from the shell, or may be set by a shape list."""
 
+import fnmatch
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -31,6 +32,15 @@ class Flag:
     # It turns to kernels that are less tried, so it may bring a failure of its own.
     experimental: bool = False
     bears_on: str = ""  # a pattern for the names of the ops that read it
+    older_names: tuple[str, ...] = ()  # which are set with it, since the library's version is not known
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.older_names)
+
+    @property
+    def changes(self) -> list[Change]:
+        return [Change(dict.fromkeys(self.names, value), {}) for value in self.cures]
 
 
 CATALOGUE = (
@@ -58,13 +68,26 @@ CATALOGUE = (
     Flag("ROCBLAS_USE_HIPBLASLT", _ROCM, ("0",)),
     Flag("MIOPEN_FIND_MODE", _ROCM, ("FAST",)),
     Flag("MIOPEN_FIND_ENFORCE", _ROCM),  # setting it rewrites the user's tuning database
+    Flag("MIOPEN_USER_DB_PATH", _ROCM),  # what Find has stored there decides which kernel runs
+    Flag("MIOPEN_DEBUG_CONV_WINOGRAD", _ROCM, ("0",), bears_on="conv"),
+    # Without these solvers too, what is left may be too slow to tell from a hang.
+    Flag("MIOPEN_DEBUG_CONV_GEMM", _ROCM, ("0",), experimental=True, bears_on="conv"),
+    Flag("MIOPEN_DEBUG_CONV_IMPLICIT_GEMM", _ROCM, ("0",), experimental=True, bears_on="conv"),
+    Flag("MIOPEN_DEBUG_CONV_DIRECT", _ROCM),  # see `last_resorts`
     Flag(MIOPEN_CHANNELS_LAST, _ROCM, ("1",), experimental=True, bears_on="conv"),
     Flag("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", _ROCM, ("1",), experimental=True),
     Flag("TORCH_ROCM_FA_PREFER_CK", _ROCM, ("1",), experimental=True, bears_on="attention"),
-    Flag("RCCL_GFX942_CHEAP_FENCE_OFF", _ROCM, ("1",), bears_on=_COLLECTIVES),
+    Flag("NCCL_PROTO", _ROCM, ("Simple",), bears_on=_COLLECTIVES),
+    Flag(
+        "RCCL_CHEAP_POST_SEND_FENCE_OFF",
+        _ROCM,
+        ("1",),
+        bears_on=_COLLECTIVES,
+        older_names=("RCCL_GFX9_CHEAP_FENCE_OFF", "RCCL_GFX942_CHEAP_FENCE_OFF"),
+    ),
     Flag("NCCL_LAUNCH_ORDER_IMPLICIT", _ROCM, ("1",), bears_on=_COLLECTIVES),
     Flag("NCCL_P2P_DISABLE", _GPU, ("1",), bears_on=_COLLECTIVES),
-    Flag("PYTORCH_HIP_ALLOC_CONF", _ROCM),  # see `last_resorts`
+    Flag("PYTORCH_HIP_ALLOC_CONF", _ROCM),
     Flag("PYTORCH_NO_HIP_MEMORY_CACHING", _ROCM),
     Flag("PYTORCH_NO_CUDA_MEMORY_CACHING", _GPU, ("1",), serialises=True),  # ROCm reads this spelling too
     Flag("PYTORCH_ALLOC_CONF", _GPU),
@@ -72,7 +95,7 @@ CATALOGUE = (
     Flag("DISABLE_ADDMM_CUDA_LT", _GPU, ("1",)),
     Flag("CUBLAS_WORKSPACE_CONFIG", _GPU, (":4096:8",)),
     Flag("TORCHDYNAMO_DISABLE", _GPU),
-    Flag("PYTORCH_CUDA_ALLOC_CONF", _CUDA, ("expandable_segments:True",)),
+    Flag("PYTORCH_CUDA_ALLOC_CONF", _CUDA, ("expandable_segments:True",)),  # for ROCm, see `last_resorts`
     Flag("CUDA_LAUNCH_BLOCKING", _CUDA, ("1",), serialises=True),
     Flag("CUDA_MODULE_LOADING", _CUDA, ("EAGER",), bears_on=_NO_SINGLE_OP),  # it slows a start by seconds
     Flag("OMP_NUM_THREADS", _CPU, ("1",)),
@@ -82,7 +105,7 @@ CATALOGUE = (
     Flag("ONEDNN_MAX_CPU_ISA", _CPU, ("AVX2",)),
 )
 
-NAMES = frozenset({*SELECTORS, *gfx.NODE_OVERRIDES, *(flag.name for flag in CATALOGUE)})
+NAMES = frozenset({*SELECTORS, *gfx.NODE_OVERRIDES, *(name for flag in CATALOGUE for name in flag.names)})
 SERIALISING = frozenset(flag.name for flag in CATALOGUE if flag.serialises)
 EXPERIMENTAL = frozenset(flag.name for flag in CATALOGUE if flag.experimental)
 
@@ -90,6 +113,11 @@ EXPERIMENTAL = frozenset(flag.name for flag in CATALOGUE if flag.experimental)
 def recorded(named: Iterable[str]) -> frozenset[str]:
     """All that a run reads of the environment: the catalogue, and the flags that the user named."""
     return NAMES.union(named)
+
+
+def is_among(name: str, patterns: Iterable[str]) -> bool:
+    """Whether this variable is one of those that `recorded` returns."""
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def is_selector(name: str) -> bool:
@@ -103,10 +131,10 @@ def is_name(text: str) -> bool:
 def remedies(machine: Machine, op_names: str | None = None) -> list[Change]:
     """The settings worth trying as a cure for these ops. Without their names, for any that a program may run."""
     catalogued = [
-        Change({flag.name: value}, {})
+        change
         for flag in CATALOGUE
         if machine.backend in flag.backends and (op_names is None or re.search(flag.bears_on, op_names))
-        for value in flag.cures
+        for change in flag.changes
     ]
     target = machine.true_target if machine.backend == "rocm" else None
     if target is None or (machine.torch_has_code_for(target) and not machine.missing_code):
@@ -114,16 +142,31 @@ def remedies(machine: Machine, op_names: str | None = None) -> list[Change]:
     return catalogued + _overriding(machine, gfx.suitable_overrides(target))
 
 
-def last_resorts(machine: Machine) -> list[Change]:
+def remedies_just_for(backend: Backend, op_name: str) -> list[Change]:
+    """The harmless settings that act on this kind of op and on no other."""
+    return [
+        change
+        for flag in CATALOGUE
+        if backend in flag.backends
+        and flag.bears_on
+        and re.search(flag.bears_on, op_name)
+        and not flag.experimental
+        for change in flag.changes
+    ]
+
+
+def last_resorts(machine: Machine, op_names: str = "") -> list[Change]:
     """The settings that have cured some and harmed others."""
     if machine.backend != "rocm":
         return []
     target = machine.true_target or ""
     overrides = [] if machine.torch_has_code_for(target) else gfx.risky_overrides(target)
-    # Expandable segments hang on ROCm 7.2.
-    is_7_2 = re.match(r"7\.2\b", machine.rocm_version or machine.rocm or machine.system_rocm or "")
-    allocator = [] if is_7_2 else [Change({"PYTORCH_HIP_ALLOC_CONF": "expandable_segments:True"}, {})]
-    return _overriding(machine, overrides) + allocator
+    # With the other solvers off as well, MIOpen would have none.
+    solvers = [Change({"MIOPEN_DEBUG_CONV_DIRECT": "0"}, {})] if "conv" in op_names else []
+    # Expandable segments hang on ROCm 7.2 and 7.14. ROCm reads CUDA's spelling before its own.
+    hangs = re.match(r"7\.(2|14)\b", machine.rocm_version or machine.rocm or machine.system_rocm or "")
+    allocator = [] if hangs else [Change({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, {})]
+    return [*_overriding(machine, overrides), *solvers, *allocator]
 
 
 def _overriding(machine: Machine, values: Iterable[str]) -> list[Change]:

@@ -2,11 +2,13 @@
 
 import msgspec
 
-from hangbisect.model import flags
+from hangbisect.model import flags, switches
 from hangbisect.model.case import Change, Harm, Hook
 
 # These slow every op of a program, which the time of one op does not show.
 _SLOWING = {*flags.SERIALISING, "OMP_NUM_THREADS", "threads", "ATEN_CPU_CAPABILITY"}
+# Turning these off takes a whole library's kernels away. Past the efficient backend, only math takes every call.
+_HARM_WHEN_OFF = {"cudnn.enabled": Harm.BACKEND, "mem_efficient_sdp": Harm.SIMPLER_OPS}
 
 
 class Workaround(msgspec.Struct, frozen=True):
@@ -16,7 +18,8 @@ class Workaround(msgspec.Struct, frozen=True):
     @property
     def description(self) -> str:
         """What it does, to follow "now"."""
-        settings = str(Change(self.change.env, {}, self.change.switches))
+        switched = (switches.described(name, value) for name, value in self.change.switches.items())
+        settings = " and ".join(filter(None, [str(Change(self.change.env, {})), *switched]))
         patches = [patch.description for patch in self.change.patches]
         return " and ".join([f"with {settings}", *patches] if settings else patches)
 
@@ -29,4 +32,5 @@ def harm_of(change: Change) -> Harm:
     """Return the harm of its most harmful part."""
     names = {name for name, value in {**change.env, **change.switches}.items() if value is not None}
     of_flags = Harm.SLOWING_FLAG if names & _SLOWING else Harm.FLAG
-    return max([of_flags, *(patch.harm for patch in change.patches)])
+    of_switches = (harm for name, harm in _HARM_WHEN_OFF.items() if change.switches.get(name) is False)
+    return max([of_flags, *of_switches, *(patch.harm for patch in change.patches)])

@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hangbisect.model import flags, switches
+from hangbisect.model import flags
 from hangbisect.model.call import Call
 from hangbisect.model.case import Change, Harm
 from hangbisect.model.machine import Machine
 from hangbisect.model.settings import Settings
 from hangbisect.model.workaround import harm_of
 from hangbisect.ops.catalogue import cases_of
+from hangbisect.remedies import fast_paths
 from hangbisect.remedies.for_an_op import without_a_replay
 from hangbisect.search.cures import one_value_each
 from hangbisect.search.trials import Group
@@ -23,6 +24,7 @@ class Symptoms:
     calls: tuple[Call, ...]  # the distinct ones that it made
     flags: dict[str, str]  # that it ran with, those that it set itself included
     machine: Machine
+    hangs: bool = False  # so that each group which does not help costs a hang
 
 
 def groups_for(symptoms: Symptoms, settings: Settings) -> list[Group]:
@@ -37,18 +39,26 @@ def groups_for(symptoms: Symptoms, settings: Settings) -> list[Group]:
         else []
     )
     gentle = [patch for patch in patches if harm_of(patch) < Harm.SIMPLER_OPS]
-    suggested = [*named, *unsets, *_fast_paths([suspect] if suspect else [], machine), *gentle]
+    every_path = fast_paths.turned_off(symptoms.calls, machine.backend)
 
     def usable(changes: Iterable[Change]) -> Group:
         new = (change for change in changes if not change.env.items() <= symptoms.flags.items())
         return [change for change in new if change not in named and change.env.keys().isdisjoint(settings.keep)]
 
+    if suspect:
+        own_flags = usable(flags.remedies_just_for(machine.backend, suspect.op))
+        likely = [*own_flags, *fast_paths.turned_off([suspect], machine.backend), *gentle]
+    else:
+        # A wrong number is seldom the runtime's doing, and a small group is narrowed in fewer runs.
+        likely = [] if symptoms.hangs else every_path
+    suggested = [*named, *unsets, *likely]
     catalogued = usable(flags.remedies(machine))
     experimental = [change for change in catalogued if flags.EXPERIMENTAL & change.env.keys()]
-    general = [*_fast_paths(symptoms.calls, machine), *(c for c in catalogued if c not in experimental)]
+    general = [*every_path, *(c for c in catalogued if c not in experimental)]
     # Flags that make streams take turns can deadlock a program, so the next group goes without them.
     other_values = [change for change in reversed([*named, *general]) if not is_risky(change)]
     groups = [
+        fast_paths.avoiding(suspect, machine.backend) if suspect else [],
         suggested,
         [change for change in general if change not in suggested],
         [*other_values, *patches],
@@ -60,16 +70,3 @@ def groups_for(symptoms: Symptoms, settings: Settings) -> list[Group]:
 def is_risky(change: Change) -> bool:
     """Whether this remedy can itself make a program hang."""
     return bool((flags.SERIALISING | flags.EXPERIMENTAL) & change.env.keys())
-
-
-def _fast_paths(calls: Iterable[Call], machine: Machine) -> Group:
-    """Return a remedy for each of torch's fast paths that these calls may take, which switches it off."""
-    found: Group = []
-    for call in calls:
-        changed_by_the_program = [
-            Change({}, {}, {name: None}) for name in call.switches if name in switches.BY_NAME
-        ]
-        for change in (*switches.fast_paths_off(machine.backend, call.op), *changed_by_the_program):
-            if change not in found and "threads" not in change.switches:
-                found.append(change)
-    return found

@@ -54,16 +54,17 @@ def hold_flags(flags: dict[str, str | None]) -> None:
 
 
 def hold_switch(setter_name: str, *about: Any) -> None:
-    """Make this function of torch._C ignore every call whose arguments begin with `about`."""
+    """Make this function of torch ignore every call whose arguments begin with `about`."""
     setter: Any = getattr(torch._C, setter_name, None)
 
     def held(*args: Any, **named: Any) -> Any:
         return None if args[: len(about)] == about else setter(*args, **named)
 
-    for module in (torch, torch._C):
+    backends = [getattr(torch.backends, name, None) for name in ("cudnn", "miopen", "mkldnn", "mha")]
+    for module in (torch, torch._C, *backends):
         if hasattr(module, setter_name):
             setattr(module, setter_name, held)
-    for backend in (torch.backends.cudnn, torch.backends.mkldnn):  # their attributes keep the function itself
+    for backend in backends:  # their attributes keep the function itself
         for attribute in vars(type(backend)).values():
             if setter and getattr(attribute, "setter", None) is setter:
                 attribute.setter = held
