@@ -502,6 +502,7 @@ def test_fused_steps_of_every_kind_are_right():
             if "_fused_" not in func.name():
                 return func(*args, **kwargs or {})
             kinds.append(judged(func, *args, **kwargs).kind)
+            return None
 
     for make, dtype in itertools.product(optimizers, (torch.float32, torch.bfloat16)):
         params, kinds = [torch.randn(shape, dtype=dtype) for shape in ([50, 9], [3])], []

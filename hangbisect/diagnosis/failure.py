@@ -17,7 +17,7 @@ class Failure:
 
     @property
     def is_programs_mistake(self) -> bool:
-        """Whether no remedy could cure it: a typo, a missing module or file, mismatched tensors, or a NaN such as 0/0.
+        """Whether no remedy could cure it: a typo, a missing module or file, mismatched tensors, or 0/0.
 
         A failed `assert`, a failed test and any other failing exit may come from a wrong result, so they are not.
         """
