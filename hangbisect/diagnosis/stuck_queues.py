@@ -62,9 +62,7 @@ def _is_working(queue: GpuQueue) -> bool:
 def _rows_of(queue: GpuQueue, *, names_pid: bool) -> Iterator[Row]:
     owner = f"pid {queue.pid}: " if names_pid else ""
     oldest = queue.oldest
-    if oldest is None:
-        yield "Stuck queue", f"{owner}it does not move, and none of its packets is marked as unfinished"
-        return
+    assert oldest is not None
     behind = queue.write - queue.read - 1 if queue.engine == "compute" else 0
     waiting = f"  ({behind} more {'waits' if behind == 1 else 'wait'} behind it)" if behind else ""
     yield _LABELS[oldest.kind], f"{owner}{_packet_text(oldest)}{waiting}"

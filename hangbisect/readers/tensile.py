@@ -53,8 +53,11 @@ def read_kernel(name: str, arguments: Mapping[str, int]) -> Reading | None:
 
 
 def _by_name(arguments: Mapping[str, int]) -> dict[str, int]:
-    """Return the arguments under one spelling: rocBLAS has `StridesA0` where hipBLASLt has `strideA0`."""
+    """Return the arguments under one spelling: rocBLAS packs `strideA0` and `strideA1` into `StridesA`."""
     values = {re.sub("^(size|stride)s", r"\1", name.lower()): value for name, value in arguments.items()}
+    for matrix in "abcd":
+        if (both := values.get(f"stride{matrix}")) is not None:
+            values[f"stride{matrix}1"], values[f"stride{matrix}0"] = divmod(both, 2**32)
     return {"sizesum0": values.get("sizesum", 0), **values}
 
 

@@ -1,6 +1,6 @@
 """Calls of the real HIP runtime and rocBLAS, which fail as they would under torch.
 
-usage: hip_calls.py copy ROWS | scale | multiply | products COUNT [DTYPE] | graph COUNT
+usage: hip_calls.py copy ROWS | scale | multiply | products COUNT [DTYPE] | graph COUNT | copy_then_scale BYTES
 """
 
 import ctypes
@@ -48,6 +48,16 @@ def scale():
     assert library.rocblas_sscal(handle, 32, two, x, 1) == 0
 
 
+def copy_then_scale(size):
+    """The copy is asynchronous, so the kernel waits for it behind a barrier."""
+    size, pinned = int(size), c_void_p()
+    library, handle, x, two = rocblas()
+    assert library.rocblas_sscal(handle, 32, two, x, 1) == 0  # loads its code
+    check(hip.hipHostMalloc(byref(pinned), c_size_t(size), 0))
+    check(hip.hipMemcpyAsync(on_device(size), pinned, c_size_t(size), HOST_TO_DEVICE, None))
+    assert library.rocblas_sscal(handle, 32, two, x, 1) == 0
+
+
 def multiply():
     """Its kernels are in a file for each target."""
     library, handle, x, two = rocblas()
@@ -90,7 +100,7 @@ def graph(count):
 
 
 if __name__ == "__main__":
-    calls = {call.__name__: call for call in (copy, scale, multiply, products, graph)}
+    calls = {call.__name__: call for call in (copy, scale, multiply, products, graph, copy_then_scale)}
     calls[sys.argv[1]](*sys.argv[2:])
     print("launched", flush=True)
     check(hip.hipDeviceSynchronize())

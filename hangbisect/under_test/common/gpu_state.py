@@ -35,7 +35,7 @@ class GpuQueue:
     @property
     def is_stuck(self) -> bool:
         """Whether it had work at two looks, and finished none of it in between."""
-        return self.read < self.write and self.moving is False
+        return self.oldest is not None and self.moving is False
 
 
 @dataclass(frozen=True)

@@ -64,11 +64,13 @@ class Kernels:
     @functools.cached_property
     def _places(self) -> dict[int, int]:
         """The address of each code object's URI, by its shift. The list is of glibc's `link_map`s."""
-        places = {}
+        places: dict[int, int] = {}
+        seen = set()
         (link,) = self._space.unpack("<8xQ", self._list_address())
-        for _ in range(_MOST_CODE_OBJECTS):
-            if not link:
-                break
+        while link:
+            if link in seen or len(seen) == _MOST_CODE_OBJECTS:
+                raise Unreadable("the runtime's list of its code has no end")
+            seen.add(link)
             shift, uri, link = self._space.unpack("<QQ8xQ", link)
             places[shift] = uri
         return places

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import struct
+from dataclasses import replace
 from typing import Mapping, NamedTuple
 
 from ..common.gpu_state import GpuQueue, Packet
@@ -61,20 +62,14 @@ class ComputeQueues:
         end = min(header.write, header.read + header.size)
         ahead = range(header.read, min(end, header.read + _MOST_DONE_AHEAD))
         first = next((index for index in ahead if slot(index)[0] != _INVALID), None)
-        if first is None:
-            return GpuQueue(self._pid, header.read, header.write, address=page)
+        read = header.read if first is None else first
         not_overwritten = max(0, end - header.size)
-        before = [slot(index) for index in range(max(not_overwritten, first - NEIGHBOURS), first)]
-        oldest, *behind = [slot(index) for index in range(first, min(end, first + 1 + NEIGHBOURS))]
-        return GpuQueue(
-            self._pid,
-            first,
-            header.write,
-            oldest=self._unfinished(oldest),
-            before=tuple(map(self._finished, before)),
-            behind=tuple(map(self._unfinished, behind)),
-            address=page,
-        )
+        before = [self._finished(slot(index)) for index in range(max(not_overwritten, read - NEIGHBOURS), read)]
+        queue = GpuQueue(self._pid, read, header.write, before=tuple(before), address=page)
+        if first is None:
+            return queue
+        oldest, *behind = [self._unfinished(slot(index)) for index in range(read, min(end, read + 1 + NEIGHBOURS))]
+        return replace(queue, oldest=oldest, behind=tuple(behind))
 
     def _finished(self, data: bytes) -> Packet:
         """Return a packet whose type the GPU has erased. Its arguments are left out, since they may be reused."""

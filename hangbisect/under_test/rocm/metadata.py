@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from .binary import Unreadable
 
 _LONGEST_ENTRY = 2**17  # of one kernel
 _DEEPEST = 8
-_NUMBER_SIZES, _ARRAY_SIZES = (1, 2, 4, 8), range(8, 36, 4)
+_TEXT_HEADER = rb"(?:[\xa0-\xbf]|\xd9.|\xda..)"
+_NUMBER_SIZES, _ARRAY_SIZES = (1, 2, 4, 8), range(12, 36, 4)
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 # For each first byte, what follows it, and the size of the number that comes next.
 _SIZED = {
@@ -34,13 +36,14 @@ def arguments_of(symbol: str, notes: bytes) -> list[Argument] | None:
     Notes can describe thousands of kernels, so only this one's entry is decoded. Its keys are sorted, which puts
     `.args` before `.symbol`. If what lies between them is not the rest of one entry, nothing is returned.
     """
-    end = notes.find(symbol.encode())
-    if end < 0:
+    found = re.search(rb"\xa7\.symbol" + _TEXT_HEADER + re.escape(symbol.encode()), notes, re.DOTALL)
+    if not found:
         return None
+    end = found.end()
     start = notes.rfind(b"\xa5.args", max(0, end - _LONGEST_ENTRY), end)
     if start < 0:
         raise Unreadable("its code does not list its arguments")
-    decoder = _Decoder(notes[start : end + len(symbol.encode())])
+    decoder = _Decoder(notes[start:end])
     entry: dict[str, object] = {}
     while ".symbol" not in entry:
         key = decoder.key()
@@ -58,7 +61,7 @@ def _numbers_in(number: int, fields: object) -> list[Argument]:
     name, offset, size = fields.get(".name", f"#{number}"), fields.get(".offset"), fields.get(".size")
     if not (isinstance(name, str) and name.isprintable() and isinstance(offset, int) and isinstance(size, int)):
         raise Unreadable("the list of its arguments is damaged")
-    if fields.get(".value_type") == "u32" and size in _ARRAY_SIZES and fields.get(".value_kind") == "by_value":
+    if size in _ARRAY_SIZES and fields.get(".value_type") == f"u{8 * size}":  # as Tensile declares its sizes
         return [Argument(f"{name}{index}", offset + 4 * index, 4) for index in range(size // 4)]
     is_hidden = str(fields.get(".value_kind")).startswith("hidden_")
     return [] if is_hidden or size not in _NUMBER_SIZES else [Argument(name, offset, size)]
