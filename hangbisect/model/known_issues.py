@@ -69,7 +69,7 @@ class Signature(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError("it needs `targets` or `text`, or it would match any machine")
         for pattern in (*self.text, *self.unless_text):
             try:
-                re.compile(f"|(?:{pattern})")  # as it is when it is joined with the others
+                re.compile(pattern)
             except re.error as error:
                 raise ValueError(f"{pattern!r} is not a regular expression: {error.msg}") from None
 

@@ -6,27 +6,35 @@ from hangbisect.model import known_issues
 from hangbisect.model.machine import Card, Machine
 
 _FACTS = {
-    "target": r"\b(gfx[0-9]{2,3}[0-9a-f])\b",
+    "target": r"(gfx[0-9]{2,3}[0-9a-f])\b",
     "kernel": r"(?:Linux version|Linux-|[Kk]ernel:?) ?(\d+\.\d+\.\d+)",
     "rocm": r"(?:ROCm|rocm)[ -]?(\d+\.\d+)",
     "mes": r"(?:MES feature version: \d+, firmware version: |mes_fw_version=|MES (?:firmware )?)(0x[0-9a-f]+)",
 }
 _MOST_CLUES = 500
+_LINES_AT_ONCE = 500  # one search of many lines is much quicker than many searches
 
 
 class Clues:
     """Keeps only the parts of lines that a signature could use, since a log may have millions."""
 
     def __init__(self) -> None:
-        wanted = [*_FACTS.values(), *known_issues.patterns()]
-        self._is_wanted = re.compile("|".join(f"(?:{pattern})" for pattern in wanted))
+        self._lines: list[str] = []
         self._found: set[str] = set()
 
     def add(self, line: str) -> None:
-        if len(self._found) < _MOST_CLUES:
-            self._found.update(match[0] for match in self._is_wanted.finditer(line))
+        self._lines.append(line)
+        if len(self._lines) == _LINES_AT_ONCE:
+            self._search()
+
+    def _search(self) -> None:
+        text, self._lines = "\n".join(self._lines), []
+        for pattern in (*_FACTS.values(), *known_issues.patterns()):
+            if len(self._found) < _MOST_CLUES:
+                self._found.update(match[0] for match in re.finditer(pattern, text))
 
     def notes(self) -> list[str]:
+        self._search()
         target, mes = self._only("target"), self._only("mes")
         machine = Machine(
             targets=(target,) if target else (),
