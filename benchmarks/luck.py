@@ -33,7 +33,7 @@ def searched_case(rng, rate, has_a_cure):
     cure = rng.choice(["flag", "dtype"]) if has_a_cure else "none"
     searched = simulation.search(fault, cure=cure, luck=simulation.by_chance(rng, 0, rate))
     finding = searched.finding
-    confirmed = bool(finding.cures) and finding.confirmed
+    confirmed = finding.cures_confirmed
     true = all(searched.is_cured(changed(finding.start, found)) for found in finding.cures)
     return Ending(confirmed, true, searched.failing, len(searched.outcomes))
 

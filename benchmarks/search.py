@@ -13,7 +13,7 @@ from hypothesis.internal.conjecture.engine import ConjectureRunner
 from hypothesis.internal.escalation import InterestingOrigin
 from tabulate import tabulate
 
-from benchmarks import faults, luck, other_faults, simulation
+from benchmarks import faults, late, luck, other_faults, simulation
 from benchmarks.simulation import CURES, FLAGS, ends_right, falsely_idle, rule_is_right, search
 
 THRESHOLDS = (faults.one_threshold, faults.two_thresholds)
@@ -160,6 +160,10 @@ def remedies(count, seed):
     show(list(luck.rows(250, seed)), luck.HEADERS)
 
 
+def late_faults(count, seed):
+    show(late.rows(250, seed), late.HEADERS)
+
+
 def reboots(count, seed):
     corpus, rows = list(faults.corpus(count // 4, seed, [faults.one_threshold])), []
     for name, pool in {"flags and choices": simulation.REMEDIES, "three flags": FLAGS[:3]}.items():
@@ -181,7 +185,10 @@ def reuse(count, seed):
 
 
 def main():
-    parts = {part.__name__: part for part in (known, prices, tuned, held_out, unreliable, remedies, reboots, reuse)}
+    parts = {
+        part.__name__: part
+        for part in (known, prices, tuned, held_out, unreliable, remedies, late_faults, reboots, reuse)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
     parser.add_argument("--faults", type=int, default=264)

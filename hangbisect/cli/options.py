@@ -88,7 +88,7 @@ REUSE = option(
     "Run the cases that should pass in one process. Claims are checked afresh.",
 )
 SOAK = option("soak", float, "--soak", "Repeat each case that passes for this long, in one process.", "S")
-SOAK_REPLAY = option("soak", float, "--soak", "The time that a looped replay may take. Default: 300.", "S")
+SOAK_REPLAY = option("soak", float, "--soak", "The time for all loops of a replay. Default: 1800.", "S")
 TRACING = (
     option("stall_after", float, "--stall-after", "S seconds in which no process ends an op is a hang.", "S"),
     option("stop_after", float, "--stop-after", "A program that has not ended after S seconds is a hang.", "S"),

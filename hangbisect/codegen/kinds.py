@@ -33,6 +33,7 @@ class CaseKind:
     judged_by_exit_code: bool = False
     # One of its streams may wait for another, and then a flag that makes them take turns is a deadlock.
     streams_may_wait: bool = False
+    can_loop: bool = False
     can_share_process: Callable[[Case], bool] = lambda case: False
     # None, unless its inputs are made up and may be nonsense to it. Then only these errors count, and the GPU's.
     errors_of_its_own: Callable[[Case], tuple[str, ...] | None] = lambda case: None
@@ -49,6 +50,7 @@ def _ops_kind(*params: str) -> CaseKind:
         params,
         naming.steps_label,
         naming.steps_description,
+        can_loop=True,
         can_share_process=lambda case: True,
         errors_of_its_own=_traced_errors,
     )
@@ -94,4 +96,5 @@ def label(case: Case) -> str:
 def describe(case: Case) -> str:
     """Return the label, with everything else that sets the case apart."""
     settings = (f"{name}={value}" for name, value in {**case.switches, **case.env}.items())
-    return " ".join([kind_of(case).description(case), *settings])
+    looping = ["in a loop" if case.loop.wait_every == 1 else "in a loop without waits"] if case.loop else []
+    return " ".join([kind_of(case).description(case), *settings, *looping])

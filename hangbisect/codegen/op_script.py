@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hangbisect.codegen import verification
+from hangbisect.codegen.loop import MARKER, looped
 from hangbisect.codegen.opening import Script, preamble, setup_lines
 from hangbisect.codegen.value_check import check_lines, checks_definition
 from hangbisect.model import switches
-from hangbisect.model.case import Case
+from hangbisect.model.case import Case, Loop
 from hangbisect.ops.catalogue import OPS
 from hangbisect.ops.naming import steps_label
 from hangbisect.ops.source import indented, phase
@@ -20,7 +21,10 @@ def render(case: Case, context: ScriptContext) -> Script:
     verifying = verification.is_asked_for(case)
     if verifying:
         context = replace(context, check=True)
-    if case.steps:
+    if case.steps and case.loop:
+        context = replace(context, check=False)
+        functions, work = _cycle(case, case.loop, context)
+    elif case.steps:
         work = []
         for number, step in enumerate(case.steps, 1):
             fed = _is_fed(case, number)
@@ -61,6 +65,26 @@ def render(case: Case, context: ScriptContext) -> Script:
     return Script("\n".join(opening), "\n".join(lines) + "\n")
 
 
+def _cycle(case: Case, loop: Loop, context: ScriptContext) -> tuple[list[str], list[str]]:
+    """Return a generator for each step, which keeps its inputs, and the lines that run them in turn."""
+    functions = []
+    for number, step in enumerate(case.steps, 1):
+        again = [line for lines in _stages(step, OPS[step.op].body(step, context)).values() for line in lines]
+        lines = [*_work(step, context), "while True:", "    yield", *indented(again)]
+        functions += [f"def step_{number}(device):", *indented(lines), "", ""]
+    wait = context.sync if loop.wait_every == 1 else []
+    return functions, [
+        f"steps = [{', '.join(f'step_{number}(device)' for number in range(1, len(case.steps) + 1))}]",
+        "for number, step in enumerate(steps, 1):",
+        *indented(['print("[step]", number, flush=True)', "next(step)"]),
+        "",
+        phase("op"),
+        "started = perf_counter()",
+        *looped(["for step in steps:", *indented([MARKER, "next(step)", *wait])], loop, context),
+        *context.sync,
+    ]
+
+
 def _is_fed(chain: Case, number: int) -> bool:
     """Return whether this step of a chain takes the output of the one before it as its input."""
     if not chain.params.get("feed") or not 1 < number <= len(chain.steps):
@@ -78,13 +102,15 @@ def _work(case: Case, context: ScriptContext, fed: bool = False) -> list[str]:
     warmup = case.params.get("warmup", 0)
     lines = [phase("alloc"), *alloc, *context.sync, ""]
     if warmup:
-        lines += [*_stages(case, body, warmup), phase("sync"), *context.sync]
+        lines += [*_run(case, body, warmup), phase("sync"), *context.sync]
+    run = _run(case, body, case.dims.get("repeat", 1))
+    seconds = "(perf_counter() - started) / repeat" if case.loop else "perf_counter() - started"
     lines += [
         "started = perf_counter()",
-        *_stages(case, body, case.dims.get("repeat", 1)),
+        *(looped([MARKER, *run], case.loop, context) if case.loop else run),
         phase("sync"),
         *context.sync,
-        'print("[seconds]", perf_counter() - started, flush=True)',
+        f'print("[seconds]", {seconds}, flush=True)',
         "",
         phase("follow-up"),
         "(torch.ones(8, device=device) + 1).sum().item()  # a GPU reports its errors late",
@@ -97,12 +123,17 @@ def _work(case: Case, context: ScriptContext, fed: bool = False) -> list[str]:
     return lines + checks
 
 
-def _stages(case: Case, body: Body, times: int) -> Sequence[str]:
-    """Return the op's stages, each under its phase, in a loop if they run more than once."""
+def _stages(case: Case, body: Body) -> dict[str, Sequence[str]]:
     stages = dict(body.stages)
     if case.choices.get("backward") == "on":
         # Given a gradient, backward() first imports sympy, which takes as long as fifteen probes.
         stages["backward"] = ["(y * torch.randn_like(y)).mean().backward()"]
+    return stages
+
+
+def _run(case: Case, body: Body, times: int) -> Sequence[str]:
+    """Return the op's stages, each under its phase, in a loop if they run more than once."""
+    stages = _stages(case, body)
 
     def repeated(lines: Sequence[str]) -> Sequence[str]:
         return lines if times == 1 else [f"for _ in range({times}):", *indented(lines)]

@@ -24,6 +24,7 @@ from hangbisect.model.outcome import same_failure
 from hangbisect.model.results import Fix
 from hangbisect.model.settings import Environment
 from hangbisect.model.workaround import Workaround
+from hangbisect.remedies.for_compiled_code import is_compiled_work
 from hangbisect.remedies.overflow import overflow_workaround
 from hangbisect.search.luck import Tally
 from hangbisect.search.workarounds import Candidates
@@ -154,6 +155,8 @@ def _subject_of(failure: Failure) -> str:
         return overflow_workaround(failure.call).subject
     what = {"wrong": "wrong values", "nan": "a NaN", "error": "an error", "unsupported": "an error"}
     where = failure.call.op if failure.call else "the program"
+    if failure.call and failure.call.region and is_compiled_work(failure.call):
+        where = f"the compiled {failure.call.region.function}"
     return f"{what.get(failure.verdict, f'a {failure.verdict}')} in {where}"
 
 

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from hangbisect.codegen.kinds import kind_of
 from hangbisect.commands.steps.draft import ResultDraft
 from hangbisect.commands.steps.examine import examine, examine_control
+from hangbisect.commands.steps.looping import examine_in_loops
 from hangbisect.execution.case_runner import CaseRunner, connected, ready_runner
-from hangbisect.model.case import Case, sequence
+from hangbisect.model.case import Case, Loop, sequence
 from hangbisect.model.errors import Untestable
 from hangbisect.model.settings import Environment
 
@@ -100,6 +101,8 @@ def _work_through(draft: ResultDraft, runner: CaseRunner, queue: _Queue, *, shri
     for row in rows:
         entry = job.entries[row]
         examine(draft, runner, row, entry.name, entry.case, shrink=shrink, assume=assume)
+        if job.settings.soak and draft.row(row).verdict == "pass" and kind_of(entry.case).can_loop:
+            examine_in_loops(draft, runner, row, draft.row(row), Loop(job.settings.soak), shrink=shrink)
         if len(job.entries) > 1:
             result = draft.row(row)
             run.observer.note(

@@ -15,6 +15,7 @@ from hangbisect.model.outcome import FAILURES, Verdict
 from hangbisect.model.results import Finding
 from hangbisect.model.settings import Environment
 from hangbisect.ops.definitions.aten import as_aten
+from hangbisect.remedies.for_compiled_code import is_compiled_work
 from hangbisect.report.stacks import traceback_text
 
 _MOST_CAUGHT_SEARCHED = 3
@@ -76,13 +77,16 @@ def _replay_suspect(program: TracedProgram, traced: JudgedRun, *, shrink: bool) 
     if recorded_cases.replays_of(call, traced.recording):
         announce(program, call)
         with replays(program, call, traced.recording, summary.verdict) as replay:
-            reproduced = replay.alone(shrink=shrink) or replay.after_earlier_ops(shrink=shrink)
+            reproduced = any(
+                way(shrink=shrink) for way in (replay.alone, replay.after_earlier_ops, replay.in_a_loop)
+            )
             if not reproduced and program.draft.run.settings.save_inputs:
                 reproduced = replay_on_saved_inputs(program, traced, replay.runner) is not None
     program.amend(reproduced=reproduced)
     if not reproduced and summary.verdict in FAILURES:
         has_saved = program.draft.run.settings.save_inputs
-        finding = unreplayed_finding(traced, call, summary.verdict, offer_saving=not has_saved)
+        repeats = sum(row.repeats or 0 for row in program.draft.result("running").cases)
+        finding = unreplayed_finding(traced, call, summary.verdict, repeats, offer_saving=not has_saved)
         program.draft.set_finding("program", finding)
 
 
@@ -105,16 +109,21 @@ def announce(program: TracedProgram, call: Call) -> None:
 def _why_no_replay(call: Call) -> str:
     if not suspect.is_an_op(call):
         return "it is no op that could be replayed"
+    if is_compiled_work(call):
+        return "torch.compile generated it, so it runs only in the program"
     if not call.op.startswith("aten."):
         return "it cannot be replayed, because the program or one of its libraries defines it"
     return "it cannot be replayed, because its arguments are more than dense tensors and plain values"
 
 
-def unreplayed_finding(traced: JudgedRun, call: Call, verdict: Verdict, *, offer_saving: bool) -> Finding:
+def unreplayed_finding(
+    traced: JudgedRun, call: Call, verdict: Verdict, repeats: int, *, offer_saving: bool
+) -> Finding:
     """Return the finding for a failure that no replay showed. Its case is the whole program."""
     outcome, summary = traced.outcome, traced.judged.trace
     if recorded_cases.replays_of(call, traced.recording):
-        note = "No replay of the op showed it: the failure needs more than shapes."
+        looped = f", nor {repeats:,} repeats in a loop" if repeats else ""
+        note = f"No replay of the op showed it{looped}: the failure needs more than shapes."
         if offer_saving and as_aten(call):
             note += " --save-inputs runs the program once more, and replays the op on its real data."
     else:

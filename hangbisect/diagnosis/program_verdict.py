@@ -216,7 +216,7 @@ def _traced(call: Call, recording: Recording) -> TracedOp:
         next(reversed(call.forward_lines), None),
         recording.rank_of(call.pid),
         call.error,
-        call.passed_before,
+        call.passed_before or 0,
     )
 
 

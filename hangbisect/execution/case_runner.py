@@ -100,7 +100,7 @@ class CaseRunner:
         least = self._least_pass
         # Never use the starting case as the health check: it can pass by chance, and its next failure would then
         # look like a dead GPU.
-        can_check_health = outcome.passed and case.env == self._first.env and case != self._first
+        can_check_health = outcome.passed and case.env == self._first.env and case != self._first and not case.loop
         if can_check_health and (least is None or order(case) < order(least)):
             self._least_pass = case
         elif outcome.failed and least is not None and order(case) <= order(least) and not outcome.wedged:
@@ -130,7 +130,7 @@ class CaseRunner:
     def _could_share(self, case: Case) -> bool:
         same_process = (case.env, case.switches) == (self._first.env, self._first.switches)
         same_process = same_process and not sends_channels_last_to_miopen(case, self._context)
-        return same_process and not case.files and kind_of(case).can_share_process(case)
+        return same_process and not (case.files or case.loop) and kind_of(case).can_share_process(case)
 
     def _hint_at_sharing(self, case: Case, outcome: Outcome) -> None:
         if self.run.settings.reuse_process or not self._could_share(case):

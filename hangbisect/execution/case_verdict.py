@@ -58,7 +58,12 @@ def judge(seen: Observation, expected: Expectation) -> Outcome:
     """Return the outcome of one script or command, from what the supervisor saw of it."""
     verdict, message = _verdict(seen, expected)
     common = Outcome(
-        verdict, seconds=round(seen.seconds, 4), wall=round(seen.wall, 4), forked=seen.forked, shared=seen.shared
+        verdict,
+        count=seen.count,
+        seconds=round(seen.seconds, 4),
+        wall=round(seen.wall, 4),
+        forked=seen.forked,
+        shared=seen.shared,
     )
     if expected.judged_by_exit_code and verdict in ("pass", "interrupted"):
         common = replace(common, printed_failure=_printed_failure(seen.stderr) or _printed_failure(seen.stdout))

@@ -21,10 +21,11 @@ from hangbisect.model.machine import Machine
 from hangbisect.model.outcome import Outcome
 from hangbisect.model.settings import Environment
 from hangbisect.store import attachments
-from hangbisect.store.records import End, Role, Start, Void
+from hangbisect.store.records import Counted, End, Role, Start, Void
 from hangbisect.under_test.common import protocol
 
 CHUNK_BYTES = 2**22
+_STALLED_SECONDS = 0.05
 _NOT_FOUND = (2, 126, 127)  # srun, docker and a shell, for a program that is not there
 
 
@@ -104,12 +105,27 @@ class Connection:
             if probe.environment != self.index:
                 continue
             if probe.boot_id == self.placement.boot_id:
-                journal.append(Void(probe.id, "lost"))
+                self._abandon(probe.id, "lost")
                 continue
             log = self.ask(protocol.ReadOldLog(probe.time, probe.boot_id))
             message = "the machine went down while it ran"
-            journal.append(End(probe.id, Outcome("hang", message=message, fatal=True, kernel_log=log)))
+            count = journal.history.count(probe.id)
+            journal.append(End(probe.id, Outcome("hang", message=message, count=count, fatal=True, kernel_log=log)))
             self.run.observer.note("The machine went down during the last probe: that counts as a hang.")
+
+    def _abandon(self, probe: int, why: str) -> None:
+        """Journal that the probe was not seen to its end. A loop keeps what it had counted."""
+        journal = self.run.journal
+        count = journal.history.count(probe)
+        journal.append(End(probe, Outcome("interrupted", count=count)) if count else Void(probe, why))
+
+    def _journal_the_count(self, probe: int, notice: object) -> None:
+        if isinstance(notice, protocol.Tick) and notice.count:
+            known = self.run.journal.history.count(probe)
+            # A loop that has stopped moving may be about to take the machine down.
+            is_due = notice.spent > _STALLED_SECONDS or notice.count.seconds > (known.seconds if known else 0) + 1
+            if is_due and (known is None or known.repeats != notice.count.repeats):
+                self.run.journal.append(Counted(probe, notice.count))
 
     def _until_stopped(self, _: object) -> None:
         self.run.stop.check()
@@ -144,14 +160,19 @@ class Connection:
         self.run.stop.check()
         journal = self.run.journal
         probe = journal.start(lambda number: self._start_record(number, attempt))
+
+        def listen(notice: object) -> None:
+            self._journal_the_count(probe, notice)
+            listener(notice)
+
         try:
-            seen = self.ask(request, listener)
+            seen = self.ask(request, listen)
             if seen.refusal:
                 raise UsageError(seen.refusal)
         except LinkLost:
             raise
         except BaseException:
-            journal.append(Void(probe, "interrupted"))  # or a later reboot would be blamed on it
+            self._abandon(probe, "interrupted")  # or a later reboot would be blamed on it
             raise
         machine = self.machine.with_facts(seen.facts).under(attempt.case.env)
         journal.append(End(probe, on_this_machine(judge(seen), machine)))

@@ -7,10 +7,12 @@ from hangbisect.codegen.opening import Script
 from hangbisect.execution import deadlines
 from hangbisect.execution.case_verdict import Expectation, judge
 from hangbisect.execution.connection import Attempt, Connection
-from hangbisect.model.case import Case
+from hangbisect.model.case import Case, Loop
 from hangbisect.store.attachments import digest_of
 from hangbisect.store.records import Role
 from hangbisect.under_test.common import protocol
+
+_BAR_WIDTH = 10
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ def launch(connection: Connection, case: Case, script: Script, terms: Terms) -> 
     def listen(notice: object) -> None:
         run.stop.check()
         if isinstance(notice, protocol.Tick):
-            run.progress(running, notice.phase, notice.spent, notice.limit)
+            looping = _loop_progress(case.loop, notice.count) if case.loop and notice.count else ""
+            run.progress(looping + running, notice.phase, notice.spent, notice.limit)
         elif isinstance(notice, protocol.MoreTime):
             run.note_once(more_time(running, notice), topic=notice.progress)
 
@@ -48,6 +51,7 @@ def launch(connection: Connection, case: Case, script: Script, terms: Terms) -> 
         fork=terms.fork,
         share=terms.share,
         steps=len(case.steps),
+        loop_seconds=case.loop.seconds if case.loop else 0,
         files=case.files,
     )
     kind = kind_of(case)
@@ -60,6 +64,11 @@ def launch(connection: Connection, case: Case, script: Script, terms: Terms) -> 
     run.progress(running)
     attempt = Attempt(case, terms.role, terms.entry, script_digest(script), terms.deadline)
     return connection.run_probe(attempt, request, listen, lambda seen: judge(seen, expected))
+
+
+def _loop_progress(loop: Loop, count: protocol.LoopCount) -> str:
+    share = min(1, max(count.repeats / loop.times, count.seconds / loop.seconds))
+    return f"[{'#' * round(share * _BAR_WIDTH):{_BAR_WIDTH}}] repeat {count.repeats:,} of "
 
 
 def more_time(subject: str, notice: protocol.MoreTime) -> str:

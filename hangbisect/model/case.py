@@ -47,6 +47,14 @@ class Patch(msgspec.Struct, frozen=True):
     hooks: tuple[Hook, ...]  # the outermost first
 
 
+class Loop(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Repeat a case in its process, until either limit is reached."""
+
+    seconds: float
+    times: int = 10**12
+    wait_every: int = 1  # repeats are queued on the GPU so many at a time
+
+
 class Case(msgspec.Struct, frozen=True, omit_defaults=True):
     """One thing to run. Its kind declares its `params`: fixed facts, such as a stride, that no search varies."""
 
@@ -58,12 +66,13 @@ class Case(msgspec.Struct, frozen=True, omit_defaults=True):
     steps: "tuple[Case, ...]" = ()  # quoted whole, or Python 3.10 leaves the name unresolved
     switches: dict[str, SwitchValue] = {}  # torch's global settings, by their names in switches.py
     files: dict[str, str] = {}  # that lie beside its script: each name, and the digest under which it is stored
+    loop: Loop | None = None
 
     @property
     def key(self) -> bytes:
         """Equal for equal cases, and hashable."""
         params = {name: value for name, value in self.params.items() if name not in _NOT_IDENTITY}
-        fields = (self.op, self.dims, self.choices, self.env, params, self.switches, self.files)
+        fields = (self.op, self.dims, self.choices, self.env, params, self.switches, self.files, self.loop)
         own = msgspec.json.encode(fields, order="deterministic")
         return hashlib.blake2b(own + b"".join(step.key for step in self.steps), digest_size=16).digest()
 

@@ -7,6 +7,7 @@ import msgspec
 
 from hangbisect.model import messages
 from hangbisect.under_test.common.protocol import KernelLog as KernelLog
+from hangbisect.under_test.common.protocol import LoopCount as LoopCount
 from hangbisect.under_test.common.protocol import ProcessState, Snapshot, StopCause
 
 Verdict = Literal[
@@ -31,6 +32,7 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     message: str = ""
     status: int | None = None  # the exit code, or minus the signal
     step: int | None = None  # the step of a sequence that was running, from 1
+    count: LoopCount | None = None  # of a case that loops
     seconds: float = 0.0  # under the deadline: start-up and exit are not counted
     wall: float = 0.0
     op_seconds: float | None = None  # as the script timed its op and sync, over all steps

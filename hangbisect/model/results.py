@@ -34,6 +34,7 @@ class CaseResult(msgspec.Struct, frozen=True, kw_only=True):
     assumed: bool = False  # it was not run, to spare a hang: the message says on what grounds
     finding: int | None = None  # the index of the finding that covers it
     shared: bool = False  # it ran in a process that other cases may have used before it
+    repeats: int | None = None  # of its loops, if it had any
 
 
 class OtherFailure(msgspec.Struct, frozen=True):
@@ -41,6 +42,21 @@ class OtherFailure(msgspec.Struct, frozen=True):
     phase: str | None
     message: str
     case: Case
+
+
+Pattern = Literal["count", "chance", "unknown"]
+
+
+class LateFault(msgspec.Struct, frozen=True):
+    """When the starting case failed in its loops."""
+
+    pattern: Pattern
+    failed_at: tuple[int, ...]  # the repeat, in each loop that failed
+    repeats: int  # in all of its loops
+    interval: tuple[int, int] | None  # for a chance: the repeats that one failure takes, with 90% confidence
+    clean_repeats: dict[str, int]  # with each cure, and with the workaround
+    grew: dict[str, tuple[int, int]]  # bytes of memory, and handles: after the first repeat, and at the failure
+    sentences: tuple[str, ...]  # all of this in words
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,6 +68,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     boundary: tuple[Case, ...] = ()
     cures: tuple[Change, ...] = ()
     confirmed: bool = False
+    cures_confirmed: bool = False  # luck has been ruled out for the cures and the workaround
     complete: bool = False
     repro: str | None = None
     workaround: str | None = None
@@ -65,6 +82,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     nearest_working: Case | None = None
     did_not_help: tuple[Change, ...] = ()
     also_seen: tuple[OtherFailure, ...] = ()
+    late: LateFault | None = None  # for a fault that took a loop to show
     failure_rate: float | None = None  # None unless the fault was seen to come and go
     failures: int = 0
     runs: int = 0

@@ -12,6 +12,7 @@ from hangbisect.model.case import Case
 from hangbisect.model.errors import UsageError
 
 DEFAULT_TIMEOUT = 30.0
+DEFAULT_SOAK = 1800.0
 _SECONDS = (
     "timeout",
     "startup_timeout",
@@ -142,3 +143,9 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     cwd: str = "."
     interpreter: str = ""
     shell_flags: dict[str, str] = {}
+
+    @property
+    def loop_seconds(self) -> float:
+        """The time for all the loops of one search. With no program, `--soak` gives only the first of them."""
+        soak = self.settings.soak
+        return (soak or DEFAULT_SOAK) if self.program else (soak or 0) + DEFAULT_SOAK

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from hangbisect.model.results import Fix, FixState, Trace
+from hangbisect.report.traced import check_lines
 
 _HEADLINES: dict[FixState, str] = {
     "fixed": "FIXED  after {runs}",
@@ -22,7 +23,8 @@ def terminal_blocks(fix: Fix, trace: Trace | None, trace_blocks: Sequence[str]) 
     )
     blocks = [headline, "\n".join(fix.changes), "\n".join(filter(None, [_evidence(fix), *fix.notes]))]
     if fix.works:
-        return blocks
+        checked = check_lines(trace.checked) if trace and trace.checked else []
+        return [*blocks, "\n".join(f"{label}: {text}" for label, text in checked)]
     more = f", and {len(fix.tried) - _MOST_TRIED} more in report.md" if len(fix.tried) > _MOST_TRIED else ""
     return [*blocks, *trace_blocks, f"Tried: {', '.join(fix.tried[:_MOST_TRIED])}{more}" if fix.tried else ""]
 

@@ -63,6 +63,7 @@ def statements(finding: Finding) -> list[tuple[str, str]]:
     lines = [
         ("Data", finding.data),
         ("Cause", finding.programs_mistake and "a mistake of the program's, and no fault of the driver's"),
+        *(("Loop", sentence) for sentence in (finding.late.sentences if finding.late else ())),
         ("Smallest", describe(finding.smallest) if finding.smallest.steps else ""),
         ("Rule", finding.rule and f"{finding.rule} (agrees with every probe)"),
         ("Matters", ", ".join(finding.matters)),

@@ -116,7 +116,7 @@ def _problem(result: Result) -> list[str | None]:
         lines = [("Started from", describe(finding.start)), ("Fails", describe(finding.smallest))]
         lines += [("Passes", describe(case)) for case in finding.boundary]
         lines += [line for line in formatting.statements(finding) if line[0] != "Smallest"]
-        if finding.failure_rate is None:
+        if finding.failure_rate is None and not finding.late:
             lines.append(("Failure rate", f"{finding.failures} of {finding.runs} runs of failing cases"))
         blocks += [
             f"**Finding {number}: {finding.verdict}** ({formatting.certainty(finding)})",

@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from hangbisect.model.case import Case, Change
 from hangbisect.model.outcome import Outcome, same_failure
-from hangbisect.model.results import Finding, OtherFailure
+from hangbisect.model.results import Finding, LateFault, OtherFailure
 from hangbisect.search.contradictions import RUNS_UNTIL_GONE
 from hangbisect.search.cures import CureSearch
 from hangbisect.search.evidence import Evidence, Reliability
 from hangbisect.search.explanation import Explanation
 from hangbisect.search.flakiness import is_too_noisy, recurrence, stray_count
+from hangbisect.search.late_fault import late_fault
+from hangbisect.search.loops import LoopedProbe
 from hangbisect.search.luck import Tally
 from hangbisect.search.rules.rule import Rule
 from hangbisect.search.shrink import boundary_of
@@ -40,6 +44,7 @@ class RemedyResult:
     has_gone: bool  # the start no longer fails as it did
     tally: Tally  # of this search's own runs
     no_help: tuple[Change, ...]
+    late: LateFault | None = None
 
 
 @dataclass
@@ -54,11 +59,12 @@ class Stages:
     needs_shared_process: tuple[Case, Outcome] | None = None
     slow: bool = False
     gone: bool = False
+    out_of_runs: bool = False
     settled: bool = False  # the last attempt met no contradiction
     finished: bool = False
 
 
-def conclude(trials: Trials, smallest: Case, stages: Stages) -> Conclusion | None:
+def conclude(trials: Trials, smallest: Case, stages: Stages, loops: LoopedProbe | None) -> Conclusion | None:
     prober = trials.prober
     evidence, start = prober.evidence, prober.start
     runs = evidence.runs_of(smallest)
@@ -88,6 +94,7 @@ def conclude(trials: Trials, smallest: Case, stages: Stages) -> Conclusion | Non
         boundary=() if stages.gone else tuple(boundary_of(evidence, smallest)),
         cures=tuple(cures.cures),
         confirmed=stages.confirmation is not None,
+        cures_confirmed=stages.luck_is_ruled_out and not stages.gone,
         complete=complete,
         rule=explanation.rule.words if explanation.rule else None,
         condition=explanation.rule.expression if explanation.rule else None,
@@ -106,10 +113,14 @@ def conclude(trials: Trials, smallest: Case, stages: Stages) -> Conclusion | Non
         kernel_log=next((log for log in logs if log.lines), logs[0] if logs else None),
     )
     workaround = stages.workarounds.best if stages.workarounds and complete else None
+    if loops:
+        late = late_fault(loops, trials, smallest, [*finding.cures, *filter(None, [workaround])])
+        # A smaller case that did not fail may only fail less often, so none is given as a pass.
+        finding = replace(finding, smallest=loops.failing_loop(smallest) or smallest, boundary=(), late=late)
     return Conclusion(finding, failure, explanation.rule, workaround, stages.finished)
 
 
-def remedy_result(trials: Trials, stages: Stages) -> RemedyResult:
+def remedy_result(trials: Trials, stages: Stages, loops: LoopedProbe | None) -> RemedyResult:
     is_intermittent = trials.prober.evidence.reliability is Reliability.FLAKY
     found = stages.workarounds
     is_credible = stages.luck_is_ruled_out or not (is_intermittent or stages.gone)
@@ -123,6 +134,7 @@ def remedy_result(trials: Trials, stages: Stages) -> RemedyResult:
         stages.gone,
         trials.tally(cures),
         tuple(trials.no_help(cures)),
+        late_fault(loops, trials, trials.prober.start, cures) if loops else None,
     )
 
 
@@ -153,8 +165,11 @@ def _caveats(evidence: Evidence, failure: Outcome, stages: Stages, complete: boo
         f"A pass took {longest:.2g} s, over half of the timeout, so a longer one may let this pass too.": (
             not stages.slow and failure.timed_out and not failure.cut_short and 2 * longest > failure.seconds
         ),
+        "The time of --soak ran out: a smaller case may fail too, and a cure may have been missed.": (
+            stages.out_of_runs
+        ),
         "The evidence stayed mixed: a smaller case may fail too.": (
-            stages.finished and not complete and not stages.gone
+            stages.finished and not (complete or stages.gone or stages.out_of_runs)
         ),
         f"Failures that did not come again were set aside as strays: {strays} in all.": strays,
         f"A case failed only {_SHARED}, so the search went on with a fresh one for each.": (
@@ -178,7 +193,7 @@ def _of_cures(cures: CureSearch, stages: Stages) -> list[str]:
         return ", ".join(map(str, changes))
 
     notes = {
-        "The failure was not seen again after the cures passed, so they are not confirmed.": (
+        "Luck has not been ruled out, so the cures are not confirmed.": (
             cures.cures and not stages.luck_is_ruled_out
         ),
         f"A smaller case passes, but the start fails or runs out of time, with: {listed(cures.partial)}.": (

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from hangbisect.model.case import Case
 from hangbisect.search.evidence import Answer
@@ -23,7 +23,7 @@ _MOST_FACTORS = 3
 
 
 def shrink_dims(smallest: Smallest) -> None:
-    _find_support(smallest)
+    find_support(smallest)
     thorough = smallest.prober.thorough
     surveyed: set[tuple[str, ...]] = set()
     before = None
@@ -48,7 +48,7 @@ def _floor_case(smallest: Smallest) -> Case:
     return smallest.case.resized({dim: smallest.prober.space.floor(dim) for dim in smallest.case.axes})
 
 
-def _find_support(smallest: Smallest) -> None:
+def find_support(smallest: Smallest, may_go_on: Callable[[], bool] = lambda: True) -> None:
     """Find which dims the failure needs: none, then one, then two, with all others at their floor."""
     prober, top, floor, dims = smallest.prober, smallest.case.axes, _floor_case(smallest), smallest.raised_dims
     for count in range(len(dims) + 1):
@@ -65,7 +65,7 @@ def _find_support(smallest: Smallest) -> None:
         for case, group, is_corner in sorted(rungs, key=lambda rung: rung[0].size):
             if not is_corner and (rejections[group] == _MOST_REJECTED_RUNGS or case.size < clear_from[group]):
                 continue
-            if smallest.offer(case):
+            if not may_go_on() or smallest.offer(case):
                 return
             answer = prober.evidence.answer_of(case)
             if answer is Answer.BREAKS:

@@ -59,6 +59,7 @@ def runs_needed(tally: Tally, risk: float, failure_cost: float, runs_left: float
     return min(
         (choice for choice in choices if choice.passes < _MOST_PASSES),
         key=lambda choice: (sum(choice) > runs_left, choice.failures * failure_cost + choice.passes),
+        default=choices[0],
     )
 
 

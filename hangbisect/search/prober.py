@@ -11,7 +11,7 @@ from hangbisect.search.space import ANY_SHORTCUT, FRESH_PROCESS, Effort, Probe, 
 # Below this hang cost a pass is too expensive to spend on long shots, and the search is plain bisection.
 _THOROUGH_FROM = 4
 # From this one, which a wedge brings, no failure is spent on a rule.
-_WEDGE_COST = 500
+WEDGE_COST = 500
 # A failure's price in passes that share a process.
 _PRICE_IN_SHARED_PASSES = 1500
 _RECENT_PASSES = 15
@@ -124,7 +124,7 @@ class Prober:
 
     @property
     def after_a_wedge(self) -> bool:
-        return self.effort.hang_cost() >= _WEDGE_COST
+        return self.effort.hang_cost() >= WEDGE_COST
 
     @property
     def passes_are_shared(self) -> bool:

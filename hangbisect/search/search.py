@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from hangbisect.model.case import Case, order
 from hangbisect.model.outcome import Outcome
 from hangbisect.search.conclusion import Conclusion, RemedyResult, Stages, conclude, remedy_result
-from hangbisect.search.confirmation import confirm_remedies
+from hangbisect.search.confirmation import confirm_remedies, repeat_the_failure
 from hangbisect.search.contradictions import (
     Gone,
     fails_again,
@@ -17,7 +19,9 @@ from hangbisect.search.cures import CureSearch
 from hangbisect.search.evidence import Answer, Reliability
 from hangbisect.search.explanation import Explanation, explain
 from hangbisect.search.flakiness import RISK_AT_THE_END, clean_runs_needed
+from hangbisect.search.loops import LoopedProbe
 from hangbisect.search.prober import Contradiction, OutOfRuns, Prober
+from hangbisect.search.rough_sizes import shrink_roughly
 from hangbisect.search.rules.points import Points
 from hangbisect.search.rules.validator import Validator
 from hangbisect.search.shrink import boundary_holds, drop_extras, shrink_sizes
@@ -28,6 +32,8 @@ from hangbisect.search.trials import Trials
 from hangbisect.search.workarounds import Candidates, WorkaroundSearch
 
 _MOST_ATTEMPTS = 12
+# Of a looped case: the failures that give a rate, and after which no more are spent on its pattern or its size.
+_FAILURES_FOR_A_RATE, _FAILURES_FOR_A_PATTERN, _FAILURES_FOR_A_SIZE = 3, 4, 16
 
 
 class Search:
@@ -39,6 +45,10 @@ class Search:
         effort: Effort,
         publish: Callable[[Conclusion], None] = lambda conclusion: None,
     ) -> None:
+        """A start that has a loop is searched in loops, all of which fit in `effort.loop_seconds`."""
+        self._loops = LoopedProbe(probe, start.loop, effort.loop_seconds) if start.loop else None
+        if self._loops:
+            start, probe, effort = replace(start, loop=None), self._loops, self._loops.effort_like(effort)
         self._prober = Prober(start, space, probe, effort)
         self._evidence = self._prober.evidence
         self._smallest = Smallest(self._prober, start, self._announce)
@@ -71,7 +81,10 @@ class Search:
         """
 
         def attempt() -> bool:
-            self._shrink_explain_and_cure()
+            if self._loops:
+                self._cure_and_shrink_roughly()
+            else:
+                self._shrink_explain_and_cure()
             if workarounds and self._stages.cures:
                 self._stages.workarounds = WorkaroundSearch(self._trials, self._stages.cures.cures)
                 self._stages.workarounds.compare(workarounds)
@@ -93,6 +106,7 @@ class Search:
         """Find one remedy for the start as it is, and confirm it, in as few failures as may be."""
 
         def attempt() -> bool:
+            self._measure_the_recurrence()
             self._stages.workarounds = WorkaroundSearch(self._trials)
             self._stages.workarounds.find_first(candidates)
             return self._confirm_the_remedies()
@@ -103,7 +117,7 @@ class Search:
 
     def remedy_result(self) -> RemedyResult:
         """Return what `find_workaround` has shown so far."""
-        return remedy_result(self._trials, self._stages)
+        return remedy_result(self._trials, self._stages, self._loops)
 
     def _follow_the_start(self) -> None:
         outcome = self.reproduce()
@@ -119,7 +133,7 @@ class Search:
 
     def conclusion(self) -> Conclusion | None:
         """Return what has been found so far, or None until a failure has been seen."""
-        return conclude(self._trials, self._smallest.case, self._stages)
+        return conclude(self._trials, self._smallest.case, self._stages, self._loops)
 
     def _announce(self) -> None:
         if conclusion := self.conclusion():
@@ -136,7 +150,7 @@ class Search:
         except Gone:
             self._stages.gone = True
         except OutOfRuns:
-            pass
+            self._stages.out_of_runs = True
         self._stages.finished = True
         self._announce()
 
@@ -191,6 +205,30 @@ class Search:
             self._stages.slow = True
             self._cure(None)
             drop_extras(smallest)
+
+    def _measure_the_recurrence(self) -> None:
+        """Have a looped start fail until it shows a count or a rate, which sets the length of all later loops."""
+        prober = self._prober
+        while self._loops and not prober.after_a_wedge:
+            seen = self._loops.recurrence_of(prober.start)
+            needed = {"count": 0, "chance": _FAILURES_FOR_A_RATE, "unknown": _FAILURES_FOR_A_PATTERN}[seen.pattern]
+            if len(seen.failed_at) >= needed or not repeat_the_failure(prober, prober.start):
+                return
+            self._announce()
+
+    def _cure_and_shrink_roughly(self) -> None:
+        """Search a looped case. The cures come first, since the time may not be enough for both."""
+        prober = self._prober
+
+        def may_go_on() -> bool:
+            is_cheap = prober.failure_count < _FAILURES_FOR_A_SIZE and not prober.after_a_wedge
+            return is_cheap and self._trials.can_spare_a_run()
+
+        self._measure_the_recurrence()
+        if may_go_on():
+            shrink_steps(self._smallest)
+        self._cure(None)
+        shrink_roughly(self._smallest, may_go_on)
 
     def _shrink_and_explain(self, origin: Case) -> None:
         prober, smallest, subject = self._prober, self._smallest, None

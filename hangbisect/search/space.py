@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from hangbisect.model.case import Case, Change, changed
 from hangbisect.model.outcome import Outcome
+from hangbisect.model.settings import DEFAULT_SOAK
 from hangbisect.search.luck import Tally
 
 
@@ -63,6 +64,7 @@ class Effort:
     confirm: bool = True
     passes_share_a_process: bool = False  # so a pass costs next to nothing, unless it is asked to be fresh
     runs_left: Callable[[], float] = lambda: math.inf
+    loop_seconds: float = DEFAULT_SOAK  # for all the loops of a looped case together
     # What it takes to confirm a remedy:
     risk: float = 0.005  # the greatest chance of luck
     clean_runs: int = 3  # passes with that remedy and no other

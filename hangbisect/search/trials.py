@@ -107,7 +107,8 @@ class Trials:
         if math.isinf(self.prober.runs_left):
             return True
         passed = [trial.change for trial in self._trials.values() if self._answer(trial) is Answer.PASSES]
-        return self.prober.runs_left > max(sum(self.runs_needed(passed)), self.prober.effort.clean_runs - 1)
+        to_confirm = sum(self.runs_needed(passed)) if passed else 0
+        return self.prober.runs_left > max(to_confirm, self.prober.effort.clean_runs - 1)
 
     def is_ruled_out(self, group: Group) -> bool:
         """Whether it is part of a group that failed, and lacks nothing that may have caused that failure."""
@@ -156,6 +157,11 @@ class Trials:
 
     def includes(self, case: Case) -> bool:
         return case.key in self._trials
+
+    def passing_with(self, change: Change) -> list[Case]:
+        """Return the trials that have passed with this change and no other."""
+        trials = (trial for trial in self._trials.values() if trial.change == change)
+        return [trial.case for trial in trials if self._answer(trial) is Answer.PASSES]
 
     def still_cures(self, change: Change) -> bool:
         """Whether no run of the start with this change has gone against it."""

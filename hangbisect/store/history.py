@@ -7,9 +7,9 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from hangbisect.model.case import Case
-from hangbisect.model.outcome import Outcome
+from hangbisect.model.outcome import LoopCount, Outcome
 from hangbisect.store import format_2
-from hangbisect.store.records import ANY_SCRIPT, End, Facts, Header, Record, Role, Start, Void, Wedge
+from hangbisect.store.records import ANY_SCRIPT, Counted, End, Facts, Header, Record, Role, Start, Void, Wedge
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -43,6 +43,7 @@ class History:
         self._facts: dict[int, Facts] = {}
         self._probes: dict[int, Probe] = {}
         self._outcomes: dict[int, Outcome] = {}
+        self._counts: dict[int, LoopCount] = {}
         self._in_flight: set[int] = set()
         self._by_case: dict[tuple[int, bytes], list[int]] = defaultdict(list)
 
@@ -55,6 +56,8 @@ class History:
                     self._facts[record.environment] = record
                 case Start():
                     self._add_start(record)
+                case Counted():
+                    self._counts[record.id] = record.count
                 case End():
                     self._add_end(record)
                 case Void():
@@ -95,6 +98,10 @@ class History:
 
     def outcome(self, probe: int) -> Outcome:
         return self._outcomes[probe]
+
+    def count(self, probe: int) -> LoopCount | None:
+        """Return the last count that was journalled while this probe looped."""
+        return self._counts.get(probe)
 
     def in_flight(self) -> list[Probe]:
         with self._lock:

@@ -6,10 +6,10 @@ import msgspec
 
 from hangbisect.model.case import Case
 from hangbisect.model.machine import Machine
-from hangbisect.model.outcome import Outcome
+from hangbisect.model.outcome import LoopCount, Outcome
 from hangbisect.model.settings import Job
 
-FORMAT = 2
+FORMAT = 3
 ANY_SCRIPT = "any"  # in place of a digest: the outcome holds for the case, whatever its script's text is now
 
 # "control" is the first control on an environment, and "health" any later check of its device.
@@ -46,6 +46,13 @@ class Start(_Record, frozen=True):
     time: float
 
 
+class Counted(_Record, frozen=True):
+    """How far the loop of a running probe has got. It is all that is known if the machine then goes down."""
+
+    id: int
+    count: LoopCount
+
+
 class End(_Record, frozen=True):
     id: int
     outcome: Outcome
@@ -64,4 +71,4 @@ class Wedge(_Record, frozen=True):
     id: int
 
 
-Record = Header | Facts | Start | End | Void | Wedge
+Record = Header | Facts | Start | Counted | End | Void | Wedge

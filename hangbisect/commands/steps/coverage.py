@@ -20,7 +20,7 @@ def predicts(known: Conclusion, case: Case) -> bool:
 def accounts_for(known: Conclusion, case: Case, outcome: Outcome) -> bool:
     """Whether this failure of `case` is the known one, so that following it would repeat the work."""
     failure = known.failure
-    if not same_failure(failure, outcome):
+    if not same_failure(failure, outcome) or (failure.count is None) != (outcome.count is None):
         return False
     if outcome.verdict == "unsupported":
         return True

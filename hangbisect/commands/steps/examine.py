@@ -38,7 +38,12 @@ class Examination:
         self.space = space_with_workarounds(draft, start, runner.machine)
         limit = min(settings.full_timeout, settings.slow_after or float("inf"))
         self.effort = Effort(
-            self.probe.hang_cost, limit, settings.tries, settings.confirm, runner.shares_processes_for(start)
+            self.probe.hang_cost,
+            limit,
+            settings.tries,
+            settings.confirm,
+            runner.shares_processes_for(start),
+            loop_seconds=draft.run.job.loop_seconds,
         )
         self.search = Search(start, self.space, self.probe, self.effort, self.publish)
 
@@ -72,7 +77,7 @@ class Examination:
         try:
             if shrink:
                 suggested = functools.partial(
-                    suggested_by_a_search, self.start, self.runner.machine.backend != "cpu"
+                    suggested_by_a_search, replace(self.start, loop=None), self.runner.machine.backend != "cpu"
                 )
                 self.search.run(None if self.runner.failed_control else suggested)
             else:
@@ -183,6 +188,7 @@ def _with_outcome(row: CaseResult, outcome: Outcome) -> CaseResult:
         message=outcome.message,
         step=outcome.step,
         shared=outcome.shared,
+        repeats=outcome.count and outcome.count.repeats,
         op_seconds=outcome.op_seconds,
         tflops=tflops,
         gb_per_s=gb_per_s,

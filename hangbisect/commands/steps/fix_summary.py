@@ -134,6 +134,9 @@ def _notes(program: TracedProgram, progress: FixProgress, state: FixState) -> It
     """Say what was seen, and where the evidence falls short, what would settle it."""
     if progress.fails_only_untraced:
         yield "The program passed under trace, and failed when it was not traced."
+    for applied in progress.applied:
+        if (finding := program.draft.finding(applied.finding)) and finding.late:
+            yield f"Its op was replayed in a loop. {' '.join(finding.late.sentences)}"
     if progress.why_not_tried:
         yield progress.why_not_tried
     if missing := progress.not_made_again:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from hangbisect.commands.steps.traced_program import JudgedRun, TracedProgram
 from hangbisect.commands.steps.workaround_command import trial_case
 from hangbisect.diagnosis.program_verdict import Failure
-from hangbisect.diagnosis.repeated_call import size_made_again, text_to_watch
+from hangbisect.diagnosis.repeated_call import is_same_call, size_made_again, text_to_watch
 from hangbisect.diagnosis.suspect import is_an_op
 from hangbisect.model.call import Call
 from hangbisect.model.case import Case, Change
@@ -114,10 +114,7 @@ class ProgramProbe:
     def _is_known(self, failure: Failure) -> bool:
         """Whether it is in a call that has failed before."""
         call = failure.call
-        return call is not None and any(
-            (call.op, call.args, text_to_watch(call)) == (known.op, known.args, text_to_watch(known))
-            for known in self._calls()
-        )
+        return call is not None and any(is_same_call(call, known) for known in self._calls())
 
 
 def _outcome_of(run: JudgedRun, failure: Failure) -> Outcome:

@@ -43,7 +43,7 @@ def search_a_replay(program: TracedProgram, run: JudgedRun, call: Call, failure:
     """Replay the call, and find a workaround for it. Return None if no replay fails. Nothing is shrunk."""
     draft, settings = program.draft, program.draft.run.settings
     with replays(program, call, run.recording, failure.verdict) as replay:
-        if replay.alone(shrink=False):
+        if replay.alone(shrink=False) or replay.in_a_loop(shrink=False):
             if replay.runner.failed_control:
                 return None
             failing = draft.row(draft.next_row - 1).case
@@ -57,18 +57,23 @@ def search_a_replay(program: TracedProgram, run: JudgedRun, call: Call, failure:
             failing = saved.start
         else:
             return None
-        machine, start = replay.runner.machine, case_to_work_on(failing)
+        machine, start = replay.runner.machine, case_to_work_on(replace(failing, loop=None))
         probe, space = CachedProbe(replay.runner, None), space_with_workarounds(draft, start, machine)
-        effort = Effort(probe.hang_cost, tries=settings.tries, confirm=settings.confirm)
+        effort = Effort(
+            probe.hang_cost, tries=settings.tries, confirm=settings.confirm, loop_seconds=draft.run.job.loop_seconds
+        )
         candidates = functools.partial(
             for_a_replay, start, space.remedies + space.last_resorts, machine.backend != "cpu"
         )
         try:
-            remedy = Search(start, space, probe, effort).find_workaround(candidates)
+            remedy = Search(replace(start, loop=failing.loop), space, probe, effort).find_workaround(candidates)
         finally:
             draft.count(probe.served)
+    key = replay.shown_by and replay.shown_by.key
+    if remedy.late and (finding := draft.finding(key)):
+        draft.set_finding(key, replace(finding, late=remedy.late))
     workaround = workaround_for(start, remedy.change) if remedy.change else None
-    return ReplayResult(False, workaround, remedy, replay.shown_by and replay.shown_by.key)
+    return ReplayResult(False, workaround, remedy, key)
 
 
 def search_of_the_program(program: TracedProgram, probe: ProgramProbe, earlier: Tally) -> Search:

@@ -1,23 +1,28 @@
 """Replaying an op of a traced program on an environment of its own, until a replay fails as the program did."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from hangbisect.codegen.kinds import label
 from hangbisect.commands.steps.examine import Examination, examine, examine_control
+from hangbisect.commands.steps.looping import examine_in_loops, first_loop_of_a_replay
 from hangbisect.commands.steps.traced_program import TracedProgram
 from hangbisect.diagnosis import recorded_cases
 from hangbisect.diagnosis.failure import Failure
 from hangbisect.diagnosis.recording import Recording
 from hangbisect.execution.case_runner import CaseRunner, connected, ready_runner
+from hangbisect.model import messages
 from hangbisect.model.call import Call, device_of
-from hangbisect.model.case import Case, sequence
+from hangbisect.model.case import Case, Loop, sequence
 from hangbisect.model.outcome import Judged, Verdict, same_failure
+from hangbisect.model.results import CaseResult
 from hangbisect.ops.obstacles import obstacle
 
 _MOST_BAD_STEPS = 20
+_LONGEST_CYCLE = 64  # its inputs are all held at once
 
 
 class Replays:
@@ -28,6 +33,7 @@ class Replays:
         self.shown_by: Examination | None = None  # the replay that failed as the program did, if it is new
         self._draft, self._call, self._recording = program.draft, call, recording
         self._failure = Failure(verdict, call.error or "", call)
+        self._passed: list[CaseResult] = []  # the replays that passed, in order
 
     def alone(self, *, shrink: bool) -> bool:
         """Replay the op by itself, and return whether it failed as in the program."""
@@ -63,11 +69,40 @@ class Replays:
             steps = [step for step in steps if step != steps[result.step - 1]]
         return False
 
+    def in_a_loop(self, *, shrink: bool) -> bool:
+        """Repeat the op, and then the ops around it if those were replayed. Return whether that failed alike."""
+        failure, passed = self._failure, self._passed
+        may_come_late = failure.verdict in ("hang", "crash") or messages.is_gpu_error(failure.message)
+        if not passed or not (may_come_late or (self._call.passed_before and failure.verdict == "error")):
+            return False
+        subjects = [result for result in passed if not result.case.steps][-1:]
+        if passed[-1].case.steps and self._call.passed_before:
+            subjects.append(_last_cycle(passed[-1]))
+        for subject in subjects:
+            row, subject = self._draft.next_row, replace(subject, name=f"{subject.name}, in a loop")
+            exam = examine_in_loops(self._draft, self.runner, row, subject, self._first_loop(), shrink=shrink)
+            if self._shows_the_failure(row, exam):
+                return True
+        return False
+
+    def _first_loop(self) -> Loop:
+        job, trace = self._draft.run.job, self._draft.trace
+        if job.settings.soak:
+            return first_loop_of_a_replay(math.inf, math.inf, job.loop_seconds)
+        return first_loop_of_a_replay(
+            self._call.passed_before or 0, (trace and trace.seconds) or 1, job.loop_seconds
+        )
+
     def _fails(self, name: str, case: Case, *, shrink: bool, assume: bool = False) -> bool:
         draft, row = self._draft, self._draft.next_row
         case = draft.run.journal.case_to_continue(self.runner.connection.index, row) or case
         exam = examine(draft, self.runner, row, name, case, shrink=shrink, assume=assume)
-        result = draft.row(row)
+        if draft.row(row).verdict == "pass":
+            self._passed.append(draft.row(row))
+        return self._shows_the_failure(row, exam)
+
+    def _shows_the_failure(self, row: int, exam: Examination | None) -> bool:
+        result = self._draft.row(row)
         if result.finding is None or not self._is_like_the_programs(result):
             return False
         self.shown_by = exam
@@ -75,6 +110,14 @@ class Replays:
 
     def _is_like_the_programs(self, replayed: Judged) -> bool:
         return same_failure(replayed, self._failure, as_replay=True)
+
+
+def _last_cycle(passed: CaseResult) -> CaseResult:
+    """Return the steps of a sequence from just after the last time that its last step had run."""
+    *earlier, last = passed.case.steps
+    begin = max((index + 1 for index, step in enumerate(earlier[:-1]) if step == last), default=0)
+    steps = passed.case.steps[begin:][-_LONGEST_CYCLE:]
+    return replace(passed, name=f"the last {len(steps)} ops", case=replace(passed.case, steps=steps))
 
 
 @contextlib.contextmanager

@@ -67,6 +67,17 @@ class KernelLog:
     problem: str = ""
 
 
+@dataclass(frozen=True)
+class LoopCount:
+    """How far a script's loop has got."""
+
+    repeats: int  # that were begun
+    seconds: float  # until the last of them began
+    # Bytes of memory and numbers of handles, by name: after the first repeat, and when they were last read.
+    held_at_first: dict[str, int] = field(default_factory=dict)
+    held_at_last: dict[str, int] = field(default_factory=dict)
+
+
 # Answers. Each request gets one.
 
 
@@ -109,6 +120,7 @@ class Observation:
     phase: str = "op"
     limit: float = 0.0  # that it was held to, in its last phase
     step: int | None = None
+    count: LoopCount | None = None
     imported: bool = False
     forked: bool = False
     shared: bool = False
@@ -140,6 +152,7 @@ class Tick:
     phase: str
     spent: float
     limit: float
+    count: LoopCount | None = None
 
 
 @dataclass(frozen=True)
@@ -200,6 +213,7 @@ class RunScript(Request[Observation]):
     fork: bool = False
     share: bool = False
     steps: int = 0
+    loop_seconds: float = 0.0  # for so long, each repeat of a loop has a deadline of its own
     files: dict[str, str] = field(default_factory=dict)  # to lie beside it: names, and digests given to PutFile
 
 

@@ -177,6 +177,9 @@ class Processes(Protocol):
     def io_counts(self, pid: int, thread: int | None = None) -> IoCounts:
         """Return the totals of one thread, or of the process and its ended children."""
 
+    def resources(self, pid: int) -> dict[str, int]:
+        """Return its "memory" in bytes and the number of its "handles", or nothing if it has ended."""
+
     def open_files(self, pid: int) -> list[OpenFile]:
         """Return what it has open, apart from its standard input."""
 

@@ -8,25 +8,56 @@ import re
 import time
 from dataclasses import replace
 
-from ..common.protocol import CLOCKS, Observation, RunScript, Tick
+from ..common.protocol import CLOCKS, LoopCount, Observation, RunScript, Tick
 from ..common.secrets import Encoded
 from ..common.stopwatch import Stopwatch
+from ..os import processes
 from ..os.interface import STDERR, STDOUT, Child
 from .channel import Channel
 from .deadline import Deadline
 from .tree import StartedTree
 
-_MARKER = re.compile(rb"\[(phase|step|seconds|facts|done)\] ([^\n]{1,4000})\n")
+_MARKER = re.compile(rb"\[(phase|step|repeat|gpu memory|seconds|facts|done)\] ([^\n]{1,4000})\n")
 _SECONDS = re.compile(r"[0-9]{1,9}(?:\.[0-9]+)?(?:e-[0-9]+)?")
+_COUNT = re.compile(r"[0-9]{1,18}")
 _CARRY = 4096
 _TICK_SECONDS = 0.1
+
+
+class _LoopCounter:
+    """The repeats of a script's loop, and what its process holds meanwhile."""
+
+    def __init__(self, pid: int) -> None:
+        self.repeats, self.seconds = 0, 0.0
+        self.markers = 0  # each op of a repeat prints one
+        self._pid = pid
+        self._began: float | None = None
+        self._held_at_first: dict[str, int] = {}
+        self._held_at_last: dict[str, int] = {}
+
+    def note_time(self, now: float) -> None:
+        self._began = now if self._began is None else self._began
+        self.seconds = now - self._began
+        if "memory" not in self._held_at_first:
+            self.note_held(processes.resources(self._pid))
+
+    def note_held(self, held: dict[str, int]) -> None:
+        if self.repeats > 1:  # the first repeat loads libraries and fills caches
+            self._held_at_first = {**held, **self._held_at_first}
+            self._held_at_last = {**self._held_at_last, **held}
+
+    def count(self) -> LoopCount | None:
+        if not self.repeats:
+            return None
+        self.note_held(processes.resources(self._pid))
+        return LoopCount(self.repeats, round(self.seconds, 4), self._held_at_first, self._held_at_last)
 
 
 class ScriptWatch:
     """Holds a script to its deadlines: each phase runs on a clock, and each clock has a deadline.
 
     Time on a clock adds up, so no order of markers can put the deadline off for ever. Only a new step
-    of a sequence resets the clocks, and only as often as there are steps.
+    of a sequence resets the clocks, as often as there are steps, and a new repeat of a loop, for the loop's time.
     """
 
     def __init__(self, child: Child, channel: Channel, sampler: str | None, request: RunScript) -> None:
@@ -38,6 +69,7 @@ class ScriptWatch:
         self._spent: dict[str, float] = {}
         self._deadlines: dict[str, Deadline] = {}
         self._carry = b""
+        self._loop = _LoopCounter(child.pid)
 
     @property
     def _clock(self) -> str:
@@ -53,7 +85,7 @@ class ScriptWatch:
                 break
             if self._counted_until - ticked > _TICK_SECONDS:
                 ticked = self._counted_until
-                tree.channel.offer(Tick(self._seen.phase, spent, deadline.limit))
+                tree.channel.offer(Tick(self._seen.phase, spent, deadline.limit, self._loop.count()))
             if self._is_running():
                 tree.read(min(deadline.seconds_left(spent), _TICK_SECONDS))
         else:
@@ -61,7 +93,8 @@ class ScriptWatch:
             tree.drain()
             if self._seen.status is None:  # else it is a shared process, which goes on
                 self._seen = replace(self._seen, status=tree.child.poll(), survivor=tree.kill())
-        return replace(self._seen, wall=time.monotonic() - began, stderr=tree.tail(STDERR))
+        wall = time.monotonic() - began
+        return replace(self._seen, wall=wall, stderr=tree.tail(STDERR), count=self._loop.count())
 
     def _is_running(self) -> bool:
         return self._seen.status is None and self.tree.child.poll() is None
@@ -94,11 +127,16 @@ class ScriptWatch:
     def _on_output(self, stream: int, data: bytes) -> None:
         if stream != STDOUT:
             return
-        data, end = self._carry + data, 0
+        data, end, markers = self._carry + data, 0, self._loop.markers
         for marker in _MARKER.finditer(data):
             end = marker.end()
             self._on_marker(marker[1].decode(), marker[2].decode(errors="replace"))
         self._carry = data[max(end, len(data) - _CARRY) :]
+        if self._loop.markers > markers:
+            self._count_time()
+            self._loop.note_time(self._counted_until)
+            if self._loop.seconds < 2 * self._request.loop_seconds:  # its own clock ends it long before
+                self._spent, self._deadlines = {}, {}
 
     def _on_marker(self, name: str, value: str) -> None:
         seen = self._seen
@@ -109,6 +147,10 @@ class ScriptWatch:
             self._count_time()
             self._seen = replace(seen, step=(seen.step or 0) + 1)
             self._spent, self._deadlines = {}, {}
+        elif name == "repeat" and self._request.loop_seconds and _COUNT.fullmatch(value):
+            self._loop.repeats, self._loop.markers = int(value), self._loop.markers + 1
+        elif name == "gpu memory" and _COUNT.fullmatch(value):
+            self._loop.note_held({"GPU memory": int(value)})
         elif name == "seconds" and _SECONDS.fullmatch(value):
             self._seen = replace(seen, op_seconds=(seen.op_seconds or 0) + float(value))
         elif name == "facts":

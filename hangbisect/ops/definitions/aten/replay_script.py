@@ -210,7 +210,9 @@ def body(case: Case, context: ScriptContext) -> Body:
         alloc, stages, differentiable=call.tensors if has_gradient else (), changes_inputs=call.in_place
     )
     # An op that is repeated in place works on its own results.
-    if not context.check or (call.in_place and (case.dims.get("repeat", 1) > 1 or case.params.get("warmup"))):
+    if not context.check or (
+        call.in_place and (case.dims.get("repeat", 1) > 1 or case.params.get("warmup") or case.loop)
+    ):
         return unchecked
     arguments = f"{call.function}, [{', '.join(call.args)}], dict({', '.join(call.kwargs)})"
     verify = [

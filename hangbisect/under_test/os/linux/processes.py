@@ -118,6 +118,11 @@ def io_counts(pid: int, thread: int | None = None) -> IoCounts:
     return IoCounts(*(int(counts.get(name, 0)) for name in ("wchar", "write_bytes", "syscr")))
 
 
+def resources(pid: int) -> dict[str, int]:
+    resident = re.search(r"^VmRSS:\s*(\d+) kB", read(f"/proc/{pid}/status") or "", re.MULTILINE)
+    return {"memory": 1024 * int(resident[1]), "handles": len(listdir(f"/proc/{pid}/fd"))} if resident else {}
+
+
 def _descriptors(pid: int) -> Iterator[tuple[int, str, os.stat_result]]:
     for fd in listdir(f"/proc/{pid}/fd"):
         link = f"/proc/{pid}/fd/{fd}"

@@ -1,0 +1,51 @@
+"""Repeating a case that has passed, for a fault that comes late: under `--soak`, and as a replay."""
+
+from msgspec.structs import replace
+
+from hangbisect.commands.steps.draft import ResultDraft, Row
+from hangbisect.commands.steps.examine import Examination, examine
+from hangbisect.execution.case_runner import CaseRunner
+from hangbisect.model.case import Loop
+from hangbisect.model.results import CaseResult
+
+_MOST_QUEUED = 100
+# What is queued has to end within the deadline of one repeat, with room to spare.
+_SHARE_OF_THE_TIMEOUT = 0.1
+# A first loop goes this many times beyond the count that the program reached. A fault may count other ops too.
+_TIMES_THE_PROGRAMS_COUNT, _LEAST_REPEATS = 20, 20_000
+# Or it ends sooner, after this many times the program's time, in which it has made far more calls.
+_TIMES_THE_PROGRAMS_TIME = 3
+_FIRST_LOOPS_SHARE = 1 / 4  # of the time for all loops
+
+
+def first_loop_of_a_replay(passed_before: float, program_seconds: float, all_seconds: float) -> Loop:
+    """Return a loop that goes well beyond the point that the program reached."""
+    loop = Loop(min(_FIRST_LOOPS_SHARE * all_seconds, round(_TIMES_THE_PROGRAMS_TIME * program_seconds, 1)))
+    return replace(loop, times=int(min(loop.times, max(_LEAST_REPEATS, _TIMES_THE_PROGRAMS_COUNT * passed_before))))
+
+
+def examine_in_loops(
+    draft: ResultDraft, runner: CaseRunner, row: Row, passed: CaseResult, loop: Loop, *, shrink: bool
+) -> Examination | None:
+    """Repeat a case into `row`, and search a failure as `examine` does.
+
+    On a GPU half of the time goes to a loop that does not wait for each repeat, since waiting hides races.
+    """
+    loops = [loop]
+    if runner.machine.backend != "cpu":
+        fitting = _SHARE_OF_THE_TIMEOUT * draft.run.settings.full_timeout / max(passed.op_seconds or 0, 1e-6)
+        waiting = replace(loop, seconds=loop.seconds / 2)
+        loops = [waiting, replace(waiting, wait_every=max(2, min(_MOST_QUEUED, int(fitting))))]
+    for one in loops:
+        try:
+            exam = examine(draft, runner, row, passed.name, replace(passed.case, loop=one), shrink=shrink)
+        finally:
+            result = draft.row(row)
+            if result.verdict == "pass":
+                passed = replace(passed, repeats=(passed.repeats or 0) + (result.repeats or 0))
+                passed = replace(passed, message=f"no failure in {passed.repeats:,} repeats")
+            if result.verdict in ("pass", None):
+                draft.set_row(row, passed)
+        if result.verdict != "pass":
+            return exam
+    return None

@@ -1,0 +1,77 @@
+"""What the loops of a search have shown, as a value for the result and in plain words."""
+
+from collections.abc import Sequence
+
+from hangbisect.model.case import Case, Change, order
+from hangbisect.model.results import LateFault
+from hangbisect.search.evidence import Answer
+from hangbisect.search.loops import LoopedProbe
+from hangbisect.search.recurrence import Recurrence
+from hangbisect.search.trials import Trials
+
+# Less growth than this is what any process shows.
+_LEAST_GROWTH = {"memory": 2**24, "GPU memory": 2**24, "handles": 8}
+_PAST_TENSE = {"hang": "hung", "crash": "crashed"}
+
+
+def late_fault(loops: LoopedProbe, trials: Trials, smallest: Case, remedies: Sequence[Change]) -> LateFault | None:
+    """Return when the start has failed, and how long it has run with each remedy. None until a loop has failed."""
+    start, evidence = trials.prober.start, trials.prober.evidence
+    seen = loops.recurrence_of(start)
+    if not seen.failed_at or evidence.target is None:
+        return None
+    unit = "round" if start.steps else "call"
+    failed = f"It {_PAST_TENSE.get(evidence.target.verdict, 'failed')}"
+    count = evidence.runs_of(start).failures[-1].count
+    first, last = (count.held_at_first, count.held_at_last) if count else ({}, {})
+    grew = {name: (first[name], last[name]) for name in last if last[name] - first[name] >= _LEAST_GROWTH[name]}
+    clean = {str(remedy): loops.recurrence_of(*trials.passing_with(remedy)).clean_repeats for remedy in remedies}
+    in_all = f"{failed} {_times(len(seen.failed_at))} in {seen.repeats:,} {unit}s"
+    sentences = [
+        _when(seen, failed, unit, went_down=evidence.target.fatal),
+        *(
+            f"Meanwhile its {name} grew from {_amount(name, a)} to {_amount(name, b)}."
+            for name, (a, b) in grew.items()
+        ),
+        *(f"{in_all}; with {remedy}, none in {repeats:,}." for remedy, repeats in clean.items()),
+    ]
+    smaller = [case for case in evidence.family(smallest, Answer.PASSES) if order(case) < order(smallest)]
+    if nearest := max(smaller, key=order, default=None):
+        sizes = " ".join(f"{dim}={size}" for dim, size in nearest.axes.items() if size != smallest.axes[dim])
+        repeats = loops.recurrence_of(nearest).clean_repeats
+        sentences.append(
+            f"With {sizes} it did not fail in {repeats:,} {unit}s, though it may only fail less often."
+        )
+    interval = seen.interval if seen.pattern == "chance" else None
+    return LateFault(seen.pattern, seen.failed_at, seen.repeats, interval, clean, grew, tuple(sentences))
+
+
+def _when(seen: Recurrence, failed: str, unit: str, *, went_down: bool) -> str:
+    first, last, runs = min(seen.failed_at), max(seen.failed_at), len(seen.failed_at)
+    if seen.pattern == "chance":
+        low, high = seen.interval
+        return (
+            f"{failed} by chance, in about 1 {unit} in {_two_digits(seen.mean)} "
+            f"(90% interval: 1 in {_two_digits(low)} to 1 in {_two_digits(high)}, from {runs} failures)."
+        )
+    if went_down:
+        at = f"at {unit} {last:,} or soon after"
+    elif seen.precision > 1:
+        at = f"between {unit}s {max(1, first - seen.precision + 1):,} and {last:,}"
+    else:
+        at = f"at {unit} {last:,}" if first == last else f"between {unit}s {first:,} and {last:,}"
+    if seen.pattern == "count":
+        return f"{failed} {at}, in each of {runs} processes. That points to a counter or a leak."
+    return f"{failed} {_times(runs)}, {at}. That cannot tell a count from a chance."
+
+
+def _times(count: int) -> str:
+    return "once" if count == 1 else f"{count} times"
+
+
+def _two_digits(number: float) -> str:
+    return f"{float(f'{number:.2g}'):,.0f}"
+
+
+def _amount(name: str, amount: int) -> str:
+    return f"{amount:,}" if name == "handles" else f"{amount / 2**20:,.0f} MiB"

@@ -1,0 +1,57 @@
+"""When a fault comes in a loop: at a count, or by chance and how often. Nothing here runs a probe."""
+
+import math
+import statistics
+
+import msgspec
+
+from hangbisect.model.results import Pattern
+
+_RISK = 0.01  # of taking a chance for a count, and of a loop that ends before a fault by chance has come
+_BEYOND_A_COUNT = 1.5
+# Failures that lie further apart than this share of their mean come at no one count.
+_WIDE_SPREAD = 0.5
+
+
+class Recurrence(msgspec.Struct, frozen=True):
+    failed_at: tuple[int, ...]  # the repeat in which each failing loop stopped
+    clean_repeats: int = 0  # in loops that did not fail
+    precision: int = 1  # a failure may be noticed up to so many repeats late
+
+    @property
+    def repeats(self) -> int:
+        return sum(self.failed_at) + self.clean_repeats
+
+    @property
+    def mean(self) -> float:
+        """The repeats that one failure takes."""
+        return self.repeats / len(self.failed_at)
+
+    @property
+    def pattern(self) -> Pattern:
+        spread = max(self.failed_at) - min(self.failed_at)
+        typical = statistics.fmean(self.failed_at)
+        if spread - self.precision >= _WIDE_SPREAD * typical:
+            return "chance"
+        # About the chance that failures at random would lie as close together as these.
+        by_chance = math.pow((spread + self.precision) / typical, len(self.failed_at) - 1)
+        return "count" if by_chance <= _RISK else "unknown"
+
+    @property
+    def repeats_to_outlast(self) -> int:
+        """The length of a loop that all but surely fails. For a chance, it allows for the error of the rate."""
+        if self.pattern == "count":
+            return math.ceil(_BEYOND_A_COUNT * max(self.failed_at))
+        return math.ceil(self.repeats * (math.pow(_RISK, -1 / len(self.failed_at)) - 1))
+
+    @property
+    def interval(self) -> tuple[int, int]:
+        """The 90% confidence interval of `mean`, for a fault that comes by chance."""
+        low, high = (self.repeats / _gamma_quantile(len(self.failed_at), share) for share in (0.95, 0.05))
+        return max(1, math.floor(low)), math.ceil(high)
+
+
+def _gamma_quantile(shape: int, share: float) -> float:
+    """Wilson and Hilferty's approximation."""
+    normal = statistics.NormalDist().inv_cdf(share)
+    return shape * math.pow(1 - 1 / (9 * shape) + normal / (3 * math.sqrt(shape)), 3)
