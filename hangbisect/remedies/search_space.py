@@ -39,7 +39,7 @@ def space_of(start: Case, machine: Machine, settings: Settings) -> Space:
         long_shots=catalogued,
         asked_for=(*named, *(choices if start.alternatives else ())),
         is_risky=lambda remedy: remedy in catalogued and not may_harm.isdisjoint(remedy.env),
-        last_resorts=unnamed(flags.last_resorts(machine)),
+        last_resorts=unnamed(flags.last_resorts(machine, names)),
         extras=(*unsets, *resets, *simplifications),
     )
 

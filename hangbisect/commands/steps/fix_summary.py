@@ -58,7 +58,7 @@ class FixProgress:
 def summarise(program: TracedProgram, progress: FixProgress) -> Fix:
     state, workarounds = _state(program, progress), progress.workarounds_to_show
     works = state in ("fixed", "works", "passes")
-    tried = [str(change) for change in progress.no_help]
+    tried = [Workaround("", change).description.removeprefix("with ") for change in progress.no_help]
     return Fix(
         works=works,
         command=_command(program, workarounds) if works or workarounds else None,

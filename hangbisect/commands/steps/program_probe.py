@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from hangbisect.commands.steps.traced_program import JudgedRun, TracedProgram
 from hangbisect.commands.steps.workaround_command import trial_case
+from hangbisect.diagnosis import endings
 from hangbisect.diagnosis.program_verdict import Failure
 from hangbisect.diagnosis.repeated_call import is_same_call, size_made_again, text_to_watch
 from hangbisect.diagnosis.suspect import is_an_op
@@ -81,7 +82,8 @@ class ProgramProbe:
                 self.failures.append(failure)
             if not (got_further and self._passes_if_it_gets_further):
                 # To the search, a program that fails in any call that is known to fail has not been cured.
-                return _outcome_of(run, self.failures[0] if self._is_known(failure) else failure)
+                is_known = self._is_known(failure) or _ends_alike(run, self._failed)
+                return _outcome_of(run, self.failures[0] if is_known else failure)
         elif change and (missing := self._missing_call(run, change)):
             raise CallNotMadeAgain(missing, Workaround(self.subject, change))
         if change:
@@ -97,7 +99,9 @@ class ProgramProbe:
     def _missing_call(self, run: JudgedRun, change: Change | None) -> Call | None:
         """Return a call that had failed, and that this run did not make again."""
         least = _SIZE_OF_A_LIKE_REQUEST if run.was_stopped else 1
-        as_other_ops = bool(change and (change.env or change.switches))
+        # A hook that names no op turns something off, as a flag or a switch does.
+        hooks = Workaround("", change).hooks if change else ()
+        as_other_ops = bool(change and (change.env or change.switches)) or any(not hook.ops for hook in hooks)
         sizes = ((call, size_made_again(call, run.recording, as_other_ops=as_other_ops)) for call in self._calls())
         return next((call for call, size in sizes if size < least), None)
 
@@ -115,6 +119,18 @@ class ProgramProbe:
         """Whether it is in a call that has failed before."""
         call = failure.call
         return call is not None and any(is_same_call(call, known) for known in self._calls())
+
+
+def _ends_alike(one: JudgedRun, other: JudgedRun) -> bool:
+    """Whether both end in an error outside any op, at one line and with one status, whatever its text."""
+
+    def ending(run: JudgedRun) -> tuple[object, ...] | None:
+        if not (run.is_traced and run.failure and run.failure.verdict == "error" and run.failure.call is None):
+            return None
+        death = endings.uncaught_error(run.recording, endings.first_to_fail(run.recording))
+        return run.outcome.status, death and (death.message.partition(":")[0], death.lines)
+
+    return ending(one) is not None and ending(one) == ending(other)
 
 
 def _outcome_of(run: JudgedRun, failure: Failure) -> Outcome:

@@ -22,6 +22,7 @@ from hangbisect.remedies.for_a_program import Symptoms, groups_for, is_risky
 from hangbisect.remedies.for_an_op import case_to_work_on, for_a_replay
 from hangbisect.remedies.overflow import overflow_workaround
 from hangbisect.search.conclusion import RemedyResult
+from hangbisect.search.cures import one_value_each
 from hangbisect.search.luck import Tally
 from hangbisect.search.search import Search
 from hangbisect.search.space import Effort, Space, effort_for_a_program
@@ -94,7 +95,7 @@ def remedies_for_the_program(
         failure = probe.failures[-1]
         groups = _groups(program, probe.last, failure)
         if went_down:  # each group that does not help may take the machine down again
-            groups[:2] = [list(itertools.chain(*groups[:2]))]
+            groups[:3] = [one_value_each(list(itertools.chain(*groups[:3])))]
         for group in groups:
             if new := [remedy for remedy in group if remedy not in (*kept, *no_help)]:
                 yield [*kept, *new]
@@ -108,7 +109,8 @@ def remedies_for_the_program(
 def _groups(program: TracedProgram, run: JudgedRun, failure: Failure) -> list[Group]:
     recording, settings = run.recording, program.draft.run.settings
     flags = recording.program.flags or run.case.env
-    groups = groups_for(Symptoms(failure.call, recording.cases, flags, _machine_of(program, run)), settings)
+    machine, hangs = _machine_of(program, run), failure.verdict == "hang"
+    groups = groups_for(Symptoms(failure.call, recording.cases, flags, machine, hangs), settings)
     if failure.call and failure.verdict == "overflow":
         return [[overflow_workaround(failure.call).change], *groups]
     return groups
