@@ -12,6 +12,7 @@ from hangbisect.model.workaround import harm_of
 from hangbisect.ops.catalogue import cases_of
 from hangbisect.remedies import fast_paths
 from hangbisect.remedies.for_an_op import without_a_replay
+from hangbisect.remedies.for_compiled_code import is_compiled_work, remedies_for_compiled_code
 from hangbisect.search.cures import one_value_each
 from hangbisect.search.trials import Group
 
@@ -45,6 +46,11 @@ def groups_for(symptoms: Symptoms, settings: Settings) -> list[Group]:
         new = (change for change in changes if not change.env.items() <= symptoms.flags.items())
         return [change for change in new if change not in named and change.env.keys().isdisjoint(settings.keep)]
 
+    compiled = remedies_for_compiled_code(suspect, symptoms.calls)
+    if suspect and not is_compiled_work(suspect):
+        first = fast_paths.avoiding(suspect, machine.backend)
+    else:
+        first = [*named, *compiled] if compiled else []
     if suspect:
         own_flags = usable(flags.remedies_just_for(machine.backend, suspect.op))
         likely = [*own_flags, *fast_paths.turned_off([suspect], machine.backend), *gentle]
@@ -54,13 +60,13 @@ def groups_for(symptoms: Symptoms, settings: Settings) -> list[Group]:
     suggested = [*named, *unsets, *likely]
     catalogued = usable(flags.remedies(machine))
     experimental = [change for change in catalogued if flags.EXPERIMENTAL & change.env.keys()]
-    general = [*every_path, *(c for c in catalogued if c not in experimental)]
+    general = [*every_path, *compiled, *(c for c in catalogued if c not in experimental)]
     # Flags that make streams take turns can deadlock a program, so the next group goes without them.
     other_values = [change for change in reversed([*named, *general]) if not is_risky(change)]
     groups = [
-        fast_paths.avoiding(suspect, machine.backend) if suspect else [],
+        first,
         suggested,
-        [change for change in general if change not in suggested],
+        [change for change in general if change not in (*first, *suggested)],
         [*other_values, *patches],
         [*experimental, *usable(flags.last_resorts(machine))],
     ]
