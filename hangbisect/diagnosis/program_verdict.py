@@ -108,6 +108,9 @@ def _failure_at_the_end(recording: Recording, outcome: Outcome) -> Failure | Non
     call = suspect.suspect_of(recording, outcome)
     pid = endings.first_to_fail(recording) if outcome.status else None
     verdict, message = outcome.verdict, (call and call.error) or outcome.message
+    death = endings.uncaught_error(recording, pid)
+    if death and verdict == "error" and not call and not outcome.stack:
+        message = death.message.removeprefix("AssertionError: ")  # which a test runner keeps from stderr
     if pid is not None and verdict == "error" and endings.crash_reason(recording, pid):
         verdict = "crash"  # which a shell or a parent passed on as an exit code
     if pid is not None and pid != endings.main_pid(recording) and verdict != "hang":

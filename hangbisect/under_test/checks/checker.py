@@ -171,6 +171,8 @@ class Checker:
             self.judged.clear()
         earlier = self.judged[call.op.func, shape]
         if len(earlier) >= _MOST_JUDGED_IN_A_PLACE:
+            if earlier[-1].kind == "undefined":  # its message says whether the reference makes it too
+                return earlier[-1]
             message = "it made a NaN or an infinity from finite inputs, as it had before"
             return Judgement(earlier[-1].kind, message, earlier[-1].fits)
         expectation = call.expectation if call.overwritten else expect(call.op.func, (), call.a)

@@ -76,6 +76,20 @@ class ExitRecorder:
 
         module.Pool._handle_results = staticmethod(handle_results)
 
+    def hook_pytest(self, runner: Any) -> None:
+        """Record the exception of the first test that fails, as the cause of the failing exit that follows."""
+        is_unexpected = runner.check_interactive_exception
+
+        def check(call: Any, report: Any) -> Any:
+            has_failed = is_unexpected(call, report)
+            if has_failed and self._logged is None:
+                error = call.excinfo.value
+                # pytest wraps what a test file raises on its import.
+                self._log_death(error.__cause__ if type(error).__name__ == "CollectError" else error)
+            return has_failed
+
+        runner.check_interactive_exception = check
+
     def _log(self, event: str, **fields: Any) -> None:
         uninterrupted(self._write, event, fields)
 

@@ -6,6 +6,7 @@ Importing torch any earlier would come before the flags that the program sets fo
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import functools
 import importlib.util
 import json
@@ -80,6 +81,7 @@ class _Tracing:
         this_process.after_fork_in_child(self._dumps.open_for_this_process)
         self._imports.after("multiprocessing.process", self._exit_recorder.hook_workers)
         self._imports.after("multiprocessing.pool", self._exit_recorder.hook_pools)
+        self._imports.after("_pytest.runner", self._exit_recorder.hook_pytest)
         self._imports.around("torch", self._import_torch)
 
     def _count_threads(self) -> None:
@@ -99,7 +101,7 @@ class _Tracing:
     def _describe_program(self) -> None:
         """Save the interpreter and the flags that a replay needs. The program may have set some itself."""
         seal = secrets.of_this_process().seal_variable
-        flags = {name: seal(name, value) for name, value in os.environ.items() if name in self._config.flags}
+        flags = {name: seal(name, value) for name, value in os.environ.items() if self._is_a_flag(name)}
         path = os.path.join(self._config.folder, trace_files.PROGRAM)
         torch_folder = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", ""))
         facts = {"python": platform.python_version(), **torch_versions(torch_folder)}
@@ -109,6 +111,9 @@ class _Tracing:
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(file.name, path)
+
+    def _is_a_flag(self, name: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self._config.flags)
 
     def _import_torch(self, execute: Execute, torch: ModuleType) -> None:
         self._threads.stop_waiting()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any, Callable, NamedTuple
 
@@ -36,19 +37,19 @@ class Switches:
 
 
 def _note_choices() -> dict[str, str]:
-    """Return a dict that will hold the BLAS library, once the program chooses one.
+    """Return a dict that will hold each library that the program chooses, such as the one for BLAS.
 
     Asking torch would start an AMD GPU, and would not tell a choice from a default.
     """
     chosen: dict[str, str] = {}
-    real: Any = getattr(torch._C, "_set_blas_preferred_backend", None)
 
-    def choose(backend: Any) -> None:
+    def choose(name: str, real: Any, backend: Any) -> None:
         real(backend)
-        chosen["blas"] = backend.name.lower()
+        chosen[name] = backend.name.lower()
 
-    if real:
-        torch._C._set_blas_preferred_backend = choose
+    for name in ("blas", "linalg", "rocm_fa"):
+        if real := getattr(torch._C, f"_set_{name}_preferred_backend", None):
+            setattr(torch._C, f"_set_{name}_preferred_backend", functools.partial(choose, name, real))
     return chosen
 
 
