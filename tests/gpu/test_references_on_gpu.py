@@ -1,4 +1,4 @@
-"""A GPU's fused optimizers and attention gradients have references, and can be done without. Skipped without one."""
+"""A GPU's fused optimizers and attention gradients have references, and can be done without."""
 
 import glob
 
