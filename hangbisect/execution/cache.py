@@ -3,11 +3,12 @@
 from hangbisect.execution import cost, deadlines
 from hangbisect.execution.case_runner import CaseRunner
 from hangbisect.execution.deadlines import Pass
+from hangbisect.execution.spares import may_be_the_spares_doing
 from hangbisect.model.case import Case
 from hangbisect.model.errors import Wedged
 from hangbisect.model.outcome import Outcome
 from hangbisect.ops.obstacles import obstacle
-from hangbisect.search.space import Strictness
+from hangbisect.search.space import ALONE, Strictness
 
 _MOST_LOST_LINKS = 3
 
@@ -26,6 +27,10 @@ class CachedProbe:
         self._has_hung = assume_hangs
 
     def __call__(self, case: Case, strictness: Strictness) -> Outcome:
+        outcome = self._next_run(case, strictness)
+        return self._next_run(case, strictness | ALONE) if may_be_the_spares_doing(outcome) else outcome
+
+    def _next_run(self, case: Case, strictness: Strictness) -> Outcome:
         runner = self._runner
         if refusal := obstacle(case, runner.machine):
             return refusal

@@ -12,6 +12,7 @@ from hangbisect.execution.forking import WarmHost
 from hangbisect.execution.health import Health
 from hangbisect.execution.link import LinkLost
 from hangbisect.execution.script_runner import Terms, launch, script_digest
+from hangbisect.execution.spares import Spares
 from hangbisect.model.case import Case, order
 from hangbisect.model.errors import Untestable
 from hangbisect.model.outcome import Outcome
@@ -54,12 +55,14 @@ class CaseRunner:
         self._control = control = Control(connection, first, device)
         known = self.run.journal.history.facts(connection.index)
         is_resumed = known is not None and known.failed_control is None
+        self._host = WarmHost(connection, control)
+        if kind_of(first).uses_device and not is_resumed:
+            self._host.load_ahead()
         self.failed_control: FailedControl | None = None if is_resumed else control.run_first()
         self.machine = control.machine
         self.health = Health(connection, self._control_problem, is_known=not is_resumed)
-        self._host = WarmHost(
-            connection, control, is_allowed=not self.run.settings.cold and not self.failed_control
-        )
+        if self.failed_control:
+            self._host.forbid()
         self._first = control.starting(first)
         job = self.run.job
         self._context = ScriptContext(
@@ -74,6 +77,9 @@ class CaseRunner:
         self._last_script: tuple[Case, Script] | None = None
         self._least_pass: Case | None = None
         self._start_up_seconds: list[float] = []
+        may_keep_spares = self.run.settings.spares and not self.failed_control and not has_met_a_wedge
+        script = self.script(self._first)
+        self.spares = Spares(connection, self._first, script, self._context, are_allowed=may_keep_spares)
 
     def starting(self, case: Case) -> Case:
         """Return the case with the flags that this environment starts from."""
@@ -97,6 +103,7 @@ class CaseRunner:
     def learn(self, case: Case, outcome: Outcome) -> None:
         """Take note of an outcome as a search gets it, so that a resumed run knows what the first one knew."""
         self.has_met_a_wedge |= outcome.wedged or outcome.fatal
+        self.spares.learn(case, outcome)
         least = self._least_pass
         # Never use the starting case as the health check: it can pass by chance, and its next failure would then
         # look like a dead GPU.
@@ -113,8 +120,10 @@ class CaseRunner:
             self.health.require()
             self.run.meter.count_probe()
             share = not (strictness.fresh or strictness.cold) and self.shares_processes_for(case)
-            terms = Terms("case", deadline, entry, fork, share)
-            probe, seen = launch(self.connection, case, self.script(case), terms)
+            script, alone = self.script(case), strictness.alone or strictness.cold
+            spares = self.spares.plan(case, script, can_fork=self._host.is_ready, alone=alone)
+            probe, seen = launch(self.connection, case, script, Terms("case", deadline, entry, fork, share, spares))
+            self.spares.measure(seen)
             self._host.learn(seen, asked_for_a_fork=fork)
             outcome = self.run.journal.history.outcome(probe)
             if not outcome.failed:
@@ -166,4 +175,5 @@ def ready_runner(
     """Yield a runner that knows its environment's facts. Raise at the end if the device is left unhealthy."""
     runner = CaseRunner(connection, first, device, has_met_a_wedge=has_met_a_wedge)
     yield runner
+    runner.spares.end()  # before the GPU is another environment's
     runner.health.require_at_the_end()

@@ -65,6 +65,7 @@ def judge(seen: Observation, expected: Expectation) -> Outcome:
         forked=seen.forked,
         shared=seen.shared,
     )
+    common = replace(common, spare=seen.spare, alone=seen.alone)
     if expected.judged_by_exit_code and verdict in ("pass", "interrupted"):
         common = replace(common, printed_failure=_printed_failure(seen.stderr) or _printed_failure(seen.stdout))
     if verdict == "pass":

@@ -48,6 +48,7 @@ class Connection:
         self.system = Machine()  # what the remote side says of itself, without torch
         self.placement = Placement("", environment.launcher, False, {})
         self.lasting_folder = ""  # a temporary folder on the remote side that outlives a reboot; known once open
+        self.cores = 1  # of the remote side; known once open
         self._outgoing = OutgoingSecrets(run.job, run.secrets)
         self._keep_fds = keep_fds
         self._sent_files: set[str] = set()
@@ -63,7 +64,7 @@ class Connection:
             self.link, self._sent_files = self._connect(), set()
             names = sorted({*self.flag_names, *PLACING_VARIABLES})
             greeting = self.ask(protocol.Hello(self.run.job.cwd, names, _our_sampler()))
-            self.lasting_folder = greeting.lasting_folder
+            self.lasting_folder, self.cores = greeting.lasting_folder, greeting.cores
             seal = self._outgoing.secrets.seal_variable
             env = {name: seal(name, text) for name, text in sorted(greeting.env.items()) if name in self.flag_names}
             self.system = self._with_firmware(msgspec.convert({**greeting.system, "flags": env}, Machine))

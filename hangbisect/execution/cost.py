@@ -14,6 +14,8 @@ _PASSES_TO_KNOW_COST = 15
 _PRICES = (8.0, 20.0, 40.0, 75.0, 150.0)
 _BEFORE_ANY_PASS = 75.0
 _AFTER_A_WEDGE = 500.0
+# From here up a size takes two scans, whatever the price. A higher one would only spend what spares save.
+_MOST_WITH_SPARES = 40.0
 
 
 def measured_cost(passes: Sequence[Pass], failure: Outcome | None, *, on_gpu: bool) -> float:
@@ -28,6 +30,8 @@ def measured_cost(passes: Sequence[Pass], failure: Outcome | None, *, on_gpu: bo
         typical = max(typical, lately)  # the first passes are tiny, and an error is not worth minutes of large ones
     risk = _RISK_OF_A_GPU_HANG if gpu_hang else _RISK_OF_A_FAILURE
     ratio = (typical + risk + (failure.seconds if failure else 0)) / max(typical, 1e-3)
+    if any(known.outcome.spare for known in passes[:_PASSES_TO_KNOW_COST]):
+        ratio = min(ratio, _MOST_WITH_SPARES)
     return min(_PRICES, key=lambda price: max(price / ratio, ratio / price))
 
 

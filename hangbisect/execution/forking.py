@@ -1,16 +1,21 @@
 """Whether probes may be forks of a host that has imported torch, which spares each of them that import."""
 
+import contextlib
+
 from hangbisect.execution.connection import Connection
 from hangbisect.execution.control_run import Control
 from hangbisect.execution.health import Health
-from hangbisect.execution.link import Link
+from hangbisect.execution.link import Link, LinkLost
 from hangbisect.under_test.common import protocol
+
+# With fewer, a host that may never be needed would take the time of the control.
+_CORES_TO_LOAD_AHEAD = 4
 
 
 class WarmHost:
-    def __init__(self, connection: Connection, control: Control, *, is_allowed: bool) -> None:
+    def __init__(self, connection: Connection, control: Control) -> None:
         self._connection, self._control = connection, control
-        self._is_allowed = is_allowed
+        self._is_allowed = not connection.run.settings.cold
         # Where there is a control, the host costs no more than the new Python that it would otherwise need.
         self._is_wanted = control.case is not None
         self._preloads_torch: bool | None = None  # None until the first probe, which runs cold, has told
@@ -19,6 +24,16 @@ class WarmHost:
     @property
     def is_ready(self) -> bool:
         return self._ready_on is not None and self._ready_on is self._connection.link
+
+    def load_ahead(self) -> None:
+        """Let the host import torch while the first control does."""
+        connection = self._connection
+        if self._is_allowed and connection.run.settings.spares and connection.cores >= _CORES_TO_LOAD_AHEAD:
+            with contextlib.suppress(LinkLost):  # the control will meet that too, and say so
+                connection.ask(protocol.StartHost(connection.variables_for(self._control.env), True, None))
+
+    def forbid(self) -> None:
+        self._is_allowed = False
 
     def learn(self, seen: protocol.Observation, *, asked_for_a_fork: bool) -> None:
         self._preloads_torch = self._preloads_torch or seen.imported

@@ -7,6 +7,7 @@ from hangbisect.codegen.opening import Script
 from hangbisect.execution import deadlines
 from hangbisect.execution.case_verdict import Expectation, judge
 from hangbisect.execution.connection import Attempt, Connection
+from hangbisect.execution.spares import SparePlan
 from hangbisect.model.case import Case, Loop
 from hangbisect.store.attachments import digest_of
 from hangbisect.store.records import Role
@@ -22,6 +23,7 @@ class Terms:
     entry: int | None = None
     fork: bool = False
     share: bool = False
+    spares: SparePlan | None = None  # with none, those that are alive stay, and no other is started
 
 
 def script_digest(script: Script) -> str:
@@ -50,6 +52,8 @@ def launch(connection: Connection, case: Case, script: Script, terms: Terms) -> 
         whole_timeout,
         fork=terms.fork,
         share=terms.share,
+        spares=list(terms.spares.wanted) if terms.spares else None,
+        takes=terms.spares.takes if terms.spares else None,
         steps=len(case.steps),
         loop_seconds=case.loop.seconds if case.loop else 0,
         files=case.files,

@@ -40,6 +40,8 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     cut_short: bool = False  # timed out before the full timeout, so it is only presumed to hang
     forked: bool = False
     shared: bool = False  # it ran in a process that other cases may have used before it
+    spare: bool = False  # its process was started before its case was due
+    alone: bool = True  # it was no spare, and none was alive beside it
     fatal: bool = False  # the machine went down with this probe in flight
     wedged: bool = False  # the device had to be waited for afterwards
     stack: str = ""

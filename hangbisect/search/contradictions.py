@@ -7,7 +7,15 @@ from hangbisect.model.outcome import Outcome
 from hangbisect.search.evidence import Reliability, Runs
 from hangbisect.search.flakiness import recurrence
 from hangbisect.search.prober import Prober
-from hangbisect.search.space import ANY_SHORTCUT, FRESH_PROCESS, FULL_TIMEOUT, NO_SHORTCUT, Strictness
+from hangbisect.search.space import (
+    ALONE,
+    ANY_SHORTCUT,
+    FRESH_PROCESS,
+    FULL_TIMEOUT,
+    NO_SHORTCUT,
+    Strictness,
+    is_warm,
+)
 
 # A case that fails 3 times in 6 more runs is flaky: at 5% strays, chance does that once in 450 times.
 _RERUNS = 6
@@ -36,13 +44,22 @@ def misleading_shortcut(prober: Prober, case: Case) -> Strictness | None:
             prober.run_once(case, FRESH_PROCESS)
     if _differ_by(runs, lambda outcome: outcome.shared):
         return FRESH_PROCESS
+    for _ in range(_RERUNS):
+        if _fails_only_with_spares(runs):
+            prober.run_once(case, ALONE)
+    if _fails_only_with_spares(runs):
+        return Strictness(alone=True)
     failing_way, passing_way = (
-        (ANY_SHORTCUT, NO_SHORTCUT) if runs.failures[0].forked else (NO_SHORTCUT, ANY_SHORTCUT)
+        (ANY_SHORTCUT, NO_SHORTCUT) if is_warm(runs.failures[0]) else (NO_SHORTCUT, ANY_SHORTCUT)
     )
     for strictness in (failing_way, *[passing_way] * _PASSES_A_ROUND) * _ROUNDS_OF_FORK_AND_COLD:
-        if _differ_by(runs, lambda outcome: outcome.forked):
+        if _differ_by(runs, is_warm):
             prober.run_once(case, strictness)
-    return Strictness(cold=True) if _differ_by(runs, lambda outcome: outcome.forked) else None
+    return Strictness(cold=True) if _differ_by(runs, is_warm) else None
+
+
+def _fails_only_with_spares(runs: Runs) -> bool:
+    return not any(failure.alone for failure in runs.failures) and all(outcome.alone for outcome in runs.passes)
 
 
 def reliability_shown_by(prober: Prober, case: Case) -> Reliability:

@@ -6,7 +6,7 @@ from hangbisect.model.case import Case
 from hangbisect.model.outcome import Outcome
 from hangbisect.search.evidence import RECURRENCES, Answer, Evidence, Reliability, Runs
 from hangbisect.search.flakiness import RISK_AT_THE_END, RISK_ON_THE_WAY, clean_runs_needed
-from hangbisect.search.space import ANY_SHORTCUT, FRESH_PROCESS, Effort, Probe, Space, Strictness
+from hangbisect.search.space import ALONE, ANY_SHORTCUT, FRESH_PROCESS, Effort, Probe, Space, Strictness, is_warm
 
 # Below this hang cost a pass is too expensive to spend on long shots, and the search is plain bisection.
 _THOROUGH_FROM = 4
@@ -45,12 +45,17 @@ class Prober:
             return runs.outcomes[-1]
         if self.runs_left < clean_runs_needed(self.evidence, RISK_AT_THE_END):
             raise OutOfRuns
+        if case == self.start:
+            strictness |= ALONE
         outcome = self._probe(case, strictness | self.strictness)
+        self._record(case, outcome)
+        return outcome
+
+    def _record(self, case: Case, outcome: Outcome) -> None:
         self.evidence.add(case, outcome)
         self.failure_count += self.evidence.is_target(outcome)
         if outcome.phase in ("import", "exit") and self.evidence.is_target(outcome):
             self.strictness |= Strictness(cold=True)  # a fork neither imports nor exits as a new Python does
-        return outcome
 
     def run_again(self, case: Case, strictness: Strictness = ANY_SHORTCUT) -> Outcome:
         """Run the case once, and raise `Contradiction` if the outcome goes against its earlier ones."""
@@ -77,8 +82,11 @@ class Prober:
         return self.evidence.answer_in(runs)
 
     def run_unrecorded(self, case: Case, strictness: Strictness) -> Outcome:
-        """Run a case, and keep the outcome out of the evidence."""
-        return self._probe(case, strictness)
+        """Run a case, and keep the outcome out of the evidence if it shared its process or met a spare."""
+        outcome = self._probe(case, strictness)
+        if ALONE.allows(outcome):
+            self._record(case, outcome)
+        return outcome
 
     def take_back(self, strictness: Strictness) -> None:
         """Do without these shortcuts from now on, and forget every run that took one."""
@@ -107,8 +115,8 @@ class Prober:
 
     @property
     def strictness_of_a_claim(self) -> Strictness:
-        """The strictness of a pass that the result states. It is cold until a fork has shown the failure."""
-        return FRESH_PROCESS | Strictness(cold=not any(outcome.forked for outcome in self.evidence.failures()))
+        """The strictness of a pass that the result states. It is cold until a fork or a spare has failed."""
+        return FRESH_PROCESS | Strictness(cold=not any(map(is_warm, self.evidence.failures())))
 
     @property
     def runs_left(self) -> float:
@@ -146,5 +154,7 @@ class Prober:
 
     @property
     def passes_are_quick(self) -> bool:
-        walls = [outcome.wall for _, outcome in self.evidence.passes[-_RECENT_PASSES:]]
-        return not walls or statistics.median(walls) < _SLOW_PASS
+        recent = [outcome for _, outcome in self.evidence.passes[-_RECENT_PASSES:]]
+        if sum(outcome.spare for outcome in recent) > len(recent) / 2:
+            return False  # a process is slow to start here, and spares only hide a part of that
+        return not recent or statistics.median(outcome.wall for outcome in recent) < _SLOW_PASS

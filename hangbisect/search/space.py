@@ -1,7 +1,7 @@
 """What the search is given: where it may go, and how to probe."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hangbisect.model.case import Case, Change, changed
@@ -17,22 +17,33 @@ class Strictness:
     cold: bool = False  # no fork of the warm host
     full_timeout: bool = False  # no short deadline
     fresh: bool = False  # no process that cases share
+    alone: bool = False  # no spare process, neither its own nor one beside it
 
     def allows(self, outcome: Outcome) -> bool:
         return not (
             (self.cold and outcome.forked)
             or (self.full_timeout and outcome.cut_short)
             or ((self.fresh or self.cold) and outcome.shared)
+            or ((self.alone or self.cold) and not outcome.alone)
         )
 
     def __or__(self, other: "Strictness") -> "Strictness":
         return Strictness(
-            self.cold or other.cold, self.full_timeout or other.full_timeout, self.fresh or other.fresh
+            self.cold or other.cold,
+            self.full_timeout or other.full_timeout,
+            self.fresh or other.fresh,
+            self.alone or other.alone,
         )
+
+
+def is_warm(outcome: Outcome) -> bool:
+    """Return whether its process had imported torch before its script began, as a fork or a spare has."""
+    return outcome.forked or outcome.spare
 
 
 ANY_SHORTCUT = Strictness()
 FRESH_PROCESS = Strictness(fresh=True)
+ALONE = Strictness(fresh=True, alone=True)
 FULL_TIMEOUT = Strictness(full_timeout=True, fresh=True)
 NO_SHORTCUT = Strictness(cold=True, full_timeout=True, fresh=True)
 
@@ -65,6 +76,7 @@ class Effort:
     passes_share_a_process: bool = False  # so a pass costs next to nothing, unless it is asked to be fresh
     runs_left: Callable[[], float] = lambda: math.inf
     loop_seconds: float = DEFAULT_SOAK  # for all the loops of a looped case together
+    expect: Callable[[Sequence[Case]], None] = lambda cases: None  # is told of those that are likely to run next
     # What it takes to confirm a remedy:
     risk: float = 0.005  # the greatest chance of luck
     clean_runs: int = 3  # passes with that remedy and no other

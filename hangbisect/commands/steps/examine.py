@@ -14,13 +14,14 @@ from hangbisect.execution.cache import CachedProbe
 from hangbisect.execution.case_runner import CaseRunner
 from hangbisect.execution.control_run import FailedControl, why_untestable
 from hangbisect.model import messages
-from hangbisect.model.case import Case
+from hangbisect.model.case import Case, changed, merged
 from hangbisect.model.errors import Untestable, Wedged
 from hangbisect.model.outcome import STARTUP_PHASES, Outcome, same_failure
 from hangbisect.model.results import CaseResult, Finding
 from hangbisect.ops.catalogue import rates
 from hangbisect.remedies.for_an_op import suggested_by_a_search
 from hangbisect.search.conclusion import Conclusion
+from hangbisect.search.cures import one_value_each
 from hangbisect.search.search import Search
 from hangbisect.search.space import FULL_TIMEOUT, Effort
 
@@ -37,13 +38,15 @@ class Examination:
         self.probe = CachedProbe(runner, row if isinstance(row, int) else None, assume_hangs=assume)
         self.space = space_with_workarounds(draft, start, runner.machine)
         limit = min(settings.full_timeout, settings.slow_after or float("inf"))
+        shares = runner.shares_processes_for(start)
         self.effort = Effort(
             self.probe.hang_cost,
             limit,
             settings.tries,
             settings.confirm,
-            runner.shares_processes_for(start),
+            shares,
             loop_seconds=draft.run.job.loop_seconds,
+            expect=runner.spares.expect,
         )
         self.search = Search(start, self.space, self.probe, self.effort, self.publish)
 
@@ -74,6 +77,8 @@ class Examination:
 
     def follow(self, *, shrink: bool) -> Conclusion | None:
         """Search the failure. Whatever stops that, the draft has all that had been found."""
+        remedies = [remedy for remedy in self.space.remedies if changed(self.start, remedy) != self.start]
+        self.runner.spares.expect_several_like(changed(self.start, merged(one_value_each(remedies))))
         try:
             if shrink:
                 suggested = functools.partial(
@@ -84,6 +89,7 @@ class Examination:
                 self.search.find_cures()
         finally:
             self.publish(self.search.conclusion())
+        self.runner.spares.end()
         return self.search.conclusion()
 
 
@@ -128,18 +134,16 @@ def _needs_following(
 ) -> bool:
     """Run the start, put its outcome in its row, and return whether it is a new failure to search."""
     draft, start = exam.draft, exam.start
-    shared = _run_in_a_shared_process(exam)
-    if shared and shared.passed:
-        draft.set_row(row, _with_outcome(unrun, shared))
+    quick = _run_with_shortcuts(exam, known)
+    if quick and quick.passed:
+        draft.set_row(row, _with_outcome(unrun, quick))
         return False
-    will_run = exam.probe.recorded(start, FULL_TIMEOUT) is None and len(draft.run.job.environments) == 1
-    repro_in_advance = draft.repros.in_advance(draft.finding_count, exam.runner.script(start).text)
-    with repro_in_advance if will_run else contextlib.nullcontext():
+    with _repro_in_advance(exam):
         outcome = exam.search.reproduce()
         result = _with_outcome(unrun, outcome)
-        if shared and shared.failed and outcome.passed:
-            message = f"in a process that other cases had used: {shared.verdict}, {shared.message}"
-            result = replace(result, message=message)
+        if quick and quick.failed and outcome.passed:
+            where = "in a process that other cases had used" if quick.shared else "beside spare processes"
+            result = replace(result, message=f"{where}: {quick.verdict}, {quick.message}")
         covering = next((one for one in known if coverage.accounts_for(one.conclusion, start, outcome)), None)
         draft.set_row(row, result, covering.key if covering else exam.key)
         if covering or not (outcome.failed or _may_have_a_cure(exam, outcome, shrink=shrink)):
@@ -149,11 +153,28 @@ def _needs_following(
     return True
 
 
-def _run_in_a_shared_process(exam: Examination) -> Outcome | None:
-    """Run a case of a list, which is expected to pass, in a shared process. Return None if none may be used."""
-    if len(exam.draft.run.job.entries) < 2 or exam.start.steps or not exam.runner.shares_processes_for(exam.start):
+def _run_with_shortcuts(exam: Examination, known: list[Explained]) -> Outcome | None:
+    """Run a case of a list, which is expected to pass, in a shared process or a spare, if one may be used.
+
+    A failure there has to be repeated alone, so spares are used only until the list has shown one.
+    """
+    runner, start = exam.runner, exam.start
+    if len(exam.draft.run.job.entries) < 2 or start.steps:
         return None
-    return exam.search.try_in_a_shared_process()
+    if runner.shares_processes_for(start):
+        return exam.search.try_in_a_shared_process()
+    if known or not runner.spares.may_run_beside(start):
+        return None
+    with _repro_in_advance(exam):
+        return exam.search.try_in_a_shared_process()
+
+
+def _repro_in_advance(exam: Examination) -> contextlib.AbstractContextManager[object]:
+    """Return a context in which the start's repro is on the disk, in case running it takes the machine down."""
+    draft, start = exam.draft, exam.start
+    if exam.probe.recorded(start, FULL_TIMEOUT) is not None or len(draft.run.job.environments) != 1:
+        return contextlib.nullcontext()
+    return draft.repros.in_advance(draft.finding_count, exam.runner.script(start).text)
 
 
 def _may_have_a_cure(exam: Examination, outcome: Outcome, *, shrink: bool) -> bool:

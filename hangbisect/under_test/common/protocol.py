@@ -6,7 +6,7 @@ import base64
 import json
 import zlib
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, Mapping, NamedTuple, TypeVar
 
 from .secrets import Encoded
 
@@ -78,6 +78,19 @@ class LoopCount:
     held_at_last: dict[str, int] = field(default_factory=dict)
 
 
+class SpareKind(NamedTuple):
+    """How a process is started before its script is known."""
+
+    variables: str  # JSON of those to set and to unset, so that a kind can be a key
+    preload: bool  # it imports torch
+    fork: bool = False
+    opening: str = ""  # what it runs in place of a script's opening. With none, it leaves that to the script
+
+    @classmethod
+    def of(cls, env: Mapping[str, str | None], *, preload: bool) -> SpareKind:
+        return cls(json.dumps(env, sort_keys=True), preload)
+
+
 # Answers. Each request gets one.
 
 
@@ -92,6 +105,7 @@ class Greeting:
     boot_id: str
     env: dict[str, str]
     lasting_folder: str = ""  # a temporary folder that outlives a reboot
+    cores: int = 1
 
 
 @dataclass(frozen=True)
@@ -124,6 +138,9 @@ class Observation:
     imported: bool = False
     forked: bool = False
     shared: bool = False
+    spare: bool = False
+    alone: bool = True
+    start_up: float | None = None  # seconds until its own lines began, if its process was started for it
     seconds: float = 0.0
     wall: float = 0.0
     op_seconds: float | None = None
@@ -200,7 +217,7 @@ class Hello(Request[Greeting]):
 class StartHost(Request[Done]):
     env: dict[str, str | None]
     preload: bool
-    limit: float
+    limit: float | None  # with none it is left to load, and a later request like this one waits for it
 
 
 @dataclass(frozen=True)
@@ -212,9 +229,16 @@ class RunScript(Request[Observation]):
     whole_timeout: float  # of which the limit for "work" may be only a part
     fork: bool = False
     share: bool = False
+    spares: list[tuple[SpareKind, int]] | None = None  # how many to keep from now on. With None, none is started
+    takes: SpareKind | None = None  # that it may run in
     steps: int = 0
     loop_seconds: float = 0.0  # for so long, each repeat of a loop has a deadline of its own
     files: dict[str, str] = field(default_factory=dict)  # to lie beside it: names, and digests given to PutFile
+
+
+@dataclass(frozen=True)
+class EndSpares(Request[Done]):
+    pass
 
 
 @dataclass(frozen=True)

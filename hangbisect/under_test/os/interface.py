@@ -245,8 +245,8 @@ class ForkServer(Protocol):
     def objection(self) -> str | None:
         """Return why it should not be used: "" if it is ready, None while it starts. May raise ForkServerGone."""
 
-    def fork(self) -> Child:
-        """Start a copy of it. May raise ForkServerGone."""
+    def fork(self, message: str) -> Child:
+        """Start a copy of it, in which `serve_forks` returns the message. May raise ForkServerGone."""
 
     def close(self) -> None:
         """Kill it."""
@@ -284,8 +284,11 @@ class Starting(Protocol):
     def start_fork_server(self, command: Callable[[int], list[str]], env: Mapping[str, str]) -> ForkServer | None:
         """Start `command(handle)`, which is to call `serve_forks`. Return None on a system that cannot fork."""
 
-    def serve_forks(self, handle: int, objection: str) -> None:
-        """Tell the supervisor the objection, if any, and then fork whenever it asks. Only the forks return."""
+    def serve_forks(self, handle: int, objection: str) -> str:
+        """Tell the supervisor the objection and exit, or else fork whenever it asks. Only the forks return."""
+
+    def free_memory(self) -> int:
+        """Return the bytes of memory that new processes can take."""
 
     def line_pipe(self, folder: str) -> LinePipe:
         """Make a pipe that belongs to the folder."""

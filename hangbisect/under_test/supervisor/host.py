@@ -1,44 +1,71 @@
-"""The warm host: imports torch once, runs no op, and forks for each probe.
+"""A Python that starts before its script is known: the warm host, each of its forks, and a spare.
 
-An op before the fork would start OpenMP's threads or the GPU runtime, and the child would then hang.
+The host imports torch once and runs no op. One before the fork would start OpenMP's threads or the GPU runtime, and
+the child would then hang.
 """
 
 from __future__ import annotations
 
 import atexit
 import gc
+import json
 import os
-import pkgutil  # noqa: F401  (runpy would import it in every child)
-import runpy
+import pkgutil  # noqa: F401  (runpy would import it in every child that runs a file of the user's)
 import sys
 import threading
 import traceback
+import types
 import weakref
-from typing import NoReturn
+from typing import Iterator, NoReturn
 
 from ..os import processes, starting
 
 
-def serve(handle: int, script: str, preload: bool) -> None:
-    """Import torch if asked to, and then run whatever is in the file `script` in each fork."""
-    sys.path[0] = os.path.dirname(script)
-    gc.disable()  # it would take a quarter of the import's time
-    torch = __import__("torch") if preload else None
+def serve(handle: int, preload: bool) -> NoReturn:
+    """Be the warm host: import torch if asked to, and then fork for each script."""
+    _load(preload)
     device = processes.open_gpu_device(os.getpid())
+    scripts = starting.serve_forks(handle, f"importing torch opened {device}" if device else "")
+    if preload:
+        sys.modules["torch"].default_generator.seed()
+    _finish(_run(*json.loads(scripts)))
+
+
+def run(scripts: str, preload: bool) -> NoReturn:
+    """Be a spare that is no fork. `scripts` holds the arguments of `_run`, as JSON."""
+    _load(preload)
+    _finish(_run(*json.loads(scripts)))
+
+
+def _load(preload: bool) -> None:
+    del sys.path[0]  # our own folder
+    gc.disable()  # it would take a quarter of the import's time
+    if preload:
+        __import__("torch")
     for finalizer in weakref.finalize._registry:  # type: ignore[attr-defined]
         finalizer.atexit = False  # torch's own, which would triple the cost of a probe
     gc.freeze()
     gc.enable()
-    starting.serve_forks(handle, f"importing torch opened {device}" if device else "")
-    if hasattr(torch, "default_generator"):
-        torch.default_generator.seed()  # type: ignore[union-attr]
-    _finish(_run(script))
 
 
-def _run(script: str) -> int:
-    sys.argv = [script]
+def _run(first: str, later: str | None = None, turns: str | None = None) -> int:
+    """Run the file `first`, then `later` for each line in the pipe `turns`, as one script. Return the status."""
+
+    def paths() -> Iterator[str]:
+        yield first
+        if later and turns:
+            with open(turns) as lines:
+                yield from (later for _ in lines)
+
+    ours, main = sys.modules["__main__"], types.ModuleType("__main__")
+    sys.modules["__main__"] = main
+    sys.path.insert(0, os.path.dirname(first))
     try:
-        runpy.run_path(script, run_name="__main__")
+        for path in paths():
+            sys.argv, main.__file__ = [path], path
+            with open(path, "rb") as file:
+                code = compile(file.read(), path, "exec", dont_inherit=True)
+            exec(code, vars(main))
     except SystemExit as leaving:
         if leaving.code is None or isinstance(leaving.code, int):
             return leaving.code or 0
@@ -47,6 +74,8 @@ def _run(script: str) -> int:
     except BaseException:
         traceback.print_exc()
         return 1
+    finally:
+        sys.modules["__main__"] = ours  # so that the script's globals are collected, and its files closed
     return 0
 
 

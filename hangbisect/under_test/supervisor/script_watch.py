@@ -111,6 +111,8 @@ class ScriptWatch:
         now = self._stopwatch.read()
         spent = self._spent[self._clock] = self._spent.get(self._clock, 0.0) + now - self._counted_until
         self._counted_until = now
+        if self._clock == "start-up":
+            self._seen = replace(self._seen, start_up=max(spent, self._seen.start_up or 0))
         if self._clock == "work" and spent > self._seen.seconds:
             self._seen = replace(self._seen, seconds=spent)
         return spent

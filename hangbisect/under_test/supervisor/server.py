@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import fnmatch
+import json
 import os
 import shutil
-import sys
 from dataclasses import replace
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, Sequence
 
 from ..common import protocol
 from ..common.identity import without_identity
-from ..common.protocol import Done, Observation
-from ..common.stopwatch import Stopwatch
+from ..common.protocol import Done, Observation, SpareKind
 from ..os import disk, hardware, processes, starting, system_log
-from ..os.interface import Child, ForkServer, ForkServerGone, ParentGone
+from ..os.interface import ParentGone
 from . import sampling, transfer
 from .channel import Channel
+from .pythons import Pythons
 from .script_watch import ScriptWatch
-from .shared_process import SharedProcess
-
-_HOST = """\
-import sys
-sys.path[:] = [{!r}, *filter(None, sys.path)]
-from hangbisect_remote.supervisor.host import serve
-serve({}, {!r}, {})
-"""
+from .waiting import SparePool, WaitingProcess, write_script
 
 
 def serve(home: str, mark: str) -> None:
@@ -45,14 +39,16 @@ class _Supervisor:
         self._script = os.path.join(home, "probe", "repro.py")
         self._log = system_log.follow()
         self._sampler: str | None = None
-        self._host: ForkServer | None = None
-        self._shared: SharedProcess | None = None
+        self._pythons = Pythons(home, channel)
+        self._spares = SparePool(self._start_waiting)
+        self._shared: WaitingProcess | None = None
 
     def answer_requests(self) -> None:
         handlers: dict[type, Callable[[Any], object]] = {
             protocol.Hello: self._hello,
             protocol.StartHost: self._start_host,
             protocol.RunScript: self._run_script,
+            protocol.EndSpares: self._end_spares,
             protocol.RunProgram: self._run_program,
             protocol.PutFile: lambda request: transfer.put_file(self._home, request),
             protocol.ListFolder: transfer.list_folder,
@@ -73,8 +69,10 @@ class _Supervisor:
         with contextlib.suppress(OSError):  # another machine need not have our folder
             os.chdir(request.cwd)
         self._sampler = sampling.find_sampler(request.sampler)
-        env = {name: value for name, value in os.environ.items() if name in request.names}
-        return protocol.Greeting(hardware.describe(), hardware.boot_id(), env, disk.LASTING_FOLDER)
+        env = {name: value for name, value in os.environ.items() if _is_among(name, request.names)}
+        return protocol.Greeting(
+            hardware.describe(), hardware.boot_id(), env, disk.LASTING_FOLDER, os.cpu_count() or 1
+        )
 
     def _environment(self, changes: Mapping[str, str | None]) -> dict[str, str]:
         """Return our environment with these variables set or unset, and learn the secrets among them."""
@@ -83,69 +81,69 @@ class _Supervisor:
 
     def _start_host(self, request: protocol.StartHost) -> Done:
         self._end_shared_process()
-        self._end_host()
-        self._host = starting.start_fork_server(
-            lambda handle: [sys.executable, "-c", _HOST.format(self._home, handle, self._script, request.preload)],
-            self._environment(request.env),
-        )
-        objection = self._objection_of(self._host, request.limit) if self._host else "this system cannot fork"
-        if objection:
-            self._end_host()
-        return Done(objection)
+        self._pythons.load_host(self._environment(request.env), request.preload)
+        return Done("" if request.limit is None else self._pythons.objection_of_the_host(request.limit))
 
-    def _objection_of(self, host: ForkServer, limit: float) -> str:
-        waited = Stopwatch()
-        while waited.read() < limit:
-            self._channel.wait(0.25, host.wakeups())
-            try:
-                objection = host.objection()
-            except ForkServerGone:
-                return "the warm host could not import torch"
-            if objection is not None:
-                return objection
-        return "the warm host did not start in time"
-
-    def _completed(self, seen: Observation, names: Mapping[int, str], *, reads_the_log: bool) -> Observation:
+    def _completed(
+        self, seen: Observation, names: Mapping[int, str], *, reads_the_log: bool, scripts: Sequence[str] = ()
+    ) -> Observation:
         """Add what the system logged about the processes with these `names`, and take out our own paths."""
+        stderr, snapshot = seen.stderr, seen.snapshot
+        for script in scripts:
+            stderr = stderr.replace(script, "repro.py")
+            snapshot = snapshot and sampling.with_path_replaced(snapshot, script, "repro.py")
         return replace(
             seen,
-            stderr=without_identity(seen.stderr.replace(self._script, "repro.py")),
+            stderr=without_identity(stderr),
             stdout=without_identity(seen.stdout),
-            snapshot=seen.snapshot and sampling.with_path_replaced(seen.snapshot, self._script, "repro.py"),
+            snapshot=snapshot,
             oom_killed=self._log.killed_for_memory(seen.status),
             kernel_log=self._log.since_mark(names) if reads_the_log else None,
         )
 
     def _run_script(self, request: protocol.RunScript) -> Observation:
-        for name, digest in request.files.items():
-            transfer.place(self._home, digest, os.path.join(os.path.dirname(self._script), name))
-        if self._shared and not (request.share and self._shared.child.poll() is None):
+        if self._shared and not (request.share and self._shared.is_alive):
             self._end_shared_process()  # its GPU context must not be there beside a fresh one
-        env = self._environment(request.env)
-        self._log.mark()
+        spare = self._spares.take(SpareKind(*request.takes)) if request.takes and not self._shared else None
+        waiting = self._shared or spare
+        is_new = waiting is None
+        wanted = [(SpareKind(*kind), count) for kind, count in request.spares or ()]
+        if request.spares is not None:
+            self._spares.end_all_but(wanted)
         if request.share:
-            self._shared = self._shared or SharedProcess(self._script, lambda: self._start_script(request, env))
-            self._shared.run(request.opening, request.work)
-            child = self._shared.child
+            kind = SpareKind.of(request.env, preload=False)._replace(fork=request.fork)
+            waiting = self._shared = waiting or self._start_waiting(kind)
+        scripts = waiting.scripts if waiting else [self._script]
+        for name, digest in request.files.items():
+            transfer.place(self._home, digest, os.path.join(os.path.dirname(scripts[0]), name))
+        self._log.mark()
+        if waiting:
+            waiting.run(request)
+            child = waiting.child
         else:
-            with open(self._script, "w", encoding="utf-8") as file:
-                file.write(f"{request.opening}\n{request.work}")
-            child = self._start_script(request, env)
+            write_script(self._script, f"{request.opening}\n{request.work}")
+            child = self._pythons.start_script(self._script, self._environment(request.env), fork=request.fork)
+        self._spares.fill(wanted)
         watch = ScriptWatch(child, self._channel, self._sampler, request)
         seen = watch.until_end()
-        if not request.share:
-            self._release(child)
-        elif seen.status != 0:
+        alone = not spare and self._spares.is_empty
+        seen = replace(seen, spare=bool(spare), alone=alone, start_up=seen.start_up if is_new else None)
+        if seen.status != 0 or seen.survivor:
+            stuck_spare = self._spares.end(lambda other: other.may_have_started_the_device)
+            seen = replace(seen, survivor=seen.survivor or stuck_spare)
             self._end_shared_process()
-        return self._completed(seen, watch.tree.names, reads_the_log=seen.status != 0)
+        if spare and not request.share:
+            spare.close()
+        elif not waiting:
+            self._pythons.release(child)
+        return self._completed(seen, watch.tree.names, reads_the_log=seen.status != 0, scripts=scripts)
 
-    def _start_script(self, request: protocol.RunScript, env: Mapping[str, str]) -> Child:
-        if request.fork and self._host:
-            try:
-                return self._host.fork()
-            except ForkServerGone:
-                self._end_host()
-        return starting.start([sys.executable, self._script], env)
+    def _start_waiting(self, kind: SpareKind) -> WaitingProcess:
+        return WaitingProcess(self._home, self._pythons, kind, self._environment(json.loads(kind.variables)))
+
+    def _end_spares(self, _: protocol.EndSpares) -> Done:
+        self._spares.end()
+        return Done()
 
     def _run_program(self, request: protocol.RunProgram) -> Observation:
         from .program_start import run_program  # most supervisors never trace
@@ -155,22 +153,11 @@ class _Supervisor:
         seen, names = run_program(self._home, self._channel, self._sampler, request, self._environment(request.env))
         return self._completed(seen, names, reads_the_log=True)  # a worker may fail while the program ends well
 
-    def _release(self, child: Child) -> None:
-        """Take the status of a child that has ended or been killed, and close it."""
-        waited = Stopwatch()
-        while child.poll() is None and waited.read() < 1:
-            self._channel.wait(0.05, child.wakeups(for_output=False))
-        if self._host and child.forked and (self._host.is_gone or child.poll() is None):
-            self._end_host()  # it has died, or still waits for a child that will not go
-        child.close()
-
     def _end_shared_process(self) -> None:
         shared, self._shared = self._shared, None
         if shared:
-            shared.close()
-            self._release(shared.child)
+            shared.end()
 
-    def _end_host(self) -> None:
-        if self._host:
-            self._host.close()
-            self._host = None
+
+def _is_among(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,6 +1,7 @@
 """The fork server, on both sides of its socket.
 
-It first sends "ready" or an objection. Then, for each pair of pipes, it sends a pid and later a status.
+It first sends "ready" or an objection. Then, for each message with a pair of pipes, it sends a pid, and when that
+fork has ended, the pid and its status.
 """
 
 from __future__ import annotations
@@ -9,15 +10,17 @@ import array
 import contextlib
 import os
 import select
+import signal
 import socket
 import subprocess
-from typing import Callable, Mapping
+from typing import Callable, Mapping, Sequence
 
 from ..interface import STDERR, STDOUT, ForkServerGone, Wakeup
 from . import children, this_process
 
 _READY = "ready"
 _FORK_SECONDS = 10
+_LONGEST_MESSAGE = 2**14
 
 
 class LinuxForkServer:
@@ -28,6 +31,8 @@ class LinuxForkServer:
                 command(theirs.fileno()), env, [subprocess.DEVNULL] * 3, [theirs.fileno()]
             )
         self.is_gone = False
+        self._statuses: dict[int, int] = {}  # of forks that have ended, until their `Child` asks
+        children.fork_server_pids.add(self._process.pid)
 
     def wakeups(self) -> list[Wakeup]:
         return [] if self.is_gone else [self._socket.fileno()]
@@ -49,12 +54,12 @@ class LinuxForkServer:
         self.is_gone = True
         raise ForkServerGone
 
-    def fork(self) -> children.LinuxChild:
+    def fork(self, message: str) -> children.LinuxChild:
         (out, out_end), (err, err_end) = os.pipe(), os.pipe()
         try:
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [out_end, err_end]))
-            self._socket.sendmsg([b"f"], [rights])
-            pid = int(self._receive(_FORK_SECONDS) or "")  # the fork sends it before it runs anything
+            self._socket.sendmsg([message.encode()], [rights])
+            pid = int(self._receive_past_statuses(_FORK_SECONDS) or "")  # the fork sends it before it runs anything
         except (OSError, ValueError) as error:
             raise ForkServerGone from error
         finally:
@@ -70,15 +75,21 @@ class LinuxForkServer:
 
         return children.LinuxChild(pid, {STDOUT: out, STDERR: err}, poll, fork_server_wakeups=self.wakeups)
 
+    def _receive_past_statuses(self, seconds: float) -> str | None:
+        """Note the statuses that have come, and return the next message that is none."""
+        while (message := self._receive(seconds)) and " " in message:
+            pid, status = map(int, message.split())
+            self._statuses[pid] = status
+        return message
+
     def _status_of(self, pid: int) -> int | None:
-        try:
-            message = self._receive(0)
-        except ForkServerGone:
+        with contextlib.suppress(ForkServerGone):
+            self._receive_past_statuses(0)
+        if self.is_gone and pid not in self._statuses:
             # Its child is adopted by us a moment later, and runs on to its own end.
             with contextlib.suppress(ChildProcessError):
                 return children.exit_status(pid, wait=False)
-            return None
-        return None if message is None else int(message)
+        return self._statuses.pop(pid, None)
 
     def close(self) -> None:
         self.is_gone = True
@@ -87,21 +98,12 @@ class LinuxForkServer:
         children.kill_all(children.unclaimed)
 
 
-def serve_forks(handle: int, objection: str) -> None:
+def serve_forks(handle: int, objection: str) -> str:
     channel, supervisor = socket.socket(fileno=handle), os.getppid()
     channel.send((objection or _READY).encode())
-    while True:
-        _, rights, _, _ = channel.recvmsg(1, socket.CMSG_SPACE(8))
-        if not rights:
-            os._exit(0)
-        pipes = array.array("i", rights[0][2])
-        pid = os.fork()
-        if pid == 0:
-            break
-        for pipe in pipes:
-            os.close(pipe)
-        channel.send(str(children.exit_status(pid, wait=True)).encode())
-        os.waitpid(pid, 0)
+    if objection:
+        os._exit(0)
+    message, pipes = _fork_when_asked(channel)
     os.setsid()
     this_process.allow_sampling_by(supervisor)
     channel.send(b"%d" % os.getpid())
@@ -109,3 +111,41 @@ def serve_forks(handle: int, objection: str) -> None:
     for stream, pipe in zip((STDOUT, STDERR), pipes):
         os.dup2(pipe, stream)
         os.close(pipe)
+    return message
+
+
+def _fork_when_asked(channel: socket.socket) -> tuple[str, Sequence[int]]:
+    """Return, in each fork, the message and the pipes that came with the request for it."""
+    signals, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    handler = signal.signal(signal.SIGCHLD, lambda *_: None)  # so that a fork's end wakes us
+    forks: set[int] = set()
+    while True:
+        if signals in select.select([signals, channel.fileno()], [], [])[0]:
+            os.read(signals, 4096)
+            _report_ended(forks, channel)
+            continue
+        message, rights, _, _ = channel.recvmsg(_LONGEST_MESSAGE, socket.CMSG_SPACE(8))
+        if not rights:
+            os._exit(0)
+        pipes = array.array("i", rights[0][2])
+        pid = os.fork()
+        if pid == 0:
+            break
+        forks.add(pid)
+        for pipe in pipes:
+            os.close(pipe)
+    signal.signal(signal.SIGCHLD, handler)
+    signal.set_wakeup_fd(-1)
+    os.close(signals)
+    os.close(wakeup)
+    return message.decode(), pipes
+
+
+def _report_ended(forks: set[int], channel: socket.socket) -> None:
+    for pid in list(forks):
+        if (status := children.exit_status(pid, wait=False)) is not None:
+            channel.send(b"%d %d" % (pid, status))
+            os.waitpid(pid, 0)
+            forks.remove(pid)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import tempfile
 import time
 from typing import IO, Callable, Iterator, Mapping, Sequence
 
+from ...common.reading import read
 from ..interface import ForkServer
 from . import children, processes, this_process
 from .children import KILL_SECONDS as KILL_SECONDS
@@ -46,10 +48,20 @@ def start_fork_server(command: Callable[[int], list[str]], env: Mapping[str, str
     return LinuxForkServer(command, env)
 
 
-def serve_forks(handle: int, objection: str) -> None:
+def serve_forks(handle: int, objection: str) -> str:
     from . import forks
 
-    forks.serve_forks(handle, objection)
+    return forks.serve_forks(handle, objection)
+
+
+def free_memory() -> int:
+    def number(pattern: str, path: str, default: int) -> int:
+        match = re.search(pattern, read(path) or "", re.MULTILINE)
+        return int(match[1]) if match else default
+
+    limit = number(r"^(\d+)$", "/sys/fs/cgroup/memory.max", 2**60)
+    in_use = number(r"^anon (\d+)", "/sys/fs/cgroup/memory.stat", 0)
+    return min(limit - in_use, number(r"^MemAvailable:\s*(\d+) kB", "/proc/meminfo", 0) * 1024)
 
 
 class _Fifo:

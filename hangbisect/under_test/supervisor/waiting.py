@@ -1,0 +1,107 @@
+"""Processes that run the first part of a script, and wait for the rest: spares, and the one that cases share."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import tempfile
+from typing import Callable, Mapping, Sequence
+
+from ..common.protocol import ProcessState, RunScript, SpareKind
+from ..os import processes, starting
+from .pythons import Pythons
+
+# An exception ends a shared process, just as it would end the script.
+_GO_ON = '\n__import__("sys").stderr.flush(); print("[done] 0", flush=True)\n'
+_END = "\nraise SystemExit\n"
+# About what a Python with torch and a started GPU takes of the machine's memory, with room to spare.
+_BYTES_FOR_A_SPARE = 2 * 2**30
+
+
+class WaitingProcess:
+    def __init__(self, home: str, pythons: Pythons, kind: SpareKind, env: Mapping[str, str]) -> None:
+        self.kind, self._pythons = kind, pythons
+        self.folder = tempfile.mkdtemp(prefix="probe-", dir=home)
+        self.scripts = [os.path.join(self.folder, name) for name in ("repro-opening.py", "repro.py")]
+        self._has_opened = bool(kind.opening)
+        self._turns = starting.line_pipe(self.folder)
+        write_script(self.scripts[0], kind.opening)
+        parts = [*self.scripts, self._turns.path]
+        self.child = pythons.start_in_parts(parts, env, fork=kind.fork, preload=kind.preload)
+
+    @property
+    def is_alive(self) -> bool:
+        return self.child.poll() is None
+
+    @property
+    def may_have_started_the_device(self) -> bool:
+        return self._has_opened or processes.open_gpu_device(self.child.pid) is not None
+
+    def run(self, request: RunScript) -> None:
+        """Let it run what it has not yet run of the script."""
+        # Blank lines stand for the opening, so that a traceback has the repro's line numbers.
+        opening = "\n" * request.opening.count("\n") if self._has_opened else request.opening
+        write_script(self.scripts[1], f"{opening}\n{request.work}{_GO_ON if request.share else _END}")
+        self._has_opened = True
+        self._turns.send_line()
+
+    def end(self) -> ProcessState | None:
+        """Kill it, and return a process of it that would not go."""
+        survivor = self.child.kill()
+        self.close()
+        return survivor
+
+    def close(self) -> None:
+        """Release what we hold of it, once it has been killed."""
+        self._pythons.release(self.child)
+        self._turns.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class SparePool:
+    def __init__(self, start: Callable[[SpareKind], WaitingProcess]) -> None:
+        self._start = start
+        self._spares: list[WaitingProcess] = []  # oldest first
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._spares
+
+    def take(self, kind: SpareKind) -> WaitingProcess | None:
+        """Hand over the oldest spare of this kind. One that has died is no case's fault, and is dropped."""
+        self.end(lambda spare: not spare.is_alive)
+        spare = next((spare for spare in self._spares if spare.kind == kind), None)
+        if spare:
+            self._spares.remove(spare)
+        return spare
+
+    def fill(self, wanted: Sequence[tuple[SpareKind, int]]) -> None:
+        """Start those that are missing, as far as memory allows."""
+        missing = [
+            kind for kind, count in wanted for _ in range(count - sum(one.kind == kind for one in self._spares))
+        ]
+        if missing:
+            # Those that are there may still be growing, and so may the case that runs.
+            room = starting.free_memory() // _BYTES_FOR_A_SPARE - len(self._spares) // 2 - 1
+            self._spares += map(self._start, missing[: max(0, room)])
+
+    def end_all_but(self, wanted: Sequence[tuple[SpareKind, int]]) -> None:
+        kinds = [kind for kind, _ in wanted]
+        self.end(lambda spare: spare.kind not in kinds)
+        for kind, count in wanted:
+            self.end([spare for spare in self._spares if spare.kind == kind][count:].__contains__)
+
+    def end(self, is_to_go: Callable[[WaitingProcess], bool] = lambda spare: True) -> ProcessState | None:
+        """Kill these spares, and return a process that would not go."""
+        going = list(filter(is_to_go, self._spares))
+        self._spares = [spare for spare in self._spares if spare not in going]
+        survivors = [spare.end() for spare in reversed(going)]  # the youngest has the least to tear down
+        return next(filter(None, survivors), None)
+
+
+def write_script(path: str, text: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)  # ext4 would write a file to disk that is cut and written again
+    with open(path, "w", encoding="utf-8") as file:
+        file.write(text)
