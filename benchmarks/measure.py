@@ -12,6 +12,12 @@ from pathlib import Path
 TOOL = (sys.executable, "-m", "hangbisect")
 
 
+def tool_in(checkout):
+    """The command that runs another checkout's hangbisect, under this Python."""
+    first = f"import sys; sys.path.insert(0, {str(Path(checkout).absolute())!r})"
+    return sys.executable, "-c", f"{first}; import runpy; runpy.run_module('hangbisect', run_name='__main__')"
+
+
 @dataclass(frozen=True)
 class Measured:
     seconds: float

@@ -1,11 +1,10 @@
 """What a passing probe costs, beside a new Python that runs the same script.
 
-Run as `python -m benchmarks.probe_cost [--device cpu]`. A probe's cost is the time from its start in the
-journal to that of the next, so it includes the fsyncs and the tool's own work.
+Run as `python -m benchmarks.probe_cost [--device cpu] [--cold] [--no-spares]`. A probe's cost is the mean time
+from one start in the journal to the next, so it includes the fsyncs and the tool's own work.
 """
 
 import argparse
-import itertools
 import json
 import statistics
 import subprocess
@@ -23,21 +22,14 @@ from hangbisect.ops.spec import ScriptContext
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device")
-    device = parser.parse_args().device
+    args, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
-        options = [
-            "--tokens",
-            8,
-            "--tries",
-            41,
-            "--json",
-            "--out",
-            f"{folder}/run",
-            *["--device", device] * bool(device),
-        ]
-        tool = measured(*TOOL, "linear", "64x64", *options, folder=folder)
+        shapes = [f"{64 + n}x64" for n in range(41)]
+        options += ["--tokens", 8, "--json", "--out", f"{folder}/run", *["--device", args.device] * bool(args.device)]
+        tool = measured(*TOOL, "linear", *shapes, *options, folder=folder)
         starts = [r["time"] for r in journal(f"{folder}/run") if r["type"] == "start" and r["entry"] is not None]
-        probe = statistics.median(later - earlier for earlier, later in itertools.pairwise(starts[1:]))
+        settled = starts[3:]  # the first ones start the host and the spares
+        probe = (settled[-1] - settled[0]) / (len(settled) - 1)
         machine = json.loads(tool.out)["machine"]
         script = Path(folder, "repro.py")
         script.write_text(render(make_case("linear", "64x64", tokens=8), ScriptContext(machine["device"])).text)
@@ -48,7 +40,7 @@ def main():
             times.append(time.monotonic() - began)
     cold = statistics.median(times)
     print(f"{machine['gpu'] or machine['cpu']}, torch {machine['torch']}")
-    print(f"a new Python {cold:.2f} s, a probe {probe:.3f} s: {cold / probe:.1f} times cheaper")
+    print(f"a new Python {cold:.2f} s, a probe {probe:.3f} s: {probe / cold:.2f} of it")
     print(f"the tool's own process peaked at {tool.megabytes:.0f} MB")
 
 

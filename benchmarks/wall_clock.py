@@ -1,12 +1,15 @@
 """Time to an answer with real processes, on a SIMULATED hang with two thresholds: in a kernel on a GPU, or a sleep.
 
 Run as `python -m benchmarks.wall_clock [--device cpu]`. The rival is midpoint bisection with a new Python for each
-probe, a cache, and no cure, rule or confirmation. Its probes are counted, and one of each kind is timed.
+probe, a cache, and no cure, rule or confirmation. Its probes are counted, and one of each kind is timed. With
+`--against`, the rival is the default search of another checkout.
 """
 
 import argparse
+import collections
 import contextlib
 import functools
+import itertools
 import json
 import subprocess
 import sys
@@ -14,7 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.measure import TOOL, measured
+from benchmarks.measure import TOOL, journal, measured, tool_in
 from benchmarks.search import midpoint
 from hangbisect import make_case
 from hangbisect.codegen.kinds import script_of
@@ -34,19 +37,36 @@ torch.nn.functional.linear = faulty
 """
 
 
-def ours(folder, device, *options):
-    setup, out = Path(folder, "setup.py"), Path(folder, f"run{''.join(options)}")
-    setup.write_text(SETUP)
-    common = ("--dtype", "fp16", "--timeout", TIMEOUT, "--device", device, "--setup", setup, "--json", "--out", out)
-    tool = measured(*TOOL, "linear", "3840x2560", *common, *options, folder=folder, code=1)
+def ours(folder, args, *options, tool=TOOL, name="hangbisect"):
+    setup, out = Path(folder, "setup.py"), Path(tempfile.mkdtemp(dir=folder), "run")
+    setup.write_text(SETUP + (f"time.sleep({args.slow_start})\n" if args.slow_start else ""))
+    common = ("--dtype", "fp16", "--timeout", TIMEOUT, "--device", args.device, "--setup", setup, "--json")
+    tool = measured(*tool, "linear", "3840x2560", *common, "--out", out, *options, folder=folder, code=1)
     result = json.loads(tool.out)
     finding, probes, machine = result["findings"][0], result["probes"], result["machine"]
     print(
-        f"hangbisect {' '.join(options)}: {tool.seconds:.0f} s, {probes['total']} probes, "
+        f"{name} {' '.join(options)}: {tool.seconds:.0f} s, {probes['total']} probes, "
         f"{probes['failing']} hangs, on {machine['gpu'] or machine['cpu']}\n"
         f"  {finding['rule']}; cures {finding['cures']}; "
         f"workaround {finding['workaround_words']}; confirmed {finding['confirmed']}"
     )
+    print_where_the_time_went(journal(out))
+    return tool.seconds
+
+
+def print_where_the_time_went(records):
+    """Each probe is charged from its start to the next one's, so that the tool's own time is counted too."""
+    outcomes = {record["id"]: record["outcome"] for record in records if record["type"] == "end"}
+    spent = collections.defaultdict(list)
+    for start, following in itertools.pairwise(record for record in records if record["type"] == "start"):
+        outcome = outcomes[start["id"]]
+        process = next((way for way in ("shared", "spare", "forked") if outcome.get(way)), "new Python")
+        flags = ", other flags" if start["case"]["env"] else ""
+        what = "check" if start["case"]["op"] == "control" else outcome["verdict"]
+        spent[f"{what}, {process}{flags}"].append((following["time"] - start["time"], outcome["wall"]))
+    for what, times in sorted(spent.items()):
+        total, watched = map(sum, zip(*times, strict=True))
+        print(f"    {what:32} {len(times):5} in {total:5.1f} s, of which {total - watched:4.1f} s between probes")
 
 
 def seconds_of_a_probe(folder, device, dims):
@@ -84,12 +104,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--keep", metavar="DIR", help="put the runs there")
+    parser.add_argument("--against", metavar="DIR", help="a checkout of another version")
+    parser.add_argument("--slow-start", type=float, metavar="SECONDS", help="a sleep that stands for a GPU's start")
+    parser.add_argument("--default-only", action="store_true", help="leave out --reuse-process")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.keep or scratch
-        ours(folder, args.device)
-        ours(folder, args.device, "--reuse-process")
-        rival(folder, args.device)
+        times = [ours(folder, args)]
+        if not args.default_only:
+            times.append(ours(folder, args, "--reuse-process"))
+        if args.against:
+            theirs = ours(folder, args, tool=tool_in(args.against), name=args.against)
+            print("as a share of its time:", ", ".join(f"{seconds / theirs:.2f}" for seconds in times))
+        else:
+            rival(folder, args.device)
 
 
 if __name__ == "__main__":
