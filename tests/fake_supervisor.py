@@ -29,9 +29,11 @@ class MachineDown(Exception):
 class FakeSupervisor:
     """`rule(case)` gives an observation, or True for a hang. `control(case)` does the same for the control."""
 
-    def __init__(self, rule, control=lambda case: False):
+    def __init__(self, rule, control=lambda case: False, cores=2):
         self.rule, self.control = rule, control
-        self.boot = 1
+        self.boot, self.cores = 1, cores
+        self.spares_are_alive = False
+        self.ops_in_the_shared_process = 0
         self.runs = []  # (case, request) of all but the controls
         self.notes = []
 
@@ -55,7 +57,9 @@ class FakeSupervisor:
         listener(None)
         match request:
             case protocol.Hello():
-                return protocol.Greeting({}, f"boot {self.boot}", {})
+                return protocol.Greeting({}, f"boot {self.boot}", {}, cores=self.cores)
+            case protocol.EndSpares():
+                self.spares_are_alive = False
             case protocol.RunScript():
                 return self._run(request)
             case protocol.ReadOldLog():
@@ -66,6 +70,10 @@ class FakeSupervisor:
         case = _started_case(digest_of(f"{request.opening}\n{request.work}".encode()))
         if case.op != "control":
             self.runs.append((case, request))
+        spare = self.spares_are_alive and request.takes in dict(request.spares or ())
+        if request.spares is not None:
+            self.spares_are_alive = bool(request.spares)
+        self.ops_in_the_shared_process = self.ops_in_the_shared_process + 1 if request.share else 0
         try:
             seen = self.control(case) if case.op == "control" else self.rule(case)
         except MachineDown:
@@ -74,7 +82,11 @@ class FakeSupervisor:
         seen = seen if isinstance(seen, Observation) else HANG if seen else PASS
         if seen.stopped_for:
             seen = replace(seen, limit=request.limits["work"], seconds=request.limits["work"])
-        return replace(seen, forked=request.fork, shared=request.share)
+        is_kept = self.ops_in_the_shared_process > 1
+        if seen.status != 0:
+            self.ops_in_the_shared_process = 0
+        how = {"spare": spare and not is_kept, "alone": not self.spares_are_alive}
+        return replace(seen, forked=request.fork, shared=request.share, **how)
 
 
 def _started_case(script):

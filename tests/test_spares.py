@@ -1,5 +1,6 @@
 """Spares, with real processes. Every fault is SIMULATED, and a sleep in the setup stands for a GPU's start."""
 
+import json
 import os
 import signal
 from dataclasses import replace
@@ -64,25 +65,79 @@ def test_a_fault_that_needs_another_live_process_is_not_the_repro():
     assert not any(outcome.get("spare") for _, outcome in probes()[-10:])
 
 
-def test_a_python_for_the_flags_to_be_tried_is_started_ahead(monkeypatch):
-    write("slow/sitecustomize.py", "import sys, time\nif 'FIX' in __import__('os').environ: time.sleep(0)")
+def test_a_python_for_the_flags_to_be_tried_is_started_ahead():
     ran = search("sys.exit(n >= 7 and 'FIX' not in os.environ)", "--flag", "FIX=1")
     assert cures(ran.finding) == [{"FIX": "1"}]
     assert next(outcome for case, outcome in probes() if case["env"]).get("spare")
 
 
 def test_a_kill_leaves_no_spare_and_a_reboot_is_blamed_on_the_case_alone():
-    fault = program("time.sleep(600 * (len(others()) > 1 and not os.path.exists('resumed')))\nsys.exit(n >= 7)")
-    slow = "import os, time\ntime.sleep(0.5 * (len(open('calls.log').readlines()) > 2))\n"
-    write(fault, fault.read_text().replace("time.sleep(600", f"exec({slow!r})\ntime.sleep(600"))
-    with started("run", *options("--timeout", 500, "--hang-cost", 8), "--", fault, "{n}") as tool:
-        wait_until(lambda: sum(map(alive, started_pids())) > 2)
+    fault = program("time.sleep(600 * (len(open('calls.log').readlines()) == 5))\nsys.exit(n >= 20)")
+    with started("run", *options("--timeout", 500), "--", fault, "{n}") as tool:
+        wait_until(lambda: len(calls()) == 5 and sum(map(alive, started_pids())) > 2)
         os.kill(tool.pid, signal.SIGKILL)
     wait_until(lambda: not any(map(alive, started_pids())))
-    in_flight = {record["id"] for record in journal() if record["type"] == "start"}
-    in_flight -= {record["id"] for record in journal() if record["type"] == "end"}
-    assert len(in_flight) <= 1
     simulate_reboot()
-    write("resumed", "")
     as_json("resume", "out", "--max-time", 0.01)
-    assert {r["id"] for r in journal() if r["type"] == "end" and r["outcome"].get("fatal")} == in_flight
+    assert [case["dims"]["n"] for case, outcome in probes() if outcome.get("fatal")] == [calls()[4][0]]
+
+
+# The rest run against a SIMULATED supervisor.
+
+SLOW = replace(PASS, start_up=0.5, wall=0.6)
+
+
+def failing_above(limit):
+    return lambda case: HANG if any(part.dims["cols"] > limit for part in case.parts) else SLOW
+
+
+def most_spares(fake):
+    return max(count for _, request in fake.runs for kind, count in request.spares or [(None, 0)])
+
+
+def test_no_spare_is_kept_where_a_process_starts_at_once():
+    fake = FakeSupervisor(lambda case: case.dims["cols"] > 700)
+    fake.cases("softmax", "3000")
+    assert most_spares(fake) == 0
+
+
+@pytest.mark.parametrize(
+    ("facts", "most"),
+    [({"cuda": "12.8"}, 4), ({"rocm": "7.1"}, 2), ({"cuda": "12.8", "gpu_memory": 4 * 2**30 + 2**20}, 1)],
+)
+def test_there_are_fewer_on_rocm_and_on_a_small_card(facts, most):
+    control = replace(PASS, facts=json.dumps({"device": "cuda:0", **facts}))
+    fake = FakeSupervisor(failing_above(700), control=lambda case: control, cores=16)
+    fake.cases("softmax", "3000", device="cuda")
+    assert most_spares(fake) == most
+    assert any("set_device" in request.takes.opening for _, request in fake.runs if request.takes)
+
+
+def test_a_timed_run_is_alone():
+    fake = FakeSupervisor(failing_above(700))
+    fake.cases("softmax", "3000")
+    timed = [outcome for case, outcome in probes() if case.get("params", {}).get("verify")]
+    assert most_spares(fake) and timed and all(outcome.get("alone", True) for outcome in timed)
+
+
+@pytest.mark.parametrize("failure", [HANG, error("torch.OutOfMemoryError: out of memory"), error("busy", "init")])
+def test_a_listed_case_that_fails_only_beside_spares_passes(failure):
+    fake = FakeSupervisor(lambda case: failure if case.dims.get("cols") == 5 and fake.spares_are_alive else SLOW)
+    result = fake.cases("softmax", *map(str, range(1, 9)))
+    assert (result.verdict, sum("without spares" in note for note in fake.notes)) == ("pass", 1)
+    assert most_spares(fake) and not fake.runs[-2][1].spares
+
+
+@pytest.mark.parametrize("pass_", [PASS, SLOW])
+@pytest.mark.parametrize("ops", [5, 25, 200])
+def test_a_shared_process_that_hangs_after_so_many_ops_does_not_hide_the_threshold(pass_, ops):
+    def rule(case):
+        is_too_large = case.dims["out"] >= 2500 and case.dims["in"] >= 1300 and case.choices["dtype"] == "fp16"
+        return HANG if (is_too_large and not case.files) or fake.ops_in_the_shared_process > ops else pass_
+
+    fake = FakeSupervisor(rule)
+    result = fake.cases("linear", "3840x2560", options={"dtype": "fp16"}, reuse_process=True)
+    (finding,) = result.findings
+    assert (finding.smallest.dims, finding.confirmed) == ({"tokens": 1, "out": 2500, "in": 1300}, True)
+    print(result.probes, finding.notes, finding.rule)
+    assert result.probes.failing <= 12
