@@ -24,8 +24,8 @@ SLOW_START = """
 """
 
 
-def options(*more, setup=SLOW_START):
-    return "--dim", "n=24", "--setup", write("setup.py", setup), "--out", "out", *NO_CPU_FLAGS, *more
+def options(*more, start=24):
+    return "--dim", f"n={start}", "--setup", write("setup.py", SLOW_START), "--out", "out", *NO_CPU_FLAGS, *more
 
 
 def search(body, *more, **named):
@@ -53,13 +53,13 @@ def test_each_spare_serves_one_case_and_none_is_alive_at_the_start_or_the_confir
 
 
 def test_spares_can_be_turned_off():
-    search("sys.exit(3 if others() else n > 1)", "--no-spares", "--dim", "n=3")
+    search("sys.exit(3 if others() else n > 1)", "--no-spares", start=3)
     assert {outcome.get("status") for _, outcome in probes()} == {None, 1}
     assert len(started_pids()) == len(calls())
 
 
 def test_a_fault_that_needs_another_live_process_is_not_the_repro():
-    ran = search("sys.exit(n >= 7 or (n > 1 and bool(others())))", "--dim", "n=9")
+    ran = search("sys.exit(n >= 7 or (n > 1 and bool(others())))", start=9)
     assert (ran.finding["smallest"]["dims"], ran.finding["confirmed"]) == ({"n": 7}, True)
     assert ran.err.count("Going on without spares") == 1
     assert not any(outcome.get("spare") for _, outcome in probes()[-10:])
@@ -114,8 +114,8 @@ def test_there_are_fewer_on_rocm_and_on_a_small_card(facts, most):
 
 
 def test_a_timed_run_is_alone():
-    fake = FakeSupervisor(failing_above(700))
-    fake.cases("softmax", "3000")
+    fake = FakeSupervisor(lambda case: HANG if case.choices["dtype"] == "fp16" and not case.files else SLOW)
+    fake.cases("linear", "64x64", options={"dtype": "fp16"})
     timed = [outcome for case, outcome in probes() if case.get("params", {}).get("verify")]
     assert most_spares(fake) and timed and all(outcome.get("alone", True) for outcome in timed)
 
@@ -138,6 +138,6 @@ def test_a_shared_process_that_hangs_after_so_many_ops_does_not_hide_the_thresho
     fake = FakeSupervisor(rule)
     result = fake.cases("linear", "3840x2560", options={"dtype": "fp16"}, reuse_process=True)
     (finding,) = result.findings
-    assert (finding.smallest.dims, finding.confirmed) == ({"tokens": 1, "out": 2500, "in": 1300}, True)
+    assert (finding.smallest.dims, finding.confirmed) == ({"batch": 1, "tokens": 1, "out": 2500, "in": 1300}, True)
     print(result.probes, finding.notes, finding.rule)
     assert result.probes.failing <= 12

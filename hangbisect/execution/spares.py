@@ -64,7 +64,7 @@ class Spares:
 
     def may_run_beside(self, case: Case) -> bool:
         """Return whether spares may be alive while the case runs. They would disturb one whose time is a result."""
-        is_timed = verification.is_asked_for(case) or case.loop or case.params.get("warmup")
+        is_timed = verification.is_asked_for(case) or case.params.get("warmup")
         return self._run.settings.spares and not is_timed and self._run.settings.slow_after is None
 
     def plan(self, case: Case, script: Script, *, can_fork: bool, alone: bool) -> SparePlan:

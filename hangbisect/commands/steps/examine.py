@@ -134,12 +134,16 @@ def _needs_following(
 ) -> bool:
     """Run the start, put its outcome in its row, and return whether it is a new failure to search."""
     draft, start = exam.draft, exam.start
-    quick = _run_with_shortcuts(exam, known)
-    if quick and quick.passed:
-        draft.set_row(row, _with_outcome(unrun, quick))
+    shared = _run_in_a_shared_process(exam)
+    if shared and shared.passed:
+        draft.set_row(row, _with_outcome(unrun, shared))
         return False
-    with _repro_in_advance(exam):
-        outcome = exam.search.reproduce()
+    will_run = exam.probe.recorded(start, FULL_TIMEOUT) is None and len(draft.run.job.environments) == 1
+    repro_in_advance = draft.repros.in_advance(draft.finding_count, exam.runner.script(start).text)
+    with repro_in_advance if will_run else contextlib.nullcontext():
+        # A failure beside spares has to be repeated alone, so a list has them only until it has shown one.
+        quick = shared or (None if known else _run_beside_spares(exam))
+        outcome = quick if quick and quick.passed else exam.search.reproduce()
         result = _with_outcome(unrun, outcome)
         if quick and quick.failed and outcome.passed:
             where = "in a process that other cases had used" if quick.shared else "beside spare processes"
@@ -153,28 +157,20 @@ def _needs_following(
     return True
 
 
-def _run_with_shortcuts(exam: Examination, known: list[Explained]) -> Outcome | None:
-    """Run a case of a list, which is expected to pass, in a shared process or a spare, if one may be used.
-
-    A failure there has to be repeated alone, so spares are used only until the list has shown one.
-    """
-    runner, start = exam.runner, exam.start
-    if len(exam.draft.run.job.entries) < 2 or start.steps:
-        return None
-    if runner.shares_processes_for(start):
-        return exam.search.try_in_a_shared_process()
-    if known or not runner.spares.may_run_beside(start):
-        return None
-    with _repro_in_advance(exam):
-        return exam.search.try_in_a_shared_process()
+def _run_in_a_shared_process(exam: Examination) -> Outcome | None:
+    """Run a case of a list, which is expected to pass, in a shared process. Return None if none may be used."""
+    may_share = _is_listed(exam) and exam.runner.shares_processes_for(exam.start)
+    return exam.search.try_in_a_shared_process() if may_share else None
 
 
-def _repro_in_advance(exam: Examination) -> contextlib.AbstractContextManager[object]:
-    """Return a context in which the start's repro is on the disk, in case running it takes the machine down."""
-    draft, start = exam.draft, exam.start
-    if exam.probe.recorded(start, FULL_TIMEOUT) is not None or len(draft.run.job.environments) != 1:
-        return contextlib.nullcontext()
-    return draft.repros.in_advance(draft.finding_count, exam.runner.script(start).text)
+def _run_beside_spares(exam: Examination) -> Outcome | None:
+    """Run a case of a list in a spare, if there is one. Return None if it has to run alone."""
+    may_be_beside = _is_listed(exam) and exam.runner.spares.may_run_beside(exam.start)
+    return exam.search.try_in_a_shared_process() if may_be_beside else None
+
+
+def _is_listed(exam: Examination) -> bool:
+    return len(exam.draft.run.job.entries) > 1 and not exam.start.steps
 
 
 def _may_have_a_cure(exam: Examination, outcome: Outcome, *, shrink: bool) -> bool:

@@ -62,6 +62,7 @@ class ScriptWatch:
 
     def __init__(self, child: Child, channel: Channel, sampler: str | None, request: RunScript) -> None:
         self.tree = StartedTree(child, channel, sampler, self._on_output)
+        self.start_up = 0.0  # the seconds before the script's own lines
         self._request = request
         self._seen = Observation(phase="start", forked=child.forked, shared=request.share)
         self._stopwatch = Stopwatch()
@@ -112,7 +113,7 @@ class ScriptWatch:
         spent = self._spent[self._clock] = self._spent.get(self._clock, 0.0) + now - self._counted_until
         self._counted_until = now
         if self._clock == "start-up":
-            self._seen = replace(self._seen, start_up=max(spent, self._seen.start_up or 0))
+            self.start_up = max(spent, self.start_up)
         if self._clock == "work" and spent > self._seen.seconds:
             self._seen = replace(self._seen, seconds=spent)
         return spent

@@ -127,7 +127,7 @@ class _Supervisor:
         watch = ScriptWatch(child, self._channel, self._sampler, request)
         seen = watch.until_end()
         alone = not spare and self._spares.is_empty
-        seen = replace(seen, spare=bool(spare), alone=alone, start_up=seen.start_up if is_new else None)
+        seen = replace(seen, spare=bool(spare), alone=alone, start_up=watch.start_up if is_new else None)
         if seen.status != 0 or seen.survivor:
             stuck_spare = self._spares.end(lambda other: other.may_have_started_the_device)
             seen = replace(seen, survivor=seen.survivor or stuck_spare)
