@@ -25,7 +25,14 @@ def main():
     args, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         shapes = [f"{64 + n}x64" for n in range(41)]
-        options += ["--tokens", 8, "--json", "--out", f"{folder}/run", *["--device", args.device] * bool(args.device)]
+        options += [
+            "--tokens",
+            8,
+            "--json",
+            "--out",
+            f"{folder}/run",
+            *["--device", args.device] * bool(args.device),
+        ]
         tool = measured(*TOOL, "linear", *shapes, *options, folder=folder)
         starts = [r["time"] for r in journal(f"{folder}/run") if r["type"] == "start" and r["entry"] is not None]
         settled = starts[3:]  # the first ones start the host and the spares

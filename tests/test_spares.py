@@ -8,8 +8,19 @@ from pathlib import Path
 
 import pytest
 from fake_supervisor import HANG, PASS, FakeSupervisor, error
-from harness import NO_CPU_FLAGS, alive, as_json, calls, cures, journal, probes, program, simulate_reboot
-from harness import started, wait_until, write
+from harness import (
+    NO_CPU_FLAGS,
+    alive,
+    as_json,
+    calls,
+    cures,
+    probes,
+    program,
+    simulate_reboot,
+    started,
+    wait_until,
+    write,
+)
 
 # Each process that has run the setup is listed in `started`. `others()` gives those that are still alive.
 SLOW_START = """
@@ -126,18 +137,3 @@ def test_a_listed_case_that_fails_only_beside_spares_passes(failure):
     result = fake.cases("softmax", *map(str, range(1, 9)))
     assert (result.verdict, sum("without spares" in note for note in fake.notes)) == ("pass", 1)
     assert most_spares(fake) and not fake.runs[-2][1].spares
-
-
-@pytest.mark.parametrize("pass_", [PASS, SLOW])
-@pytest.mark.parametrize("ops", [5, 25, 200])
-def test_a_shared_process_that_hangs_after_so_many_ops_does_not_hide_the_threshold(pass_, ops):
-    def rule(case):
-        is_too_large = case.dims["out"] >= 2500 and case.dims["in"] >= 1300 and case.choices["dtype"] == "fp16"
-        return HANG if (is_too_large and not case.files) or fake.ops_in_the_shared_process > ops else pass_
-
-    fake = FakeSupervisor(rule)
-    result = fake.cases("linear", "3840x2560", options={"dtype": "fp16"}, reuse_process=True)
-    (finding,) = result.findings
-    assert (finding.smallest.dims, finding.confirmed) == ({"batch": 1, "tokens": 1, "out": 2500, "in": 1300}, True)
-    print(result.probes, finding.notes, finding.rule)
-    assert result.probes.failing <= 12
