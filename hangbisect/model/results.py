@@ -7,8 +7,10 @@ from msgspec.structs import asdict
 
 from hangbisect.model.case import Case, Change
 from hangbisect.model.errors import Status
+from hangbisect.model.known_issues import KnownIssue
 from hangbisect.model.machine import Machine
 from hangbisect.model.outcome import FAILURES, Verdict
+from hangbisect.under_test.common.gpu_state import CardState, GpuQueue, GpuState
 from hangbisect.under_test.common.protocol import KernelLog, ProcessStacks, ProcessState
 from hangbisect.version import VERSION
 
@@ -113,12 +115,26 @@ class TracedOp(msgspec.Struct, frozen=True):
         return self.callers[-1] if self.callers else self.line
 
 
+StallState = Literal["stuck", "busy", "idle"]
+
+
 class Stall(msgspec.Struct, frozen=True):
     summary: str
     line: str | None  # the place to look first
     processes: tuple[ProcessStacks, ...]
     stacks_problem: str = ""
     silent_for: float = 0.0
+    # The rest is for `attach` and `watch`.
+    state: StallState | None = None
+    queues: tuple[GpuQueue, ...] = ()
+    cards: tuple[CardState, ...] = ()
+    evicted_ms: dict[str, int] = {}
+    queue_problems: tuple[str, ...] = ()
+    unanswered: dict[str, str] = {}  # the machines that did not answer, each with the reason
+
+    @property
+    def gpu(self) -> GpuState:
+        return GpuState(self.queues, self.cards, self.evicted_ms, self.queue_problems)
 
 
 class LastCollective(msgspec.Struct, frozen=True):
@@ -189,6 +205,8 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     kernel_log: KernelLog | None = None
     notes: tuple[str, ...] = ()
     seconds: float | None = None  # for which the program had run
+    exit_status: int | None = None  # of a watched program that ended by itself, as a shell gives it
+    killed: bool = False  # by `watch --kill`
 
 
 class Result(msgspec.Struct, frozen=True, kw_only=True):
@@ -208,6 +226,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     findings: tuple[Finding, ...] = ()
     trace: Trace | None = None
     fix: Fix | None = None
+    known_issues: tuple[KnownIssue, ...] = ()
 
     @property
     def verdict(self) -> Verdict | None:
@@ -224,6 +243,8 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     def exit_code(self) -> int:
         if self.fix and self.status in ("finished", "budget"):
             return 0 if self.fix.works else 1
+        if self.trace and self.trace.exit_status is not None:
+            return self.trace.exit_status
         return _exit_code(self.status, [self.verdict])
 
 

@@ -31,6 +31,7 @@ class GpuQueue:
     behind: tuple[Packet, ...] = ()  # the first few that wait, in order
     address: int = 0  # which tells it from the process's other queues
     engine: Literal["compute", "dma"] = "compute"
+    host: str | None = None
 
     @property
     def is_stuck(self) -> bool:

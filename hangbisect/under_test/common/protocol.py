@@ -8,6 +8,8 @@ import zlib
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Mapping, NamedTuple, TypeVar
 
+from .gpu_state import GpuState
+from .motion import ProcessMotion
 from .secrets import Encoded
 
 Answer = TypeVar("Answer")
@@ -39,6 +41,7 @@ class ProcessStacks:
     parent: int = 0
     name: str = ""
     threads: tuple[ThreadStack, ...] = ()
+    host: str | None = None  # under `attach` and `watch`
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Snapshot:
     processes: tuple[ProcessStacks, ...] = ()  # parents first
     problem: str = ""  # why native stacks are missing
     silent_for: float = 0.0  # for a traced program: since any of its processes last ended an op
+    gpu: GpuState | None = None
 
 
 @dataclass(frozen=True)
@@ -156,6 +160,20 @@ class Observation:
     refusal: str = ""  # why it could not be started or recorded, as a sentence for the user
 
 
+@dataclass(frozen=True)
+class Observed:
+    """Running processes as they were at the end of an `Observe`, and what moved in them until then."""
+
+    host: str
+    snapshot: Snapshot = Snapshot()
+    motion: tuple[ProcessMotion, ...] = ()
+    seconds: float = 0.0
+    left_out: int = 0  # processes for which the snapshot has no room
+    torch: dict[str, str] = field(default_factory=dict)  # the versions of the one that they have loaded
+    env: dict[str, str] = field(default_factory=dict)  # those of their variables that were asked for
+    kernel_log: KernelLog | None = None
+
+
 # Notices, which the supervisor sends while a request is under way.
 
 
@@ -261,6 +279,18 @@ class RunProgram(Request[Observation]):
 
 
 @dataclass(frozen=True)
+class Observe(Request[Observed]):
+    """Look at running processes and their descendants for a time, and leave them as they are."""
+
+    pids: list[int]  # with none: those of `job`, or else this user's that have loaded torch, HIP or CUDA
+    seconds: float
+    job: str | None = None  # Slurm's number
+    names: list[str] = field(default_factory=list)  # of the variables to report
+    closely: bool = True  # sample often enough to see GPU-bound work leave its wait
+    in_full: bool = True  # also take native stacks, which pauses each process for a moment, and the kernel's log
+
+
+@dataclass(frozen=True)
 class PutFile(Request[Done]):
     digest: str
     offset: int
@@ -307,7 +337,7 @@ class AnswerAgain:
     """Asks for the last answer once more, since it was damaged on its way."""
 
 
-ANSWERS = (Done, Greeting, Found, Files, Chunk, Observation, KernelLog)
+ANSWERS = (Done, Greeting, Found, Files, Chunk, Observation, Observed, KernelLog)
 NOTICES = (Alive, Tick, MoreTime, Output, StatusReport, Alarm)
 REQUESTS = (*Request.__subclasses__(), Interrupt, AnswerAgain)
 

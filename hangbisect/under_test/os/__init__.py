@@ -15,6 +15,7 @@ from . import linux as _system
 descriptors: interface.Descriptors = _system.descriptors
 disk: interface.Disk = _system.disk
 exits: interface.Exits = _system.exits
+foreground: interface.Foreground = _system.foreground
 hardware: interface.Hardware = _system.hardware
 inspection: interface.Inspection = _system.inspection
 pipes: interface.Pipes = _system.pipes

@@ -49,6 +49,16 @@ class IoCounts(NamedTuple):
     reads: int  # calls
 
 
+class ThreadCounts(NamedTuple):
+    """Totals that grow only while the thread runs."""
+
+    cpu_seconds: float = 0.0
+    sleeps: int = 0
+    page_faults: int = 0
+    reads: int = 0  # calls
+    written: int = 0  # bytes
+
+
 class OpenFile(NamedTuple):
     path: str
     size: int
@@ -152,6 +162,21 @@ class Processes(Protocol):
 
     def find(self, pid: int) -> Task | None:
         """Return the process."""
+
+    def of_this_user(self) -> list[Task]:
+        """Return the processes of our own user."""
+
+    def may_read(self, pid: int) -> bool:
+        """Return False if we lack the right to read its memory. It may block."""
+
+    def mapped_files(self, pid: int) -> frozenset[str]:
+        """Return the paths of the files in its memory. It may block."""
+
+    def waits_without_limit(self, pid: int, thread: int) -> bool:
+        """Return whether the thread is known to wait for a lock, an event or a condition with no timeout."""
+
+    def thread_counts(self, pid: int) -> dict[int, ThreadCounts]:
+        """Return the totals of each of its threads."""
 
     def descendants(self, pid: int) -> list[Task]:
         """Return its live descendants, parents first."""
@@ -281,6 +306,9 @@ class Starting(Protocol):
     def start_helper(self, argv: list[str], output: IO[bytes]) -> subprocess.Popen[bytes]:
         """Start a tool of our own, which counts as part of no `Child`."""
 
+    def interrupt_helper(self, helper: subprocess.Popen[bytes]) -> None:
+        """Pass it Ctrl-C, so that it finishes its work and ends."""
+
     def start_fork_server(self, command: Callable[[int], list[str]], env: Mapping[str, str]) -> ForkServer | None:
         """Start `command(handle)`, which is to call `serve_forks`. Return None on a system that cannot fork."""
 
@@ -303,6 +331,31 @@ class Starting(Protocol):
         self, argv: list[str], seconds: float, cwd: str | None = None, give_up: Callable[[], bool] = ...
     ) -> tuple[int | None, str]:
         """Run a command. Return its status, which is None if it had to be killed, and the end of its output."""
+
+
+class ForegroundProgram(Protocol):
+    """A program that has our input, output, terminal and signals, and goes on whatever becomes of us."""
+
+    pid: int
+
+    def poll(self) -> int | None:
+        """Return its exit status, or None while it runs."""
+
+    def end_of_stderr(self) -> str | None:
+        """Return the last that it wrote to stderr, or None if that cannot be read back, as from a terminal."""
+
+    def end(self) -> ProcessState | None:
+        """Ask it and its descendants to end, and soon kill them. Return one that would not go."""
+
+    def close(self) -> None:
+        """Stop passing signals on. The program is left as it is."""
+
+
+class Foreground(Protocol):
+    """Running a program as a shell would."""
+
+    def start(self, argv: list[str], env: Mapping[str, str], stdout: int = ...) -> ForegroundProgram:
+        """Start a program whose stacks our descendants may read. Only the main thread can pass signals on."""
 
 
 class ParentPipes(Protocol):
@@ -363,6 +416,9 @@ class SystemLog(Protocol):
 
     def follow(self) -> LogFollower:
         """Begin to follow it."""
+
+    def of_last(self, seconds: float, own: Mapping[int, str]) -> KernelLog:
+        """Return the GPU driver's recent lines, less the faults of processes that are not among `own`."""
 
     def of_boot(self, boot_id: str, since: float) -> KernelLog:
         """Return the GPU driver's lines of an earlier boot, from a reading of `time.time` on."""

@@ -65,7 +65,7 @@ class Kernels:
     def _places(self) -> dict[int, int]:
         """The address of each code object's URI, by its shift. The list is of glibc's `link_map`s."""
         places: dict[int, int] = {}
-        seen = set()
+        seen: set[int] = set()
         (link,) = self._space.unpack("<8xQ", self._list_address())
         while link:
             if link in seen or len(seen) == _MOST_CODE_OBJECTS:

@@ -21,7 +21,7 @@ from . import lock_files
 
 _SAMPLING_SECONDS = 15.0
 _MOST_AT_ONCE = 4
-_MOST_PROCESSES = 64
+MOST_PROCESSES = 64
 _MOST_FRAMES = 96
 _LONGEST_SYMBOL = 160
 _NO_SAMPLER = "py-spy is not installed on that machine"
@@ -30,7 +30,7 @@ _DUMPED_THREAD = re.compile(r"^(?:Current thread|Thread) (0x[0-9a-f]+).*\n((?:  
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 Dump = Sequence[Any]  # py-spy's list of threads
-_NATIVE, _PYTHON_ONLY, _LOCALS = ("--native",), (), ("-ll",)  # py-spy's options
+_NATIVE, _PYTHON_ONLY, _LOCALS, _NO_PAUSE = ("--native",), (), ("-ll",), ("--nonblocking",)  # py-spy's options
 
 
 def find_sampler(ours: str | None) -> str | None:
@@ -41,15 +41,23 @@ def find_sampler(ours: str | None) -> str | None:
 class Sampling:
     """One round of py-spy on some processes, in the background. Each is paused for a moment, and not changed."""
 
-    def __init__(self, sampler: str | None, tasks: Sequence[Task]) -> None:
+    def __init__(self, sampler: str | None, tasks: Sequence[Task], *, native: bool = True) -> None:
+        """Without `native` stacks, most processes need no pause."""
         # Read first, since a thread that has just been sampled is awake.
-        self._before = [(task, _bare_threads(task.id)) for task in tasks[:_MOST_PROCESSES]]
+        self._before = [(task, _bare_threads(task.id)) for task in tasks[:MOST_PROCESSES]]
         self.dumps: dict[int, Dump] = {}
         self.problem = "" if sampler else _NO_SAMPLER
         self._sampler = sampler or ""
         self._polled_locks: dict[int, str | None] = {}  # by thread
+        self._tried_again: set[int] = set()
+        # py-spy would wait for a thread that is in a driver, and keep the others paused all that time.
+        self._unpausable = {
+            task.id for task, bare in self._before if any(thread.state == "D" for thread in bare.values())
+        }
         self._waiting: list[tuple[int, tuple[str, ...]]] = [
-            (task.id, _NATIVE) for task, _ in self._before if sampler
+            (task.id, _NATIVE if native and task.id not in self._unpausable else _NO_PAUSE)
+            for task, _ in self._before
+            if sampler
         ]
         self._running: dict[subprocess.Popen[bytes], tuple[int, tuple[str, ...], IO[bytes]]] = {}
         self._stopwatch = Stopwatch()
@@ -73,6 +81,16 @@ class Sampling:
         while not self.advance():
             idle()
         return self
+
+    def add_native_stacks(self) -> Sampling:
+        """Begin a second round, after one without them. A dump that it does not get stays as it was."""
+        self._waiting = [(pid, _NATIVE) for pid in self.dumps if pid not in self._unpausable]
+        self._stopwatch = Stopwatch()
+        return self
+
+    def thread_ids(self, pid: int) -> list[int]:
+        """Return the ids of a process's threads, in the order of the snapshot."""
+        return next(list(bare) for task, bare in self._before if task.id == pid)
 
     def snapshot(self) -> Snapshot:
         found = []
@@ -108,10 +126,20 @@ class Sampling:
         try:
             dump = json.loads(printed)
         except ValueError:
-            if not _NOT_PYTHON.search(printed) and options == _NATIVE:
-                self.problem = "py-spy: " + (printed.strip().partition("\n")[0][:200] or "it gave no answer")
+            if _NOT_PYTHON.search(printed) or options == _LOCALS:
+                return
+            if options == _NO_PAUSE and pid not in self._tried_again:  # a stack that moves is often read torn
+                self._tried_again.add(pid)
+                self._waiting.append((pid, _NO_PAUSE if pid in self._unpausable else _PYTHON_ONLY))
+                return
+            self.problem = "py-spy: " + (printed.strip().partition("\n")[0][:200] or "it gave no answer")
+            if options == _NATIVE:
                 self._waiting.append((pid, _PYTHON_ONLY))
             return
+        if options == _NO_PAUSE and dump and dump[-1]["os_thread_id"] is None:  # before Python 3.11
+            if pid not in self._unpausable:
+                self._waiting.append((pid, _PYTHON_ONLY))
+            dump = [{**dump[-1], "os_thread_id": pid}]  # the main thread comes last
         polling = {t["os_thread_id"]: t["frames"] for t in dump if lock_files.is_polling(t["frames"])}
         if options == _LOCALS:
             self._polled_locks.update(
@@ -119,7 +147,7 @@ class Sampling:
             )
             return
         self.dumps[pid] = dump
-        if polling:
+        if polling and options != _NO_PAUSE:
             self._waiting.append((pid, _LOCALS))
 
 

@@ -17,6 +17,7 @@ from ..os import disk, hardware, processes, starting, system_log
 from ..os.interface import ParentGone
 from . import sampling, transfer
 from .channel import Channel
+from .onlooker import Onlooker
 from .pythons import Pythons
 from .script_watch import ScriptWatch
 from .waiting import SparePool, WaitingProcess, write_script
@@ -40,6 +41,7 @@ class _Supervisor:
         self._log = system_log.follow()
         self._sampler: str | None = None
         self._pythons = Pythons(home, channel)
+        self._onlooker = Onlooker(channel)
         self._spares = SparePool(self._start_waiting)
         self._shared: WaitingProcess | None = None
 
@@ -50,6 +52,7 @@ class _Supervisor:
             protocol.RunScript: self._run_script,
             protocol.EndSpares: self._end_spares,
             protocol.RunProgram: self._run_program,
+            protocol.Observe: lambda request: self._onlooker.observe(request, self._sampler),
             protocol.PutFile: lambda request: transfer.put_file(self._home, request),
             protocol.ListFolder: transfer.list_folder,
             protocol.GetChunk: transfer.get_chunk,

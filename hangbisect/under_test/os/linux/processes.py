@@ -10,7 +10,7 @@ from typing import Iterable, Iterator, Literal
 
 from ...common.protocol import ProcessState
 from ...common.reading import listdir, read
-from ..interface import AwaitedLock, IoCounts, OpenFile, Task
+from ..interface import AwaitedLock, IoCounts, OpenFile, Task, ThreadCounts
 from .this_process import STACK_REQUEST
 
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
@@ -23,10 +23,14 @@ _LOCK = re.compile(r"^(\d+): +(-> +)?(?:\w+ +){3}(-?\d+) \w+:\w+:(\d+)", re.MULT
 _births: dict[tuple[str, int], int] = {}  # by pid and inode, since a new process with an old pid has a new inode
 
 
+def _stat(path: str) -> tuple[str, dict[int, str]]:
+    """Return the id with the name, and the other fields by the numbers that proc(5) gives them."""
+    head, _, tail = (read(f"{path}/stat") or "").rpartition(")")  # the name may itself hold spaces and brackets
+    return head, dict(enumerate(tail.split(), 3))
+
+
 def _task(path: str) -> Task | None:
-    # The name may itself hold spaces and brackets. proc(5) numbers the fields from 1, and the state is the third.
-    head, _, tail = (read(f"{path}/stat") or "").rpartition(")")
-    fields = dict(enumerate(tail.split(), 3))
+    head, fields = _stat(path)
     if not fields:
         return None
     number, _, name = head.partition(" (")
@@ -44,6 +48,39 @@ def _task(path: str) -> Task | None:
 
 def find(pid: int) -> Task | None:
     return _task(f"/proc/{pid}")
+
+
+def of_this_user() -> list[Task]:
+    own = re.compile(rf"^Uid:\s+{os.getuid()}\s", re.MULTILINE)
+    pids = (int(name) for name in listdir("/proc") if name.isdigit())
+    return [task for pid in pids if own.search(read(f"/proc/{pid}/status") or "") and (task := find(pid))]
+
+
+def may_read(pid: int) -> bool:
+    try:
+        os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return True
+
+
+def mapped_files(pid: int) -> frozenset[str]:
+    return frozenset(re.findall(r" (/.*)", read(f"/proc/{pid}/maps") or ""))
+
+
+def thread_counts(pid: int) -> dict[int, ThreadCounts]:
+    counts = {}
+    for thread in map(int, listdir(f"/proc/{pid}/task")):
+        path = f"/proc/{pid}/task/{thread}"
+        fields, io = _stat(path)[1], io_counts(pid, thread)
+        sleeps = re.search(r"^voluntary_ctxt_switches:\s*(\d+)", read(f"{path}/status") or "", re.MULTILINE)
+        if fields:
+            cpu_seconds = (int(fields[14]) + int(fields[15])) / _TICKS_A_SECOND
+            faults = int(fields[10]) + int(fields[12])
+            counts[thread] = ThreadCounts(
+                cpu_seconds, int(sleeps[1]) if sleeps else 0, faults, io.reads, io.written
+            )
+    return counts
 
 
 def threads(pid: int) -> list[Task]:
@@ -96,6 +133,13 @@ def wait_channel(pid: int, thread: int) -> str | None:
 
 def waits_for_a_child(pid: int, thread: int) -> bool:
     return bool(_WAITS_FOR_A_CHILD.search(wait_channel(pid, thread) or ""))
+
+
+def waits_without_limit(pid: int, thread: int) -> bool:
+    if "futex" not in (wait_channel(pid, thread) or ""):
+        return False
+    # The call's number, and then its arguments: futex(word, operation, value, timeout, ...).
+    return (read(f"/proc/{pid}/task/{thread}/syscall") or "").split()[4:5] == ["0x0"]
 
 
 def awaited_lock(pid: int, thread: int) -> AwaitedLock | None:

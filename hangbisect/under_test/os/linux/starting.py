@@ -38,8 +38,13 @@ def contain(supervise: Callable[[], None], clean_up: Callable[[], None]) -> None
 
 def start_helper(argv: list[str], output: IO[bytes]) -> subprocess.Popen[bytes]:
     helper = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    children.helpers.difference_update([old for old in children.helpers if old.poll() is not None])
     children.helpers.add(helper)
     return helper
+
+
+def interrupt_helper(helper: subprocess.Popen[bytes]) -> None:
+    helper.send_signal(signal.SIGINT)
 
 
 def start_fork_server(command: Callable[[int], list[str]], env: Mapping[str, str]) -> ForkServer:

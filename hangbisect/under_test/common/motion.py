@@ -1,0 +1,28 @@
+"""What moved in a running process while it was observed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ThreadMotion:
+    id: int = 0
+    samples: int = 0  # of its Python stack
+    changed_frames: int = 0  # how many of that stack's innermost frames were not the same in every sample
+    share_of_a_core: float = 0.0
+    sleeps: int = 0  # how often it went to sleep, so also how often it woke
+    page_faults: int = 0
+    reads: int = 0  # calls
+    written: int = 0  # bytes
+    waits_without_limit: bool = False  # for a lock, an event or a condition
+
+
+@dataclass(frozen=True)
+class ProcessMotion:
+    pid: int
+    threads: tuple[ThreadMotion, ...] = ()  # in the order of the snapshot's
+    is_readable: bool = True  # we have the right to read its memory
+    has_a_gpu: bool = False
+    is_new: bool = False  # it began meanwhile
+    world_size: int | None = None  # the number of ranks, if it is one

@@ -1,0 +1,189 @@
+"""Observing running processes that we did not start: their stacks, and what moves in them. They are not changed."""
+
+from __future__ import annotations
+
+import os
+import platform
+import threading
+import time
+from dataclasses import replace
+from typing import Any, Mapping, Sequence
+
+from ..common.gpu_state import GpuState
+from ..common.motion import ProcessMotion, ThreadMotion
+from ..common.protocol import Observe, Observed, Snapshot
+from ..common.stopwatch import Stopwatch
+from ..common.torch_version import torch_versions
+from ..os import processes, system_log
+from ..os.interface import Task, ThreadCounts
+from . import selection, stack_counts
+from .channel import Channel
+from .queue_look import QueueLook
+from .sampling import MOST_PROCESSES, Sampling
+from .selection import Process
+
+_SECONDS_FOR_A_READ = 3.0
+# Healthy GPU-bound work leaves its wait for as little as a thousandth of the time.
+_SAMPLES_A_SECOND_ON_A_GPU = 1000
+_SAMPLES_A_SECOND = 50
+
+Counts = Mapping[int, ThreadCounts]  # by thread
+
+
+class Onlooker:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._blocked: dict[int, threading.Thread] = {}  # reads that have not returned, by pid
+
+    def observe(self, request: Observe, sampler: str | None) -> Observed:
+        roots = request.pids or selection.chosen(
+            self._read(_without_ours(processes.of_this_user())), request.job, os.environ.get("SLURM_STEP_ID")
+        )
+        first, host = _trees(roots), platform.node()
+        if not first:
+            return Observed(host)
+        found = {process.task.id: process for process in self._read(first)}
+        queues = QueueLook(list(found)[:MOST_PROCESSES]).finish(self._idle)
+        before = {pid: processes.thread_counts(pid) for pid in found}
+        rates = {pid: _rate(process, request) for pid, process in list(found.items())[:MOST_PROCESSES]}
+        waited = Stopwatch()
+        with stack_counts.counting(sampler, rates, request.seconds, self._idle) as stacks:
+            while waited.read() < request.seconds:
+                self._channel.wait(min(0.5, request.seconds - waited.read()))
+            tasks, seconds = _trees(roots), waited.read()
+            after = {task.id: processes.thread_counts(task.id) for task in tasks}
+        shown = _most_telling(tasks, before, after)
+        unlimited = {tid for task in shown for tid in after[task.id] if processes.waits_without_limit(task.id, tid)}
+        queues = QueueLook([task.id for task in shown], queues).finish(self._idle)
+        sampling = Sampling(sampler, shown, native=False).finish(self._idle)
+        if request.in_full:
+            sampling.add_native_stacks().finish(self._idle)
+        ranks = selection.ranks([p for pid, p in found.items() if pid in sampling.dumps or p.has_gpu_software])
+
+        def motion(pid: int) -> ProcessMotion:
+            dumped = {thread["os_thread_id"]: thread for thread in sampling.dumps.get(pid, ())}
+            threads = []
+            for tid in sampling.thread_ids(pid):
+                grown = _growth(before.get(pid, {}).get(tid), after[pid].get(tid), seconds)
+                sampled = _with_samples(grown, stacks, pid, dumped.get(tid))
+                threads.append(replace(sampled, id=tid, waits_without_limit=tid in unlimited))
+            if pid not in found:
+                return ProcessMotion(pid, tuple(threads), is_new=True)
+            size = ranks[pid].world_size if pid in ranks else None
+            return ProcessMotion(pid, tuple(threads), found[pid].is_readable, found[pid].has_a_gpu, world_size=size)
+
+        snapshot = sampling.snapshot()
+        placed = tuple(
+            replace(process, rank=ranks[process.pid].number if process.pid in ranks else None, host=host)
+            for process in snapshot.processes
+        )
+        typical = max(found.values(), key=lambda process: (process.has_a_gpu, process.has_gpu_software))
+        return Observed(
+            host,
+            Snapshot(placed, snapshot.problem, gpu=_on(host, queues)),
+            tuple(motion(process.pid) for process in placed),
+            round(seconds, 1),
+            len(tasks) - len(shown),
+            torch_versions(typical.torch_folder),
+            {name: value for name, value in typical.environment.items() if name in request.names},
+            system_log.of_last(_age(tasks), {task.id: task.name for task in tasks}) if request.in_full else None,
+        )
+
+    def _idle(self) -> None:
+        self._channel.wait(0.02)
+
+    def _read(self, tasks: Sequence[Task]) -> list[Process]:
+        """Return the processes with their variables and files, or without them where a read does not return.
+
+        These reads need a lock that a process which is stuck in a driver may hold, so each has a thread.
+        """
+        found = {task.id: Process(task) for task in tasks}
+
+        def read(task: Task) -> None:
+            pid = task.id
+            has_a_gpu = bool(processes.open_gpu_device(pid))
+            environment, files = processes.environment(pid), processes.mapped_files(pid)
+            found[pid] = Process(task, environment, files, has_a_gpu, processes.may_read(pid))
+
+        self._blocked = {pid: thread for pid, thread in self._blocked.items() if thread.is_alive()}
+        readers = {
+            task.id: threading.Thread(target=read, args=(task,), daemon=True)
+            for task in tasks
+            if task.id not in self._blocked
+        }
+        for reader in readers.values():
+            reader.start()
+        waited = Stopwatch()
+        while any(reader.is_alive() for reader in readers.values()) and waited.read() < _SECONDS_FOR_A_READ:
+            self._idle()
+        self._blocked.update(readers)
+        answers = list(found.values())
+        for process in answers:
+            self._channel.secrets.learn(process.environment)
+        return answers
+
+
+def _trees(roots: Sequence[int]) -> list[Task]:
+    """Return these processes and their descendants, parents first."""
+    tasks: dict[int, Task] = {}
+    for root in roots:
+        if root not in tasks and (task := processes.find(root)) and processes.threads(root):
+            tasks.update({one.id: one for one in (task, *processes.descendants(root))})
+    return sorted(_without_ours(list(tasks.values())), key=lambda task: (task.born, task.id))
+
+
+def _without_ours(tasks: Sequence[Task]) -> list[Task]:
+    """Leave out the supervisor's own two processes, and its helpers."""
+    ours = {os.getppid(), *(task.id for task in processes.descendants(os.getppid()))}
+    return [task for task in tasks if task.id not in ours]
+
+
+def _rate(process: Process, request: Observe) -> int:
+    """Return how often a second to sample its stacks. A DataLoader's worker only inherits the GPU's files."""
+    drives_a_gpu = process.has_a_gpu and process.task.name != "pt_data_worker"
+    return _SAMPLES_A_SECOND_ON_A_GPU if drives_a_gpu and request.closely else _SAMPLES_A_SECOND
+
+
+def _most_telling(tasks: Sequence[Task], before: Mapping[int, Counts], after: Mapping[int, Counts]) -> list[Task]:
+    """Return as many as a snapshot holds, in their order: the busiest few, and then the oldest."""
+
+    def cpu_seconds(task: Task) -> float:
+        then, now = before.get(task.id, {}).values(), after[task.id].values()
+        return sum(counts.cpu_seconds for counts in now) - sum(counts.cpu_seconds for counts in then)
+
+    busiest = sorted(tasks[MOST_PROCESSES // 2 :], key=cpu_seconds, reverse=True)[: MOST_PROCESSES // 8]
+    kept = list(dict.fromkeys(task.id for task in (*busiest, *tasks)))[:MOST_PROCESSES]
+    return [task for task in tasks if task.id in kept]
+
+
+def _on(host: str, state: GpuState) -> GpuState:
+    return replace(state, queues=tuple(replace(queue, host=host) for queue in state.queues))
+
+
+def _age(tasks: Sequence[Task]) -> float:
+    """Return the seconds since the oldest of them began."""
+    now = time.monotonic()
+    ticks_a_second = processes.ticks_at(now + 100) - processes.ticks_at(now)
+    return 100 * max((processes.ticks_at(now) - task.born for task in tasks), default=0) / ticks_a_second
+
+
+def _growth(before: ThreadCounts | None, after: ThreadCounts | None, seconds: float) -> ThreadMotion:
+    if after is None:  # it began only just now
+        return ThreadMotion(sleeps=1)
+    before = before or ThreadCounts()
+    return ThreadMotion(
+        share_of_a_core=round((after.cpu_seconds - before.cpu_seconds) / seconds, 3),
+        sleeps=after.sleeps - before.sleeps,
+        page_faults=after.page_faults - before.page_faults,
+        reads=after.reads - before.reads,
+        written=after.written - before.written,
+    )
+
+
+def _with_samples(
+    motion: ThreadMotion, stacks: stack_counts.StackCounts, pid: int, dumped: dict[str, Any] | None
+) -> ThreadMotion:
+    counts = stacks.of(pid, dumped) if dumped else None
+    if not dumped or not counts:
+        return motion
+    return replace(motion, samples=sum(counts.values()), changed_frames=stack_counts.changed_frames(counts, dumped))

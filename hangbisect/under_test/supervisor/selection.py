@@ -1,0 +1,74 @@
+"""Which of a machine's processes to observe, and which of them are ranks."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Mapping, NamedTuple, Sequence
+
+from ..os.interface import Task
+
+_GPU_SOFTWARE = re.compile(r"/lib(torch\w*|amdhip64|hsa-runtime64|cuda|cudart)[.-][^/]*$")
+# For each kind of launcher, the variable with the rank and the one with the number of ranks.
+_RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers a batch script and an interactive shell from here up
+
+
+class Rank(NamedTuple):
+    number: int
+    world_size: int | None
+
+
+class Process(NamedTuple):
+    task: Task
+    environment: Mapping[str, str] = {}
+    files: frozenset[str] = frozenset()  # that it has mapped
+    has_a_gpu: bool = False
+    is_readable: bool = True
+
+    @property
+    def has_gpu_software(self) -> bool:
+        return any(map(_GPU_SOFTWARE.search, self.files))
+
+    @property
+    def torch_folder(self) -> str | None:
+        libraries = (path for path in self.files if path.endswith("/lib/libtorch_python.so"))
+        return next((os.path.dirname(os.path.dirname(path)) for path in libraries), None)
+
+
+def chosen(candidates: Sequence[Process], job: str | None, own_step: str | None) -> list[int]:
+    """Return the pids of those that have loaded torch, HIP or CUDA, or of those that belong to Slurm's job."""
+    if job is None:
+        return [process.task.id for process in candidates if process.has_gpu_software]
+
+    def is_the_jobs(process: Process) -> bool:
+        step = process.environment.get("SLURM_STEP_ID", "")
+        is_a_task = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP and step != own_step
+        return process.environment.get("SLURM_JOB_ID") == job and (is_a_task or process.has_gpu_software)
+
+    return [process.task.id for process in candidates if is_the_jobs(process)]
+
+
+def ranks(pythons: Sequence[Process]) -> dict[int, Rank]:
+    """Return the rank of each pid that is one. A rank's workers inherit its variables, and so may a launcher."""
+    started = [process for process in pythons if "LOCAL_RANK" in process.environment] or pythons
+    parents = {process.task.id: process.task.parent for process in started}
+    for names in _RANK_VARIABLES:
+        found = {process.task.id: rank for process in started if (rank := _rank(process.environment, *names))}
+        if found:
+            return {pid: rank for pid, rank in found.items() if found.get(parents[pid]) != rank}
+    return {}
+
+
+def _rank(environment: Mapping[str, str], number_name: str, size_name: str) -> Rank | None:
+    number, size = environment.get(number_name, ""), environment.get(size_name, "")
+    if not re.fullmatch("[0-9]{1,7}", number) or size == "1":
+        return None
+    if re.fullmatch("[0-9]{1,7}", size):
+        return Rank(int(number), int(size))
+    return None if number_name == "SLURM_PROCID" else Rank(int(number), None)  # a batch script has a number too
