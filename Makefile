@@ -16,6 +16,7 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/python -c "import torch._inductor.compile_fx" & $(BIN)/mypy && wait  # compiled on the idle core
+	$(BIN)/mypy --platform win32 --exclude under_test/os/linux/ --cache-dir .mypy_cache/win32
 	$(BIN)/pytest -n 4 --dist worksteal
 
 # ROCm's real runtime over a SIMULATED kernel driver, as root: see docs/rocm.md.

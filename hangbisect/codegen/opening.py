@@ -21,6 +21,20 @@ faulthandler.enable()  # SIGABRT then prints the stack
 # Under any other limit, ROCm spends minutes on a core dump, and aborts where it would have raised.
 resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
 """
+_ON_WINDOWS = """\
+import atexit, contextlib, faulthandler, os, sys
+
+faulthandler.enable()  # a crash then prints the stack
+sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))  # an embedded Python leaves it out
+
+
+@atexit.register
+def wait_for_the_gpu():  # or the process may hang as it exits
+    with contextlib.suppress(Exception):
+        if sys.modules["torch"].cuda.is_initialized():
+            sys.modules["torch"].cuda.synchronize()
+
+"""
 
 
 @dataclass(frozen=True)
@@ -48,11 +62,15 @@ def preamble(title: str, case: Case, context: ScriptContext) -> list[str]:
         flags.append(f"os.environ[{MIOPEN_CHANNELS_LAST!r}] = '1'  # or MIOpen is given a contiguous copy")
     if any(map(_READ_AT_EXEC.match, (*case.env, *context.unset))):
         again = "    os.execv(sys.executable, [sys.executable, *sys.argv])  # some flags are read at start-up"
+        if context.is_windows:
+            again = (
+                "    sys.exit(__import__('subprocess').call([sys.executable, *sys.argv]))  # flags read at start-up"
+            )
         flags = ["import sys", "before = dict(os.environ)", *flags, "if os.environ != before:", again]
     return [
         f"# {title!a}".replace("'", ""),
         *future,
-        _PROCESS_SETTINGS,
+        _ON_WINDOWS if context.is_windows else _PROCESS_SETTINGS,
         *sealed.helper_for(written, case.choices, case.params.get("command"), context.setup),
         *(["import os", "", *flags] if flags else []),
         "",

@@ -4,6 +4,7 @@ import re
 import textwrap
 from collections.abc import Mapping, Sequence
 
+from hangbisect.codegen.bundle import needed_by
 from hangbisect.codegen.opening import Script, preamble, setup_lines
 from hangbisect.codegen.sealed import literal
 from hangbisect.model.case import Case
@@ -29,6 +30,18 @@ try:
 except OSError as error:
     print("cannot start", command[0] + ":", error.strerror, file=sys.stderr)
     sys.exit(125)
+"""
+
+_COMMAND_ON_WINDOWS = """\
+import ctypes, os, subprocess, sys
+command = {argv}
+print("[phase] op", flush=True)
+try:
+    status = subprocess.call(windows_command_line(command, os.environ), close_fds=False)
+except OSError as error:
+    print("cannot start", command[0] + ":", error.strerror, file=sys.stderr)
+    sys.exit(125)
+sys.exit(ctypes.c_int(status).value)
 """
 
 # Importing torch here would come before any flags that the user's code sets for it.
@@ -126,7 +139,12 @@ def is_python(case: Case) -> bool:
 
 def render_command(case: Case, context: ScriptContext) -> Script:
     """Return the script that runs the user's command or `.py` file."""
-    work = (_FILE if is_python(case) else _COMMAND).format(argv=literal(command_line(case)))
+    argv = literal(command_line(case))
+    if context.is_windows and not is_python(case):
+        imports, definitions = needed_by("windows_command_line")
+        work = "\n\n".join(["\n".join(imports), *definitions, _COMMAND_ON_WINDOWS.format(argv=argv)])
+    else:
+        work = (_FILE if is_python(case) else _COMMAND).format(argv=argv)
     return Script(_opening("A command. Written by hangbisect.", case, context), work)
 
 

@@ -1,7 +1,5 @@
 """A job with placeholders in place of its secrets, as it is journalled and as all the rest of a run sees it."""
 
-import re
-import shlex
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -10,8 +8,7 @@ from hangbisect.model.case import Case
 from hangbisect.model.errors import UsageError
 from hangbisect.model.settings import Entry, Environment, Job
 from hangbisect.under_test.common.secrets import Secrets, names_in
-
-_QUOTED_WORD = re.compile(r"""'[^']*'(?:"'"'[^']*')*""")  # as shlex.quote writes one
+from hangbisect.under_test.os import shell
 
 
 def sealed(job: Job, secrets: Secrets) -> Job:
@@ -99,4 +96,4 @@ def require_secrets(job: Job, secrets: Secrets) -> None:
 
 def whole_command(line: str, secrets: Secrets) -> str:
     """Return the shell line with its placeholders filled in, and each such argument quoted for its real value."""
-    return _QUOTED_WORD.sub(lambda word: shlex.quote(secrets.reveal(shlex.split(word[0])[0])), line)
+    return shell.with_words_changed(line, secrets.reveal)

@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Sequence
 
-_INSTALLED = re.compile(r"^.*/(?:site|dist)-packages/|^.*/lib(?:64)?/python[\d.]+t?/")
+_INSTALLED = re.compile(r"^.*/(?:site|dist)-packages/|^.*/lib(?:64)?/python[\d.]+t?/|^.*/Lib/")
 _OURS = re.compile(r"/hangbisect_remote/|/hangbisect-\w+/probe/shared\.py")
 _START_OF_A_CHILD = re.compile(r"multiprocessing/process\.py:\d+ in _bootstrap$")
-_PLUMBING = re.compile(r"-packages/torch/|/lib(?:64)?/python[\d.]+t?/(?!(?:site|dist)-packages/)|^<frozen")
+_PLUMBING = re.compile(r"-packages/torch/|/(?:lib(?:64)?/python[\d.]+t?|Lib)/(?!(?:site|dist)-packages/)|^<frozen")
 _NOT_THE_USERS = re.compile(r"^<(?:frozen|eval_with_key)|/bin/[^/.]+:|/torchinductor_")
 
 
@@ -36,8 +36,8 @@ def is_plumbing(frame: str) -> bool:
 
 def short(frame: str) -> str:
     """Shorten the path, so that it starts at the package's name or in the working folder."""
-    here = os.getcwd().rstrip("/") + "/"
-    home = os.path.expanduser("~").rstrip("/") + "/"
+    here = os.getcwd().replace(os.sep, "/").rstrip("/") + "/"
+    home = os.path.expanduser("~").replace(os.sep, "/").rstrip("/") + "/"
     inside = _INSTALLED.sub("", frame)
     return inside.removeprefix(here).removeprefix(here.replace(home, "~/", 1))
 

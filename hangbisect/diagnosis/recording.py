@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hangbisect.model.call import Call
+from hangbisect.model.messages import with_one_crash_heading
 from hangbisect.under_test.common import ring, trace_files
 from hangbisect.under_test.common.ranks import Rank, read_ranks
 
@@ -184,7 +186,7 @@ def read_files(files: Mapping[str, bytes]) -> Recording:
             for pid, data in by_pid(trace_files.OPS).items()
         },
         read_ranks(by_pid(trace_files.COLLECTIVES)),
-        {pid: data.decode(errors="replace") for pid, data in by_pid(trace_files.DUMP).items()},
+        {pid: _dump_text(data) for pid, data in by_pid(trace_files.DUMP).items()},
         next(_decoded(files.get(trace_files.PROGRAM, b""), Program), Program()),
         tuple(
             _decoded(b"\n".join([files.get(trace_files.EVENTS, b""), *by_pid(trace_files.VALUES).values()]), Event)
@@ -211,3 +213,9 @@ def _calls(pid: int, data: bytes) -> Iterator[Call]:
         place = {"pid": pid, "number": slot.number, "state": slot.state, "began": slot.began, "error": slot.error}
         with contextlib.suppress(msgspec.ValidationError):
             yield msgspec.convert(slot.record | place, Call)
+
+
+def _dump_text(data: bytes) -> str:
+    """Return a dump of faulthandler's as it would be on Linux. It writes letters outside ASCII as escapes."""
+    text = re.sub(r"\\(?!x[89a-f][0-9a-f]|u[0-9a-f]{4})", "/", data.decode(errors="replace").replace("\r\n", "\n"))
+    return with_one_crash_heading(text)

@@ -73,6 +73,7 @@ class CaseRunner:
             job.settings.check,
             job.function,
             self.machine.backend,
+            self.machine.is_windows,
         )
         self._last_script: tuple[Case, Script] | None = None
         self._least_pass: Case | None = None

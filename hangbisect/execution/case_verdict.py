@@ -1,5 +1,6 @@
 """From what the supervisor saw to a verdict."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from hangbisect.under_test.common.protocol import CLOCKS, PATIENCE, Observation
 from hangbisect.under_test.os import exits
 
 UNTESTABLE_STATUS = 125
+_ABORT_ON_WINDOWS = 3
 
 _WHY_STOPPED = {
     "deadline": "no answer in {:.3g} s",
@@ -38,7 +40,8 @@ _CRASH_REPORT = re.compile(
 )
 _TRACEBACK = "Traceback (most recent call last):"
 _OUR_FRAMES = re.compile(
-    r'^  File "(?:<frozen runpy>|<string>|.*/(?:runpy|hangbisect_remote/supervisor/host)\.py)".*\n(?:    .*\n)*',
+    r'^  File "(?:<frozen runpy>|<string>|.*[/\\](?:runpy|hangbisect_remote.supervisor.host)\.py)"'
+    r".*\n(?:    .*\n)*",
     re.M,
 )
 _LONGEST_STACK = 6000
@@ -56,6 +59,8 @@ class Expectation:
 
 def judge(seen: Observation, expected: Expectation) -> Outcome:
     """Return the outcome of one script or command, from what the supervisor saw of it."""
+    stderr, stdout = map(messages.with_one_crash_heading, (seen.stderr, seen.stdout))
+    seen = dataclasses.replace(seen, stderr=stderr, stdout=stdout)
     verdict, message = _verdict(seen, expected)
     common = Outcome(
         verdict,
@@ -104,7 +109,8 @@ def on_this_machine(outcome: Outcome, machine: Machine) -> Outcome:
     if not outcome.failed or outcome.verdict in ("hang", "slow") or messages.is_programs_error(message):
         return outcome
     if reset := _first_line(messages.GPU_RESET, "\n".join(outcome.kernel_log.lines if outcome.kernel_log else ())):
-        return replace(outcome, verdict="hang", message=f"{message}; the kernel logged: {reset}")
+        log = "the event log says" if machine.is_windows else "the kernel logged"
+        return replace(outcome, verdict="hang", message=f"{message}; {log}: {reset}")
     if messages.LAUNCH_FAILURE.search(message) and (machine.backend == "rocm" or messages.is_gpu_reset(message)):
         return replace(outcome, verdict="hang", message=f"{message}, which is how HIP reports a GPU reset")
     is_silent_segfault = exits.is_segfault(outcome.status) and not messages.is_gpu_error(message)
@@ -189,7 +195,8 @@ def _failure(seen: Observation, status: int, said: str, expected: Expectation) -
         return "unsupported", no_code
     if seen.oom_killed:
         return "oom", "the kernel killed it for lack of memory"
-    if crash := exits.crash_name(status):
+    has_aborted = status == _ABORT_ON_WINDOWS and f"{messages.FATAL_ERROR}Aborted" in seen.stderr
+    if crash := "abort" if has_aborted else exits.crash_name(status):
         last_error_line = _ERROR_LINE.findall(said)[-1:]
         return "crash", ": ".join([crash, *map(str.strip, last_error_line)])
     message = _last_error(said) or f"exit code {status}"

@@ -210,5 +210,5 @@ class Connection:
 
 def _our_sampler() -> str | None:
     """Return the path of the py-spy that is installed beside us, in a venv that need not be active."""
-    folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user"), *os.get_exec_path()]
+    folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", f"{os.name}_user"), *os.get_exec_path()]
     return shutil.which("py-spy", path=os.pathsep.join(folders))

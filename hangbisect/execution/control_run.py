@@ -84,7 +84,10 @@ class Control:
 
     def script(self, case: Case) -> Script:
         setup = self._run.job.setup if kind_of(case).uses_device else None
-        return script_of(case, ScriptContext(self.device or "", setup=setup, unset=self.unset))
+        is_windows = self._connection.machine.is_windows
+        return script_of(
+            case, ScriptContext(self.device or "", setup=setup, unset=self.unset, is_windows=is_windows)
+        )
 
     def run(self, role: Role, *, fork: bool = False) -> tuple[int | None, Outcome, Machine]:
         """Run the control. Return its probe, its outcome and the machine's facts. With no control, it passes."""

@@ -55,6 +55,11 @@ class Machine(msgspec.Struct, frozen=True):
     installation: str | None = None  # how ROCm came to be there
     packages: dict[str, str] = {}  # ROCm's and torch's, with their versions
     wsl: bool = False
+    tdr: dict[str, int] = {}  # the settings by which Windows resets a GPU that does not answer
+
+    @property
+    def is_windows(self) -> bool:
+        return bool(self.tdr)
 
     def with_facts(self, printed: str) -> "Machine":
         """Return this machine with the facts that the control printed as JSON, or unchanged if they are garbled."""

@@ -3,6 +3,11 @@
 import re
 
 FATAL_ERROR = "Fatal Python error: "  # how faulthandler begins its report of a crash
+# On Windows it has another heading, which it also puts before a bare code for exceptions that are then handled.
+_FATAL_ON_WINDOWS = re.compile(r"Windows fatal exception: (?!code 0x)")
+_HANDLED_ON_WINDOWS = re.compile(
+    r"Windows fatal exception: code 0x.*\n(?:(?:Current thread|Thread|  File) .*\n|\n)*"
+)
 
 # How `--check` ends its message about a NaN or an infinity that is the op's true result.
 IN_THE_REFERENCE_TOO = "as the reference does"
@@ -20,7 +25,7 @@ CORE_DUMP = re.compile(r"GPU core ?dump")
 # In the kernel's log. NVIDIA's are its timeouts, and a card that has left the bus.
 GPU_RESET = re.compile(
     r"GPU reset begin|ring \S+ timeout(?!, but soft recovered)|Starting \S+ ring reset|device wedged"
-    r"|device lost from bus|Xid \([^)]*\): (?:8|79|109|119),",
+    r"|device lost from bus|Xid \([^)]*\): (?:8|79|109|119),|^Windows reset the GPU",
     re.IGNORECASE,
 )
 
@@ -73,6 +78,11 @@ _TAKES_INDICES = re.compile(
     r"|max_unpool|one_hot)"
 )
 _FROM_THE_GPU = (_NAMES_THE_GPU, GPU_HANG, LAUNCH_FAILURE, GPU_FAULT, NO_CODE, _NOT_SUPPORTED)
+
+
+def with_one_crash_heading(output: str) -> str:
+    """Return the output with faulthandler's reports as they are on Linux."""
+    return _HANDLED_ON_WINDOWS.sub("", _FATAL_ON_WINDOWS.sub(FATAL_ERROR, output))
 
 
 def a_flag_may_cure(message: str) -> bool:

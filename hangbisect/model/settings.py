@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 from typing import Literal
 
 import msgspec
@@ -10,6 +9,7 @@ import msgspec
 from hangbisect.model import flags
 from hangbisect.model.case import Case
 from hangbisect.model.errors import UsageError
+from hangbisect.under_test.os import shell
 
 DEFAULT_TIMEOUT = 30.0
 DEFAULT_SOAK = 1800.0
@@ -114,7 +114,7 @@ class Environment(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     @property
     def prefix(self) -> list[str]:
         try:
-            return shlex.split(self.launcher or "")
+            return shell.split(self.launcher or "")
         except ValueError as error:
             raise UsageError(f"--launcher {self.launcher!r}: {error}") from None
 

@@ -23,6 +23,7 @@ class ScriptContext:
     check: bool = False
     function: str | None = None  # a pickled callable
     backend: str = "cpu"
+    is_windows: bool = False
 
     @property
     def sync(self) -> list[str]:

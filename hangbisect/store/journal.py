@@ -72,8 +72,9 @@ class Journal:
         """Begin a journal for `job`, or with none go on with the one that is there."""
         self.path = folder / JOURNAL
         self._lock = threading.RLock()
+        new = os.O_CREAT | os.O_EXCL if job else 0
         try:
-            self._fd = os.open(self.path, os.O_WRONLY | os.O_APPEND | (os.O_CREAT | os.O_EXCL if job else 0), 0o666)
+            self._fd = os.open(self.path, os.O_WRONLY | os.O_APPEND | disk.BINARY | new, 0o666)
         except OSError as error:
             problem = "cannot be used for a run" if job else "is not a run's folder that can be resumed"
             raise UsageError(f"{folder} {problem}: {JOURNAL}: {error.strerror}") from None

@@ -1,6 +1,5 @@
 """What `fix` has reached so far, and the `Fix` that says so in the result."""
 
-import shlex
 import statistics
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from hangbisect.model.workaround import Workaround
 from hangbisect.search.conclusion import RemedyResult
 from hangbisect.search.luck import Tally
 from hangbisect.under_test.common.secrets import names_in, placeholder
+from hangbisect.under_test.os import shell
 
 _MORE_RUNS = "A larger --max-runs may settle it."
 _PIPE = "Its stdin is a pipe, which only the first run could read: redirect it from a file."
@@ -93,8 +93,7 @@ def _command(program: TracedProgram, workarounds: list[Workaround]) -> str:
     # workaround.py holds no secret, so it takes one from the environment.
     needed = names_in([workaround.change for workaround in workarounds])
     env = program.draft.run.settings.env | {name: placeholder(name) for name in needed}
-    flags = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
-    return " ".join([*flags, shlex.join(final_case(program, workarounds).params["command"])])
+    return shell.join(final_case(program, workarounds).params["command"], env)
 
 
 def _description(applied: AppliedWorkaround) -> str:

@@ -45,7 +45,7 @@ def _case(program: TracedProgram, workarounds: Sequence[Workaround], name: str, 
     path = draft.path / name
     place = os.path.relpath(path, job.cwd) if path.absolute().is_relative_to(job.cwd) else os.path.abspath(path)
     place = f"./{place}" if place.startswith("-") else place
-    is_python = re.fullmatch(r"python[\d.]*", os.path.basename(job.program[0]))
+    is_python = re.fullmatch(r"python[\d.]*(\.exe)?", os.path.basename(job.program[0]))
     python = job.program[0] if is_python else program.runs[0].recording.program.python or "python3"
     command = [python, *job.program] if job.program[0].endswith(".py") else job.program
     digest = attachments.attach(draft.run.folder, workaround_text(workarounds, draft.machine).encode())

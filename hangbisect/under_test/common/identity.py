@@ -14,16 +14,19 @@ _ORDINARY_WORD = re.compile(
     r"|process|thread|system|default|compute|tensor|linear|conv|attention|probe|hang|error|case|file|app|ai|ml",
     re.IGNORECASE,
 )
+_ANY_HOME = re.compile(r"(?<![\w.-])(?:(?:/var)?/(?:home|Users)/|[A-Za-z]:[/\\]+Users[/\\]+)[\w.@~-]+")
 
 
 def home_pattern() -> re.Pattern[str]:
     home = os.path.expanduser("~").rstrip("/")
-    return re.compile(rf"(?<![\w.-]){re.escape(home)}(?![\w-]|\.\w)" if home else "(?!)")
+    # A path of Windows may be written with either slash, and with doubled ones in a repr.
+    spelled = r"(?:/|\\+)".join(map(re.escape, home.split("\\")))
+    return re.compile(rf"(?<![\w.-]){spelled}(?![\w-]|\.\w)" if home else "(?!)")
 
 
 def without_identity(text: str) -> str:
     """Take the home folder and the host's name out of text that may end up in a bug report."""
-    text = re.sub(r"(?<![\w.-])(?:/var)?/(?:home|Users)/[\w.@-]+", "~", home_pattern().sub("~", text))
+    text = _ANY_HOME.sub("~", home_pattern().sub("~", text))
     for name in filter(None, (platform.node(), platform.node().partition(".")[0])):
         text = re.sub(_host_pattern(name), "HOST", text)
     return text

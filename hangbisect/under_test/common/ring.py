@@ -27,11 +27,11 @@ _HEADER_BYTES, _pack_header = HEADER.size, HEADER.pack_into
 
 class Ring:
     def __init__(self, folder: str, prefix: str) -> None:
-        self.memory = mmap.mmap(-1, SLOTS * SLOT_BYTES)
         path = os.path.join(folder, f"{prefix}{os.getpid()}")
         try:
-            _keep_in_file(self.memory, path)
+            self.memory = _mapped_file(path)
         except OSError:  # the program goes on, and the supervisor is told by a rename, which needs no room
+            self.memory = mmap.mmap(-1, SLOTS * SLOT_BYTES)
             with contextlib.suppress(OSError):
                 os.replace(path, os.path.join(folder, f"{trace_files.UNRECORDED}{os.getpid()}"))
         self._numbers = itertools.count(1)
@@ -59,14 +59,14 @@ class Ring:
         HEADER.pack_into(self.memory, slot, RAISED, length + len(tail), number, began)
 
 
-def _keep_in_file(memory: mmap.mmap, path: str) -> None:
+def _mapped_file(path: str) -> mmap.mmap:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)  # and not truncated, since the supervisor may have it mapped
     fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         # Real blocks, or a full disk would be a SIGBUS in the program.
         disk.reserve(fd, SLOTS * SLOT_BYTES)
-        descriptors.back_with_file(memory, fd)
+        return descriptors.map_file(fd, SLOTS * SLOT_BYTES)
     finally:
         os.close(fd)
 

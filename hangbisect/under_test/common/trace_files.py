@@ -8,6 +8,7 @@ import os
 import time
 from typing import Any, NamedTuple, Sequence
 
+from ..os import disk
 from . import secrets
 
 CONFIG_VARIABLE = "HANGBISECT_TRACE"  # the path of a Config, as JSON
@@ -68,6 +69,7 @@ def encoded(fields: dict[str, Any]) -> bytes:
 def log_event(folder: str, event: str, *, needed: bool = True, **fields: Any) -> None:
     """Append an event to the record. A full disk is ignored, and one that is not `needed` is dropped past 8 MiB."""
     line = encoded({"event": event, "pid": os.getpid(), "time": time.monotonic(), **fields}) + b"\n"
-    with contextlib.suppress(OSError), open(os.path.join(folder, EVENTS), "ab", buffering=0) as file:
+    path = os.path.join(folder, EVENTS)
+    with contextlib.suppress(OSError), open(path, "ab", buffering=0, opener=disk.open_to_append) as file:
         if needed or file.tell() < _LARGEST_EVENTS:
             file.write(line)

@@ -82,6 +82,10 @@ class Disk(Protocol):
     """Files that survive a power cut, and file locks."""
 
     LASTING_FOLDER: str  # a temporary folder that outlives a reboot
+    BINARY: int  # the flag for `os.open` that keeps line ends as they are
+
+    def open_to_append(self, path: str, flags: int) -> int:
+        """Open a file so that no two processes' writes overlap. It is an `opener` for `open`."""
 
     def try_lock(self, fd: int) -> bool:
         """Lock the file until it is closed. Return False if another process has it."""
@@ -99,8 +103,8 @@ class Disk(Protocol):
 class Descriptors(Protocol):
     """Files that we hold open inside the user's program, which may close every descriptor and reuse the numbers."""
 
-    def back_with_file(self, memory: mmap.mmap, fd: int) -> None:
-        """Map the file in place of this anonymous memory, keeping no descriptor."""
+    def map_file(self, fd: int, size: int) -> mmap.mmap:
+        """Map the file for writing, keeping no descriptor."""
 
     def copy_out_of_reach(self, fd: int) -> int:
         """Return a copy of the descriptor, with a number that the program will not be given."""
@@ -109,20 +113,17 @@ class Descriptors(Protocol):
         """Return whether this number is closed, or still belongs to that file."""
 
 
-class Exits(Protocol):
-    """What an exit status means."""
+class Shell(Protocol):
+    """Command lines as the user types them."""
 
-    def crash_name(self, status: int) -> str | None:
-        """Return the name of the crash, such as SIGSEGV, or None for an ordinary exit code."""
+    def join(self, words: Sequence[str], env: Mapping[str, str] | None = None) -> str:
+        """Return a line that runs exactly these words, with those variables set."""
 
-    def is_segfault(self, status: int | None) -> bool:
-        """Return whether the process, or the one that its shell ran, died of a bad memory access."""
+    def split(self, line: str) -> list[str]:
+        """Return the words of a line. Raise ValueError if a quote is left open."""
 
-    def is_request_to_stop(self, number: int) -> bool:
-        """Return whether a signal politely asks a process to end, as SIGTERM does."""
-
-    def is_kill(self, number: int) -> bool:
-        """Return whether a signal is the one that ends a process at once, and cannot be caught."""
+    def with_words_changed(self, line: str, change: Callable[[str], str]) -> str:
+        """Return a line of `join` with the change made to each word and value that needed quotes."""
 
 
 class ThisProcess(Protocol):
@@ -327,6 +328,9 @@ class Starting(Protocol):
     def shell_command(self, line: str) -> list[str]:
         """Return the arguments that run a line in the system's shell."""
 
+    def text_of(self, output: bytes) -> str:
+        """Return what a process printed as text, with plain line ends."""
+
     def run_bounded(
         self, argv: list[str], seconds: float, cwd: str | None = None, give_up: Callable[[], bool] = ...
     ) -> tuple[int | None, str]:
@@ -361,7 +365,9 @@ class Foreground(Protocol):
 class ParentPipes(Protocol):
     """The supervisor's stdin and stdout. Nothing blocks, so deadlines hold while nobody reads."""
 
-    backlog: int  # the bytes that wait to be written
+    @property
+    def backlog(self) -> int:
+        """The bytes that wait to be written."""
 
     def send(self, piece: bytes) -> None:
         """Queue at most ATOMIC_WRITE bytes, to be written with no other process's output in between."""

@@ -14,6 +14,7 @@ from ..common import protocol, secrets, trace_files
 from ..common.protocol import Observation, RunProgram
 from ..common.reading import read
 from ..os import starting
+from ..workaround.on_windows import add_startup_folder
 from . import transfer
 from .channel import Channel
 from .program_watch import ProgramWatch, cannot_record
@@ -70,7 +71,7 @@ def _environment(request: RunProgram, given: Mapping[str, str], config: str) -> 
     }
     if request.tracer:
         env[trace_files.CONFIG_VARIABLE] = config
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, (_STARTUP, env.get("PYTHONPATH"))))
+        add_startup_folder(_STARTUP, env)
     if request.under_own_python:
         env["PATH"] = os.pathsep.join(filter(None, (os.path.dirname(sys.executable), env.get("PATH"))))
     return env
@@ -78,7 +79,7 @@ def _environment(request: RunProgram, given: Mapping[str, str], config: str) -> 
 
 def _command(request: RunProgram) -> list[str]:
     program, *arguments = request.argv
-    if request.under_own_python and re.fullmatch(r"python[\d.]*", program):
+    if request.under_own_python and re.fullmatch(r"python[\d.]*(\.exe)?", program):
         return [sys.executable, *arguments]
     is_source = program.endswith(".py") and not shutil.which(program)
     return [sys.executable, *request.argv] if is_source else request.argv

@@ -153,7 +153,9 @@ class Sampling:
 
 def call_paths(dump: Dump) -> dict[int, list[str]]:
     """Return each thread's named frames, outermost first, less the system's, which differ by chance."""
-    system = re.compile(r"lib(c|m|pthread|gomp|cuda|hsa-runtime64)[.-]|vdso")
+    system = re.compile(
+        r"lib(c|m|pthread|gomp|cuda|hsa-runtime64)[.-]|vdso|(?i:ntdll|kernel32|kernelbase|ucrtbase)"
+    )
 
     def name(frame: dict[str, Any]) -> str:
         return f"{frame['name']}:{0 if frame['module'] else frame['line']}"
@@ -193,7 +195,7 @@ def _with_frames(thread: ThreadStack, sampled: dict[str, Any], polled_lock: str 
 
 def _python_frame(path: str, line: object, function: str) -> str:
     """Format a frame, without the class that py-spy puts before a function's name and faulthandler does not."""
-    return f"{without_identity(path)}:{line} in {function.rpartition('.')[2]}"
+    return f"{without_identity(path).replace(os.sep, '/')}:{line} in {function.rpartition('.')[2]}"
 
 
 def _both_ends(frames: list[str]) -> tuple[str, ...]:
@@ -202,8 +204,10 @@ def _both_ends(frames: list[str]) -> tuple[str, ...]:
 
 
 def with_path_replaced(snapshot: Snapshot, path: str, name: str) -> Snapshot:
+    shown = without_identity(path).replace(os.sep, "/")
+
     def in_thread(thread: ThreadStack) -> ThreadStack:
-        return replace(thread, python=tuple(frame.replace(without_identity(path), name) for frame in thread.python))
+        return replace(thread, python=tuple(frame.replace(shown, name) for frame in thread.python))
 
     return replace(
         snapshot, processes=tuple(replace(p, threads=tuple(map(in_thread, p.threads))) for p in snapshot.processes)

@@ -17,7 +17,7 @@ from .channel import Channel
 from .deadline import Deadline
 from .tree import StartedTree
 
-_MARKER = re.compile(rb"\[(phase|step|repeat|gpu memory|seconds|facts|done)\] ([^\n]{1,4000})\n")
+_MARKER = re.compile(rb"\[(phase|step|repeat|gpu memory|seconds|facts|done)\] ([^\r\n]{1,4000})\r?\n")
 _SECONDS = re.compile(r"[0-9]{1,9}(?:\.[0-9]+)?(?:e-[0-9]+)?")
 _COUNT = re.compile(r"[0-9]{1,18}")
 _CARRY = 4096

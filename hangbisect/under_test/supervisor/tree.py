@@ -7,7 +7,7 @@ from typing import Callable, Sequence
 
 from ..common.protocol import ProcessState, Snapshot
 from ..common.stopwatch import Stopwatch
-from ..os import processes
+from ..os import processes, starting
 from ..os.interface import STDERR, STDOUT, Child, Task
 from . import progress
 from .channel import Channel
@@ -88,7 +88,7 @@ class StartedTree(ObservedTree):
     def tail(self, stream: int) -> str:
         """Return the end of its STDOUT or STDERR."""
         in_a_file = self.child.end_of_stdout_file(_TAIL) if stream == STDOUT else b""
-        return (in_a_file or self._tails[stream]).decode(errors="replace")
+        return starting.text_of(in_a_file or self._tails[stream])
 
     def read(self, seconds: float) -> bool:
         """Wait for output or for the child's end, and return whether there was output."""

@@ -167,7 +167,8 @@ class ExitRecorder:
         causes = _chain(error, lambda link: link.__cause__)
         self.before(causes[-1])
         handled = _chain(causes[-1], lambda link: link.__cause__ or link.__context__)[1:]
-        lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)]
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [f"{frame.f_code.co_filename}:{line}".replace(os.sep, "/") for frame, line in frames]
         hide = secrets.of_this_process().hide
         return {
             "words": _text(error).partition("\n")[0][:500],

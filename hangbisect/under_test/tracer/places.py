@@ -86,7 +86,7 @@ class Places:
             elif kind and not own and (kind == _PROGRAM or len(library) < _LIBRARY_LINES):
                 line = lines.get(frame.f_lasti)
                 if line is None:
-                    line = lines[frame.f_lasti] = f"{code.co_filename}:{frame.f_lineno}"
+                    line = lines[frame.f_lasti] = f"{code.co_filename.replace(os.sep, '/')}:{frame.f_lineno}"
                 if kind == _PROGRAM:
                     own = line
                 else:

@@ -192,7 +192,7 @@ class Recorder:
             self._passes = dict(list(self._passes.items())[:_MOST_CASES])
         self._passes[case] = 0
         path = os.path.join(self._folder, trace_files.CASES)
-        with contextlib.suppress(OSError), open(path, "ab", buffering=0) as cases:
+        with contextlib.suppress(OSError), open(path, "ab", buffering=0, opener=disk.open_to_append) as cases:
             if len(self._passes) <= _MOST_CASES and cases.tell() < _LARGEST_CASES_FILE:
                 cases.write(b"%f %s\n" % (time.monotonic(), record))
                 disk.sync_data(cases.fileno())

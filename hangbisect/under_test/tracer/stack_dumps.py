@@ -69,5 +69,6 @@ class StackDumps:
 
         after("enable", lambda *_, **__: setattr(self, "_program_has_enabled", True))
         after("disable", lambda: setattr(self, "_program_has_enabled", False))
-        after("register", lambda signum, *_, **__: self.note_handler(signum))
+        if this_process.STACK_REQUEST:
+            after("register", lambda signum, *_, **__: self.note_handler(signum))
         faulthandler.is_enabled = lambda: self._program_has_enabled

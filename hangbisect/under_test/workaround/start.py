@@ -12,6 +12,7 @@ import torch
 
 from .holding import hold_flags
 from .install import install_or_uninstall
+from .on_windows import add_startup_folder, run_and_exit
 
 
 def start(apply: Callable[[], None], flags: dict[str, str | None], summary: str) -> None:
@@ -56,9 +57,11 @@ def run_command(command: list[str]) -> NoReturn:
     os.makedirs(folder, exist_ok=True)
     copy = shutil.copyfile(__file__, os.path.join(folder, str(os.getpid())))
     os.replace(copy, os.path.join(folder, "sitecustomize.py"))
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    add_startup_folder(folder, os.environ)
     try:
+        if sys.platform == "win32":
+            run_and_exit(command, say_once)
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execvp(command[0], command)
     except OSError as error:
         say_once(f"cannot start {command[0]}: {error.strerror}")

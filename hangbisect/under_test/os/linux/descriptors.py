@@ -13,15 +13,17 @@ _HIGHEST_NUMBER = 16_383
 _MAP_FIXED = 0x10
 
 
-def back_with_file(memory: mmap.mmap, fd: int) -> None:
+def map_file(fd: int, size: int) -> mmap.mmap:
     # Python's own mapping of a file keeps a descriptor, and closes that number when it is freed, whoever has it.
     map_at = ctypes.CDLL(None, use_errno=True).mmap
     map_at.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     map_at.restype = ctypes.c_void_p
+    memory = mmap.mmap(-1, size)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     access = mmap.PROT_READ | mmap.PROT_WRITE
     if map_at(address, len(memory), access, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) != address:
         raise OSError(ctypes.get_errno(), "the file cannot be mapped")
+    return memory
 
 
 def copy_out_of_reach(fd: int) -> int:

@@ -7,6 +7,11 @@ import fcntl
 import os
 
 LASTING_FOLDER = "/var/tmp"
+BINARY = 0
+
+
+def open_to_append(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o666)
 
 
 def try_lock(fd: int) -> bool:

@@ -103,6 +103,10 @@ def shell_command(line: str) -> list[str]:
     return ["sh", "-c", line]
 
 
+def text_of(output: bytes) -> str:
+    return output.decode(errors="replace")
+
+
 def run_bounded(
     argv: list[str], seconds: float, cwd: str | None = None, give_up: Callable[[], bool] = lambda: False
 ) -> tuple[int | None, str]:

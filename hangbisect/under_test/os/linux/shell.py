@@ -1,0 +1,21 @@
+"""Command lines for a POSIX shell."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from typing import Callable, Mapping, Sequence
+
+_QUOTED_WORD = re.compile(r"""'[^']*'(?:"'"'[^']*')*""")  # as shlex.quote writes one
+
+
+def join(words: Sequence[str], env: Mapping[str, str] | None = None) -> str:
+    return " ".join([*(f"{name}={shlex.quote(value)}" for name, value in (env or {}).items()), shlex.join(words)])
+
+
+def split(line: str) -> list[str]:
+    return shlex.split(line)
+
+
+def with_words_changed(line: str, change: Callable[[str], str]) -> str:
+    return _QUOTED_WORD.sub(lambda word: shlex.quote(change(shlex.split(word[0])[0])), line)

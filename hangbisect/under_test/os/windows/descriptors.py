@@ -1,0 +1,18 @@
+"""Files that are held open inside another's program."""
+
+from __future__ import annotations
+
+import mmap
+import os
+
+
+def map_file(fd: int, size: int) -> mmap.mmap:
+    return mmap.mmap(fd, size)  # which keeps a handle of its own, and no descriptor
+
+
+def copy_out_of_reach(fd: int) -> int:
+    return os.dup(fd)  # with no fork to clean up after, programs here do not close what they did not open
+
+
+def is_free_or_same(fd: int, file: os.stat_result) -> bool:
+    return False  # it is asked only after a fork

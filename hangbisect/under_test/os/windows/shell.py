@@ -1,0 +1,63 @@
+"""Command lines that mean the same in cmd and in PowerShell.
+
+The two agree only on bare words and on plain text in double quotes. Anything else is left to a line of Python.
+"""
+
+from __future__ import annotations
+
+import ast
+import ctypes
+import re
+import sys
+from typing import Callable, Mapping, Sequence
+
+from . import win32
+
+# PowerShell splits a word that begins with one dash at a dot or a colon.
+_BARE = re.compile(r"(?!-[^-].*[.:])[\w./\\:=+-]+")
+# What one of them reads even between double quotes. PowerShell takes curly quotes for straight ones.
+_SPECIAL = r'["%!$`\x00-\x1f\u201c-\u201e]'
+_CANNOT_BE_QUOTED = re.compile(rf"{_SPECIAL}|\\$|^$")
+_BEFORE, _AFTER = "import os,subprocess;c,e=", ";os.environ.update(e);raise SystemExit(subprocess.call(c))"
+
+
+def join(words: Sequence[str], env: Mapping[str, str] | None = None) -> str:
+    if env or any(map(_CANNOT_BE_QUOTED.search, words)):
+        variables = ",".join(f"{_literal(name)}:{_literal(value)}" for name, value in (env or {}).items())
+        code = f"{_BEFORE}[{','.join(map(_literal, words))}],{{{variables}}}{_AFTER}"
+        words = ["python" if _CANNOT_BE_QUOTED.search(sys.executable) else sys.executable, "-c", code]
+    return " ".join([_program(words[0]), *map(_argument, words[1:])])
+
+
+def _argument(word: str) -> str:
+    return word if _BARE.fullmatch(word) else f'"{word}"'
+
+
+def _program(path: str) -> str:
+    """Quote the path's parts, since PowerShell takes a line that begins with a quote for text."""
+    quoted = "\\".join(part and _argument(part) for part in re.split(r"[/\\]", path))
+    return f".\\{quoted}" if quoted.startswith('"') else quoted
+
+
+def _literal(text: str) -> str:
+    escaped = re.sub(rf"{_SPECIAL}|'", lambda found: f"\\u{ord(found[0]):04x}", text.replace("\\", "\\\\"))
+    return f"'{escaped}'"
+
+
+def split(line: str) -> list[str]:
+    if line.count('"') % 2 != line.count('\\"') % 2:
+        raise ValueError("No closing quotation")
+    to_words = ctypes.WinDLL("shell32").CommandLineToArgvW
+    to_words.restype = ctypes.POINTER(ctypes.c_wchar_p)
+    count = ctypes.c_int()
+    found = to_words(f"program {line}", ctypes.byref(count))  # a first word has rules of its own
+    words: list[str] = found[1 : count.value]
+    win32.LocalFree(found)
+    return words
+
+
+def with_words_changed(line: str, change: Callable[[str], str]) -> str:
+    words, env = split(line), {}
+    if words[-1].startswith(_BEFORE):
+        words, env = ast.literal_eval(words[-1][len(_BEFORE) : -len(_AFTER)])
+    return join([change(word) for word in words], {name: change(value) for name, value in env.items()})

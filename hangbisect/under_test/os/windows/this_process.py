@@ -1,0 +1,67 @@
+"""What a process arranges for itself. Windows has no forks, and a process is ended by a call, not by a signal."""
+
+from __future__ import annotations
+
+import _winapi
+import functools
+import os
+import signal
+from typing import Any, Callable, Literal
+
+from . import win32
+
+STACK_REQUEST = 0
+
+
+def before_fork(function: Callable[[], object]) -> None:
+    pass
+
+
+def after_fork_in_child(function: Callable[[], object]) -> None:
+    pass
+
+
+def allow_sampling_by(supervisor: int) -> None:
+    """Do nothing: any process of the same user may read ours."""
+
+
+def dump_stacks_on_request(fd: int) -> None:
+    pass
+
+
+def on_signal_sent(function: Callable[[int, int], object]) -> None:
+    def wrap(module: Any, name: str, pid_of: Callable[[int], int]) -> None:
+        end = getattr(module, name)
+
+        @functools.wraps(end)
+        def report_and_end(target: int, code: int) -> None:
+            if isinstance(target, int):
+                function(pid_of(target), int(signal.SIGTERM))
+            end(target, code)
+
+        report_and_end.__module__ = module.__name__  # so that it can still be pickled, by name
+        setattr(module, name, report_and_end)
+
+    wrap(os, "kill", int)
+    wrap(_winapi, "TerminateProcess", win32.GetProcessId)
+
+
+def on_child_failed(function: Callable[[int, int], object]) -> None:
+    exit_code = _winapi.GetExitCodeProcess
+
+    @functools.wraps(exit_code)
+    def get_and_report(process: int) -> int:
+        code = exit_code(process)
+        if code not in (0, _winapi.STILL_ACTIVE):
+            function(win32.GetProcessId(process), win32.signed_status(code))
+        return code
+
+    _winapi.GetExitCodeProcess = get_and_report  # type: ignore[assignment]
+
+
+def save_exit_code(path: str) -> None:
+    """Do nothing: no exit handler is told the code."""
+
+
+def stop_signals() -> dict[int, Literal["ctrl-c", "termination"]]:
+    return {signal.SIGINT: "ctrl-c", signal.SIGBREAK: "termination", signal.SIGTERM: "termination"}

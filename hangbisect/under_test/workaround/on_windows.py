@@ -1,0 +1,102 @@
+"""Starting a command on Windows. The supervisor starts programs with these too."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from typing import Callable, Iterator, MutableMapping, NoReturn, Sequence
+
+CMD = ["cmd.exe", "/d", "/v:off", "/s", "/c"]
+STARTUP_FOLDERS = "HANGBISECT_STARTUP"  # a variable: what would be on PYTHONPATH, for a Python that ignores that
+# It does nothing without that variable. Windows removes no file that is open, so it lasts while a run needs it.
+STARTUP_PTH = (
+    "import atexit, contextlib, os, sys; "
+    f"sys.path[:0] = [p for p in os.environ.get({STARTUP_FOLDERS!r}, '').split(';') if p and p not in sys.path]; "
+    "atexit.register(exec, 'with contextlib.suppress(OSError): os.remove(path)', "
+    "dict(contextlib=contextlib, os=os, path=sys._getframe(1).f_locals['fullname']))"
+)
+
+
+def add_startup_folder(folder: str, env: MutableMapping[str, str]) -> None:
+    """Make every Python that is started with these variables find the sitecustomize in that folder."""
+    for name in ("PYTHONPATH", STARTUP_FOLDERS) if os.name == "nt" else ("PYTHONPATH",):
+        env[name] = os.pathsep.join(filter(None, (folder, env.get(name))))
+
+
+def windows_command_line(command: Sequence[str], env: MutableMapping[str, str]) -> str:
+    """Return the line that starts the command with just these arguments. `env` may gain a variable for that."""
+    import re
+    import shutil
+    import subprocess
+
+    if command[:-1] == CMD:
+        return f'{" ".join(CMD)} "{command[-1]}"'
+    # Left to itself, Windows would look beside our own Python first, and for nothing but an .exe.
+    program = shutil.which(command[0], path=env.get("PATH")) or command[0]
+    if not program.lower().endswith((".bat", ".cmd")):
+        return subprocess.list2cmdline([program, *command[1:]])
+    os.stat(program)
+    # cmd reads a batch file's arguments as its own code. Quotes stop all of that but %, which a variable supplies.
+    env["HANGBISECT_PERCENT"] = "%"
+    words = (os.path.abspath(program), *command[1:])
+    escaped = (word.replace('"', '""').replace("%", "%HANGBISECT_PERCENT%").replace("\n", " ") for word in words)
+    line = " ".join(word if re.fullmatch(r"[\w./\\:=+-]+", word) else f'"{word}"' for word in escaped)
+    return windows_command_line([*CMD, line], env)
+
+
+def embedded_pythons(command: list[str]) -> list[str]:
+    """Return the ._pth files of the Pythons that the command may start. Such a Python ignores PYTHONPATH."""
+    import shutil
+    from pathlib import Path
+
+    is_python = os.path.basename(command[0]).lower().startswith("python")
+    words = command if is_python else [*command, "python"]
+    files = [shutil.which(word) or word for word in words]
+    folders = {Path(os.path.abspath(file)).parent for file in files if os.path.isfile(file)}
+    found = {path for folder in folders for path in folder.glob("python*._pth")}
+    if not is_python:  # a script, which may keep its Python in a folder beside it
+        found |= {path for folder in {*folders, Path.cwd()} for path in folder.glob("*/python*._pth")}
+    return sorted(map(str, found))
+
+
+@contextlib.contextmanager
+def startup_for_embedded_pythons(
+    command: list[str], env: dict[str, str], say: Callable[[str], object]
+) -> Iterator[None]:
+    """For that long, keep a .pth file in each embedded Python, through which it finds our sitecustomize."""
+
+    def remove(path: str) -> None:
+        with contextlib.suppress(OSError):  # another run still has it open, and will remove it
+            os.remove(path)
+
+    with contextlib.ExitStack() as held:
+        for settings in embedded_pythons(command) if env.get(STARTUP_FOLDERS) else ():
+            folder = os.path.join(os.path.dirname(settings), "Lib", "site-packages")
+            path = os.path.join(folder, "hangbisect_run.pth")
+            try:
+                with open(settings, "rb") as lines:
+                    if b"import site" not in map(bytes.strip, lines):
+                        say(f"the Python of {settings} cannot be reached: add the line `import site` to that file")
+                        continue
+                held.callback(remove, path)
+                file = held.enter_context(open(path, "a"))
+                if not file.tell():
+                    print(STARTUP_PTH, file=file, flush=True)
+                    say(f"that Python ignores PYTHONPATH, so {path} is there until this run ends")
+            except OSError as error:
+                say(f"the Python of {settings} cannot be reached: {error.filename}: {error.strerror}")
+        yield
+
+
+def run_and_exit(command: list[str], say: Callable[[str], object]) -> NoReturn:
+    """Run the command and exit with its status, which is as near as Windows comes to `exec`."""
+    import ctypes
+    import signal
+    import subprocess
+
+    env = dict(os.environ)
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches the command too, which decides
+    with startup_for_embedded_pythons(command, env, say):
+        status = subprocess.call(windows_command_line(command, env), env=env, close_fds=False)
+    sys.exit(ctypes.c_int(status).value)
