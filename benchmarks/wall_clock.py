@@ -2,14 +2,12 @@
 
 Run as `python -m benchmarks.wall_clock [--device cpu]`. The rival is midpoint bisection with a new Python for each
 probe, a cache, and no cure, rule or confirmation. Its probes are counted, and one of each kind is timed. With
-`--against`, the rival is the default search of another checkout.
+`--against`, the rival is the default search of another checkout. Other options go to hangbisect.
 """
 
 import argparse
-import collections
 import contextlib
 import functools
-import itertools
 import json
 import subprocess
 import sys
@@ -17,8 +15,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.measure import TOOL, journal, measured, tool_in
+from benchmarks.measure import TOOL, measured, tool_in
 from benchmarks.search import midpoint
+from benchmarks.time_spent import print_time_spent
 from hangbisect import make_case
 from hangbisect.codegen.kinds import script_of
 from hangbisect.ops.spec import ScriptContext
@@ -50,23 +49,8 @@ def ours(folder, args, *options, tool=TOOL, name="hangbisect"):
         f"  {finding['rule']}; cures {finding['cures']}; "
         f"workaround {finding['workaround_words']}; confirmed {finding['confirmed']}"
     )
-    print_where_the_time_went(journal(out))
+    print_time_spent(out)
     return tool.seconds
-
-
-def print_where_the_time_went(records):
-    """Each probe is charged from its start to the next one's, so that the tool's own time is counted too."""
-    outcomes = {record["id"]: record["outcome"] for record in records if record["type"] == "end"}
-    spent = collections.defaultdict(list)
-    for start, following in itertools.pairwise(record for record in records if record["type"] == "start"):
-        outcome = outcomes[start["id"]]
-        process = next((way for way in ("shared", "spare", "forked") if outcome.get(way)), "new Python")
-        flags = ", other flags" if start["case"]["env"] else ""
-        what = "check" if start["case"]["op"] == "control" else outcome["verdict"]
-        spent[f"{what}, {process}{flags}"].append((following["time"] - start["time"], outcome["wall"]))
-    for what, times in sorted(spent.items()):
-        total, watched = map(sum, zip(*times, strict=True))
-        print(f"    {what:32} {len(times):5} in {total:5.1f} s, of which {total - watched:4.1f} s between probes")
 
 
 def seconds_of_a_probe(folder, device, dims):
@@ -107,16 +91,17 @@ def main():
     parser.add_argument("--against", metavar="DIR", help="a checkout of another version")
     parser.add_argument("--slow-start", type=float, metavar="SECONDS", help="a sleep that stands for a GPU's start")
     parser.add_argument("--default-only", action="store_true", help="leave out --reuse-process")
-    args = parser.parse_args()
+    parser.add_argument("--no-rival", action="store_true")
+    args, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.keep or scratch
-        times = [ours(folder, args)]
+        times = [ours(folder, args, *options)]
         if not args.default_only:
-            times.append(ours(folder, args, "--reuse-process"))
+            times.append(ours(folder, args, "--reuse-process", *options))
         if args.against:
             theirs = ours(folder, args, tool=tool_in(args.against), name=args.against)
             print("as a share of its time:", ", ".join(f"{seconds / theirs:.2f}" for seconds in times))
-        else:
+        elif not args.no_rival:
             rival(folder, args.device)
 
 

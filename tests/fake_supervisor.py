@@ -32,7 +32,8 @@ class FakeSupervisor:
     def __init__(self, rule, control=lambda case: False, cores=2):
         self.rule, self.control = rule, control
         self.boot, self.cores = 1, cores
-        self.spares_are_alive = False
+        self.spares = {}  # how many are alive, by kind
+        self.stuck_spare = None
         self.ops_in_the_shared_process = 0
         self.runs = []  # (case, request) of all but the controls
         self.notes = []
@@ -59,7 +60,8 @@ class FakeSupervisor:
             case protocol.Hello():
                 return protocol.Greeting({}, f"boot {self.boot}", {}, cores=self.cores)
             case protocol.EndSpares():
-                self.spares_are_alive = False
+                self.spares = {}
+                return protocol.Found(self.stuck_spare)
             case protocol.RunScript():
                 return self._run(request)
             case protocol.ReadOldLog():
@@ -70,9 +72,9 @@ class FakeSupervisor:
         case = _started_case(digest_of(f"{request.opening}\n{request.work}".encode()))
         if case.op != "control":
             self.runs.append((case, request))
-        spare = self.spares_are_alive and request.takes in dict(request.spares or ())
+        spare = request.takes in self.spares
         if request.spares is not None:
-            self.spares_are_alive = bool(request.spares)
+            self.spares = dict(request.spares)
         self.ops_in_the_shared_process = self.ops_in_the_shared_process + 1 if request.share else 0
         try:
             seen = self.control(case) if case.op == "control" else self.rule(case)
@@ -83,9 +85,10 @@ class FakeSupervisor:
         if seen.stopped_for:
             seen = replace(seen, limit=request.limits["work"], seconds=request.limits["work"])
         is_kept = self.ops_in_the_shared_process > 1
+        how = {"spare": spare and not is_kept, "alone": not (spare or self.spares)}
         if seen.status != 0:
             self.ops_in_the_shared_process = 0
-        how = {"spare": spare and not is_kept, "alone": not self.spares_are_alive}
+            self.spares = {kind: count for kind, count in self.spares.items() if not kind.opening}
         return replace(seen, forked=request.fork, shared=request.share, **how)
 
 

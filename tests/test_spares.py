@@ -14,6 +14,7 @@ from harness import (
     as_json,
     calls,
     cures,
+    journal,
     probes,
     program,
     simulate_reboot,
@@ -21,6 +22,8 @@ from harness import (
     wait_until,
     write,
 )
+
+from hangbisect.under_test.common.protocol import ProcessState
 
 # Each process that has run the setup is listed in `started`. `others()` gives those that are still alive.
 SLOW_START = """
@@ -31,7 +34,7 @@ SLOW_START = """
         pids = [pid for pid in map(int, open("started")) if pid != os.getpid()]
         return [pid for pid in pids if os.path.exists(f"/proc/{pid}/fd/1")]
     builtins.others = others
-    time.sleep(0.2)
+    time.sleep(0.25)
 """
 
 
@@ -99,7 +102,9 @@ SLOW = replace(PASS, start_up=0.5, wall=0.6)
 
 
 def failing_above(limit):
-    return lambda case: HANG if any(part.dims["cols"] > limit for part in case.parts) else SLOW
+    return lambda case: (
+        replace(HANG, start_up=0.5) if any(part.dims["cols"] > limit for part in case.parts) else SLOW
+    )
 
 
 def most_spares(fake):
@@ -133,7 +138,37 @@ def test_a_timed_run_is_alone():
 
 @pytest.mark.parametrize("failure", [HANG, error("torch.OutOfMemoryError: out of memory"), error("busy", "init")])
 def test_a_listed_case_that_fails_only_beside_spares_passes(failure):
-    fake = FakeSupervisor(lambda case: failure if case.dims.get("cols") == 5 and fake.spares_are_alive else SLOW)
+    fake = FakeSupervisor(lambda case: failure if case.dims.get("cols") == 5 and fake.spares else SLOW)
     result = fake.cases("softmax", *map(str, range(1, 9)))
     assert (result.verdict, sum("without spares" in note for note in fake.notes)) == ("pass", 1)
     assert most_spares(fake) and not fake.runs[-2][1].spares
+
+
+def test_a_spare_that_will_not_die_stops_the_run_and_no_case_is_blamed():
+    fake = FakeSupervisor(failing_above(700))
+    fake.stuck_spare = ProcessState(4242, 1, "D", "kfd_open")
+    result = fake.cases("softmax", "3000")
+    assert result.status == "wedged" and "spare process 4242" in result.reason
+    assert result.findings[0].smallest.dims["cols"] == 701 and not result.findings[0].confirmed
+    assert not any(record["type"] == "wedge" for record in journal())
+
+
+def test_flags_that_cure_are_narrowed_in_pythons_that_were_started_ahead():
+    fake = FakeSupervisor(lambda case: SLOW if "F2" in case.env else failing_above(700)(case), cores=16)
+    result = fake.cases("softmax", "3000", flags=tuple((f"F{n}", "1") for n in range(7)))
+    assert result.findings[0].cures[0].env == {"F2": "1"}
+    narrowing = [outcome for case, outcome in probes() if "F0" in case["env"] and len(case["env"]) < 6]
+    assert len(narrowing) == 4 and all(outcome.get("spare") for outcome in narrowing)
+
+
+@pytest.mark.parametrize(("ops", "pass_"), [(5, SLOW), (25, SLOW), (25, PASS)])
+def test_a_shared_process_that_hangs_after_so_many_ops_does_not_hide_the_threshold(pass_, ops):
+    def rule(case):
+        is_too_large = case.dims["out"] >= 2500 and case.dims["in"] >= 1300 and case.choices["dtype"] == "fp16"
+        return HANG if (is_too_large and not case.files) or fake.ops_in_the_shared_process > ops else pass_
+
+    fake = FakeSupervisor(rule)
+    result = fake.cases("linear", "3840x2560", options={"dtype": "fp16"}, reuse_process=True)
+    (finding,) = result.findings
+    assert (finding.smallest.dims, finding.confirmed) == ({"batch": 1, "tokens": 1, "out": 2500, "in": 1300}, True)
+    assert result.probes.failing <= 16 and "failed only in a process that other cases had used" in finding.notes[0]

@@ -14,6 +14,7 @@ from hangbisect.codegen.opening import Script
 from hangbisect.execution.connection import Connection
 from hangbisect.execution.link import LinkLost
 from hangbisect.model.case import Case
+from hangbisect.model.errors import Wedged
 from hangbisect.model.outcome import STARTUP_PHASES, Outcome
 from hangbisect.ops import catalogue
 from hangbisect.ops.source import phase
@@ -81,7 +82,9 @@ class Spares:
             wanted[self._started_kind(can_fork)] = most
         if self._is_slow_to_start(forked=False):
             recurring = [self._recurring] * _FOR_FLAGS_THAT_RECUR if self._recurring is not None else []
-            for flags in [*self._coming, *recurring][:most]:
+            again = [case.env] if has_other_flags else []  # flags that pass are often run once more
+            # An import takes a core for itself, and some of these will never be used.
+            for flags in [*self._coming, *recurring, *again][: min(most, self._connection.cores - 1)]:
                 kind = self._imported_kind(flags)
                 wanted[kind] = wanted.get(kind, 0) + 1
         self._may_be_alive |= bool(wanted)
@@ -93,12 +96,14 @@ class Spares:
         return SparePlan(tuple(wanted.items()), takes) if self._may_be_alive else SparePlan()
 
     def end(self) -> None:
+        """End every spare. Raise `Wedged` if one will not go, or the next case would be blamed for it."""
         if self._recurring in self._flags_seen:
             self._recurring = None  # a run that is alone comes after the trials of flags
-        if self._may_be_alive and self._connection.link:
+        may_be_alive, self._may_be_alive = self._may_be_alive, False
+        if may_be_alive and self._connection.link:
             with contextlib.suppress(LinkLost):  # they end with their supervisor
-                self._connection.ask(EndSpares())
-        self._may_be_alive = False
+                if stuck := self._connection.ask(EndSpares()).process:
+                    raise Wedged(f"spare process {stuck.pid}, which had run no case, outlives SIGKILL")
 
     def measure(self, seen: Observation) -> None:
         """Learn from a run how long a process takes to start."""
@@ -122,7 +127,7 @@ class Spares:
 
     def _note_other_flags(self, flags: Flags) -> None:
         if flags in self._coming:
-            self._coming.remove(flags)
+            del self._coming[: self._coming.index(flags) + 1]
         if flags in self._flags_seen:
             self._recurring = flags
         else:

@@ -42,7 +42,8 @@ def misleading_shortcut(prober: Prober, case: Case) -> Strictness | None:
     for _ in range(_RERUNS):
         if all(failure.shared for failure in runs.failures):
             prober.run_once(case, FRESH_PROCESS)
-    if _differ_by(runs, lambda outcome: outcome.shared):
+    # Passes in a shared process do not clear it: it may fail only after so many ops.
+    if all(failure.shared for failure in runs.failures) or _differ_by(runs, lambda outcome: outcome.shared):
         return FRESH_PROCESS
     for _ in range(_RERUNS):
         if _fails_only_with_spares(runs):

@@ -62,18 +62,25 @@ def _rungs(low: int, high: int, step: int) -> list[int]:
 
 
 def least_subset(
-    items: Sequence[T], suffices: Callable[[list[T]], bool], cost: Callable[[], float], *, by_removal: bool = False
+    items: Sequence[T],
+    suffices: Callable[[list[T]], bool],
+    cost: Callable[[], float],
+    *,
+    by_removal: bool = False,
+    expect: Callable[[list[list[T]]], None] = lambda subsets: None,
 ) -> list[T]:
     """Return few of `items` that suffice together, in their order. All of them do.
 
     The search comes from the side on which probes pass. Steps that suffice to fail are built up from none, and
     remedies that suffice to cure are found `by_removal` from all. `cost()` is the price of a failure, in passes.
+    Before a round of removals, `expect` is given the subsets that will be tried for as long as they suffice.
     """
     kept: list[T] = []
     pool = list(items)
     while pool and not suffices(kept):
         # The item that ends the shortest sufficient prefix is needed, and none after it is.
         if by_removal:
+            expect([pool[:-n] + kept for n in _rungs(0, len(pool), stride(len(pool), cost()))])
             removed = first_failing(0, len(pool), lambda n: not suffices(pool[:-n] + kept), lambda _: cost())
             length = len(pool) - removed + 1
         elif (alone := next((item for item in pool if suffices([item, *kept])), None)) is not None:

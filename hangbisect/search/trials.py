@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hangbisect.model.case import Case, Change, merged, order
+from hangbisect.model.case import Case, Change, changed, merged, order
 from hangbisect.search.evidence import Answer
 from hangbisect.search.flakiness import RISK_AT_THE_END, RISK_ON_THE_WAY, clean_runs_needed
 from hangbisect.search.luck import RunsNeeded, Tally, runs_needed
@@ -86,9 +86,14 @@ class Trials:
         def cost() -> float:
             return max(1, self.prober.effort.hang_cost() / clean_runs_needed(self.prober.evidence, risk))
 
+        def expect(groups: list[Group]) -> None:
+            self.prober.effort.expect([changed(subject, merged(group)) for group in groups])
+
         passes = functools.partial(self.passes, subject, risk=risk)
         needed = least_subset(blocks, lambda some: passes(_joined(some)), cost, by_removal=True)
-        return least_subset(_joined(needed), passes, cost, by_removal=True)
+        cure = least_subset(_joined(needed), passes, cost, by_removal=True, expect=expect)
+        expect([])
+        return cure
 
     def passes(self, subject: Case, group: Group, risk: float = RISK_ON_THE_WAY) -> bool:
         """Whether the subject passes with this group. It is not tried if no run can be spared."""

@@ -255,7 +255,7 @@ class RunScript(Request[Observation]):
 
 
 @dataclass(frozen=True)
-class EndSpares(Request[Done]):
+class EndSpares(Request[Found]):
     pass
 
 

@@ -316,6 +316,9 @@ class Starting(Protocol):
     def serve_forks(self, handle: int, objection: str) -> str:
         """Tell the supervisor the objection and exit, or else fork whenever it asks. Only the forks return."""
 
+    def usable_cores(self) -> int:
+        """Return the number of cores that new processes may run on."""
+
     def free_memory(self) -> int:
         """Return the bytes of memory that new processes can take."""
 

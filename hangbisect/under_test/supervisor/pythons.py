@@ -78,6 +78,7 @@ class Pythons:
     def release(self, child: Child) -> None:
         """Take the status of a child that has ended or been killed, and close it."""
         waited = Stopwatch()
+        self._channel.wait(0)  # several slow kills in a row must not look like a lost link
         while child.poll() is None and waited.read() < 1:
             self._channel.wait(0.05, child.wakeups(for_output=False))
         child.close()

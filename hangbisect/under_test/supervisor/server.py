@@ -74,7 +74,7 @@ class _Supervisor:
         self._sampler = sampling.find_sampler(request.sampler)
         env = {name: value for name, value in os.environ.items() if _is_among(name, request.names)}
         return protocol.Greeting(
-            hardware.describe(), hardware.boot_id(), env, disk.LASTING_FOLDER, os.cpu_count() or 1
+            hardware.describe(), hardware.boot_id(), env, disk.LASTING_FOLDER, starting.usable_cores()
         )
 
     def _environment(self, changes: Mapping[str, str | None]) -> dict[str, str]:
@@ -126,8 +126,8 @@ class _Supervisor:
         else:
             write_script(self._script, f"{request.opening}\n{request.work}")
             child = self._pythons.start_script(self._script, self._environment(request.env), fork=request.fork)
+        watch = ScriptWatch(child, self._channel, self._sampler, request)  # its clock runs from here
         self._spares.fill(wanted)
-        watch = ScriptWatch(child, self._channel, self._sampler, request)
         seen = watch.until_end()
         alone = not spare and self._spares.is_empty
         seen = replace(seen, spare=bool(spare), alone=alone, start_up=watch.start_up if is_new else None)
@@ -144,9 +144,8 @@ class _Supervisor:
     def _start_waiting(self, kind: SpareKind) -> WaitingProcess:
         return WaitingProcess(self._home, self._pythons, kind, self._environment(json.loads(kind.variables)))
 
-    def _end_spares(self, _: protocol.EndSpares) -> Done:
-        self._spares.end()
-        return Done()
+    def _end_spares(self, _: protocol.EndSpares) -> protocol.Found:
+        return protocol.Found(self._spares.end())
 
     def _run_program(self, request: protocol.RunProgram) -> Observation:
         from .program_start import run_program  # most supervisors never trace

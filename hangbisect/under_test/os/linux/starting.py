@@ -59,6 +59,12 @@ def serve_forks(handle: int, objection: str) -> str:
     return forks.serve_forks(handle, objection)
 
 
+def usable_cores() -> int:
+    quota = re.match(r"(\d+) (\d+)", read("/sys/fs/cgroup/cpu.max") or "")  # a container's limit
+    cores = len(os.sched_getaffinity(0))
+    return min(cores, max(1, int(quota[1]) // int(quota[2]))) if quota else cores
+
+
 def free_memory() -> int:
     def number(pattern: str, path: str, default: int) -> int:
         match = re.search(pattern, read(path) or "", re.MULTILINE)
