@@ -8,7 +8,7 @@ import os
 def read(path: str) -> str | None:
     """Return the file's text, stripped, or None if it cannot be read."""
     try:
-        with open(path, errors="replace") as file:
+        with open(path, encoding="utf-8", errors="replace") as file:
             return file.read().strip()
     except OSError:
         return None

@@ -154,6 +154,9 @@ class ThisProcess(Protocol):
     def save_exit_code(self, path: str) -> None:
         """Write this process's exit code to the file as one byte when it exits, where the system can."""
 
+    def allow_escape_codes(self, fd: int) -> None:
+        """If this output is a terminal, make it obey them."""
+
     def stop_signals(self) -> dict[int, Literal["ctrl-c", "termination"]]:
         """Return the signals that ask us to stop, and what each means."""
 
@@ -171,7 +174,7 @@ class Processes(Protocol):
         """Return False if we lack the right to read its memory. It may block."""
 
     def mapped_files(self, pid: int) -> frozenset[str]:
-        """Return the paths of the files in its memory. It may block."""
+        """Return the paths of the files in its memory, with forward slashes. It may block."""
 
     def waits_without_limit(self, pid: int, thread: int) -> bool:
         """Return whether the thread is known to wait for a lock, an event or a condition with no timeout."""
@@ -210,7 +213,7 @@ class Processes(Protocol):
         """Return what it has open, apart from its standard input."""
 
     def open_gpu_device(self, pid: int) -> str | None:
-        """Return the name of a GPU device that it has open."""
+        """Return the name of a GPU device that it has open, or of the GPU runtime where only that shows."""
 
     def has_unmapped(self, pid: int, name: str) -> bool:
         """Return whether it is known to have no file of that name in its memory."""
@@ -298,14 +301,19 @@ class Starting(Protocol):
     def contain(self, supervise: Callable[[], None], clean_up: Callable[[], None]) -> None:
         """Run `supervise`, for however long. Whatever ends it, kill all that it started, and then `clean_up`."""
 
+    def containing_pid(self) -> int:
+        """Inside `supervise`, return the pid of the process that called `contain`."""
+
     def start(self, argv: list[str], env: Mapping[str, str], streams: Sequence[int] | None = None) -> Child:
         """Start a contained process, with no input or else with the user's `shared_streams`.
 
         Its outputs are terminals if the user's stdout is one.
         """
 
-    def start_helper(self, argv: list[str], output: IO[bytes]) -> subprocess.Popen[bytes]:
-        """Start a tool of our own, which counts as part of no `Child`."""
+    def start_helper(
+        self, argv: list[str], output: IO[bytes], pauses: int | None = None
+    ) -> subprocess.Popen[bytes]:
+        """Start a tool of our own, as part of no `Child`. If it is killed, the pid that it `pauses` goes on."""
 
     def interrupt_helper(self, helper: subprocess.Popen[bytes]) -> None:
         """Pass it Ctrl-C, so that it finishes its work and ends."""

@@ -88,4 +88,4 @@ def _finish(status: int) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
     finally:
-        os._exit(status & 0xFF)
+        os._exit((status + 2**31) % 2**32 - 2**31)  # as a C int

@@ -14,7 +14,7 @@ from ..common.motion import ProcessMotion, ThreadMotion
 from ..common.protocol import Observe, Observed, Snapshot
 from ..common.stopwatch import Stopwatch
 from ..common.torch_version import torch_versions
-from ..os import processes, system_log
+from ..os import processes, starting, system_log
 from ..os.interface import Task, ThreadCounts
 from . import selection, stack_counts
 from .channel import Channel
@@ -133,8 +133,9 @@ def _trees(roots: Sequence[int]) -> list[Task]:
 
 
 def _without_ours(tasks: Sequence[Task]) -> list[Task]:
-    """Leave out the supervisor's own two processes, and its helpers."""
-    ours = {os.getppid(), *(task.id for task in processes.descendants(os.getppid()))}
+    """Leave out the supervisor's own processes, and its helpers."""
+    root = starting.containing_pid()
+    ours = {root, *(task.id for task in processes.descendants(root))}
     return [task for task in tasks if task.id not in ours]
 
 

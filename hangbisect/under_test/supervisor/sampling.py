@@ -115,7 +115,7 @@ class Sampling:
         output = tempfile.TemporaryFile()  # noqa: SIM115  (it is closed when it is collected)
         argv = [self._sampler, "dump", "--json", "--pid", str(pid), *options]
         try:
-            self._running[starting.start_helper(argv, output)] = pid, options, output
+            self._running[starting.start_helper(argv, output, pauses=pid)] = pid, options, output
         except OSError as error:
             self.problem = f"py-spy cannot be started: {error.strerror}"
 

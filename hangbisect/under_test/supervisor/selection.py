@@ -8,7 +8,9 @@ from typing import Mapping, NamedTuple, Sequence
 
 from ..os.interface import Task
 
-_GPU_SOFTWARE = re.compile(r"/lib(torch\w*|amdhip64|hsa-runtime64|cuda|cudart)[.-][^/]*$")
+_GPU_SOFTWARE = re.compile(
+    r"/lib(torch\w*|amdhip64|hsa-runtime64|cuda|cudart)[.-][^/]*$|(?i:/(torch_\w+|amdhip64\w*|cudart64\w*)\.dll$)"
+)
 # For each kind of launcher, the variable with the rank and the one with the number of ranks.
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
@@ -37,7 +39,8 @@ class Process(NamedTuple):
 
     @property
     def torch_folder(self) -> str | None:
-        libraries = (path for path in self.files if path.endswith("/lib/libtorch_python.so"))
+        names = ("/lib/libtorch_python.so", "/lib/torch_python.dll")
+        libraries = (path for path in self.files if path.endswith(names))
         return next((os.path.dirname(os.path.dirname(path)) for path in libraries), None)
 
 

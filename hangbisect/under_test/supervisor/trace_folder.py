@@ -128,8 +128,8 @@ class TraceFolder:
         for name, pid in self._names(trace_files.DUMP):
             dump = self.dump_of(pid) or ""
             if secrets.hide(dump) != dump:
-                with contextlib.suppress(OSError), open(os.path.join(self.path, name), "w") as file:
-                    file.write(secrets.hide(dump))
+                with contextlib.suppress(OSError), open(os.path.join(self.path, name), "wb") as file:
+                    file.write(secrets.hide(dump).encode())
 
     def dump_of(self, pid: int) -> str | None:
         """Return what faulthandler has written for the process, or None if it has no tracer."""

@@ -36,7 +36,11 @@ def contain(supervise: Callable[[], None], clean_up: Callable[[], None]) -> None
         clean_up()
 
 
-def start_helper(argv: list[str], output: IO[bytes]) -> subprocess.Popen[bytes]:
+def containing_pid() -> int:
+    return os.getppid()
+
+
+def start_helper(argv: list[str], output: IO[bytes], pauses: int | None = None) -> subprocess.Popen[bytes]:
     helper = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
     children.helpers.difference_update([old for old in children.helpers if old.poll() is not None])
     children.helpers.add(helper)

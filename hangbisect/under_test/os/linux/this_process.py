@@ -74,6 +74,10 @@ def save_exit_code(path: str) -> None:
         _libc.on_exit(_libc.fputc, ctypes.c_void_p(file))
 
 
+def allow_escape_codes(fd: int) -> None:
+    """Do nothing: a terminal always obeys them."""
+
+
 def stop_signals() -> dict[int, Literal["ctrl-c", "termination"]]:
     causes: dict[int, Literal["ctrl-c", "termination"]] = {signal.SIGINT: "ctrl-c", signal.SIGTERM: "termination"}
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # under nohup it has to stay ignored

@@ -8,6 +8,7 @@ import msvcrt
 import os
 import signal
 import subprocess
+import sys
 from typing import Collection, Mapping, Sequence
 
 from ...common.protocol import ProcessState
@@ -101,6 +102,10 @@ def start(argv: list[str], env: Mapping[str, str], streams: Sequence[int] | None
     if stdout == CONSOLE:
         # Into a pipe, Python would hold its output back, and fail at a letter that the legacy code page lacks.
         env = {"PYTHONIOENCODING": "utf-8", **({"PYTHONUNBUFFERED": "1"} if streams else {}), **env}
+    real_python = getattr(sys, "_base_executable", sys.executable)
+    if argv[0] == sys.executable != real_python:
+        # A venv's python.exe only starts the real one, whose pid we need. This is how multiprocessing avoids it.
+        argv, env = [real_python, *argv[1:]], {**env, "__PYVENV_LAUNCHER__": sys.executable}
     if stdin == CONSOLE:  # with no input, the `pause` of a batch file does not wait
         return WindowsChild(argv, dict(env), subprocess.DEVNULL)
     us = _winapi.GetCurrentProcess()

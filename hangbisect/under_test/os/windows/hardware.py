@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 import importlib.util
 import os
@@ -48,12 +47,6 @@ def _tdr_settings() -> dict[str, int]:
     return {name: value if isinstance(value, int) else _TDR_DEFAULTS[name] for name, value in stored.items()}
 
 
-def _memory() -> int:
-    status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which begins with its own size
-    win32.GlobalMemoryStatusEx(status)
-    return int(status[1])
-
-
 def describe() -> dict[str, Any]:
     spec = importlib.util.find_spec("torch")
     versions, drivers = torch_versions(os.path.dirname(spec.origin) if spec and spec.origin else None), _drivers()
@@ -64,7 +57,7 @@ def describe() -> dict[str, Any]:
     return {
         "os": f"Windows {11 if build >= _FIRST_BUILD_OF_11 else 10}, build {build}",
         "cpu": str(cpu or platform.machine()).strip(),
-        "memory": _memory(),
+        "memory": win32.memory_status().total,
         "python": platform.python_version(),
         "vendor": vendor,
         "driver": drivers.pop(vendor or "", None),

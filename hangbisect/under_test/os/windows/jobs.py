@@ -15,7 +15,7 @@ from ..interface import Task
 from . import processes, win32
 
 _LIMITS, _MEMBERS = 9, 3  # JobObjectExtendedLimitInformation, JobObjectBasicProcessIdList
-_KILL_ON_CLOSE, _NO_CRASH_DIALOG = 0x2000, 0x400
+_KILL_ON_CLOSE, _NO_CRASH_DIALOG, _MAY_ASK_TO_LEAVE = 0x2000, 0x400, 0x800
 _MOST_MEMBERS = 4096
 _CREATE_SUSPENDED = 4
 
@@ -24,7 +24,7 @@ class JobObject:
     def __init__(self, *, ends_with_us: bool = True) -> None:
         self._handle = win32.checked(win32.CreateJobObject(None, None))
         self._seen: dict[int, int] = {}  # a handle of each member, by pid
-        limits = struct.pack("<16xI124x", _KILL_ON_CLOSE | _NO_CRASH_DIALOG if ends_with_us else 0)
+        limits = struct.pack("<16xI124x", _KILL_ON_CLOSE | _NO_CRASH_DIALOG if ends_with_us else _MAY_ASK_TO_LEAVE)
         win32.checked(win32.SetInformationJobObject(self._handle, _LIMITS, limits, len(limits)))
 
     def add(self, process: int) -> None:

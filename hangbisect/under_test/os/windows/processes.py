@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import os
+import re
 import struct
 import time
 from typing import Iterable, NamedTuple
 
 from ...common.protocol import ProcessState
-from ..interface import AwaitedLock, IoCounts, OpenFile, Task
+from ..interface import AwaitedLock, IoCounts, OpenFile, Task, ThreadCounts
 from . import win32
 
 _UNITS_A_TICK = 100_000  # Windows counts tenths of a microsecond, and a tick is 10 ms
@@ -17,16 +19,19 @@ _ALL_PROCESSES = 5  # SystemProcessInformation
 # SYSTEM_PROCESS_INFORMATION: next entry, threads, creation, user and kernel time, name, pid, parent,
 # handles, working set.
 _PROCESS = struct.Struct("<II24xqqqH6xQ8xQQI44xQ104x")
-# SYSTEM_THREAD_INFORMATION: kernel and user time, creation, id, state, reason for waiting.
-_THREAD = struct.Struct("<qqq24xQ12xII4x")
+# SYSTEM_THREAD_INFORMATION: kernel and user time, creation, id, context switches, state, reason for waiting.
+_THREAD = struct.Struct("<qqq24xQ8xIII4x")
 _WAITING, _ENDED, _SUSPENDED = 5, 4, 5
 # Offsets in 64-bit Windows: of the parameters in a process's PEB, and in those of the environment and its size.
 _PARAMETERS, _ENVIRONMENT, _ENVIRONMENT_SIZE = 0x20, 0x80, 0x3F0
+_MOST_MODULES = 4096
+_GPU_RUNTIME = re.compile(r"/(amdhip64\w*|nvcuda)\.dll$", re.IGNORECASE)
 
 
 class Listed(NamedTuple):
     process: Task
     threads: list[Task]
+    counts: dict[int, ThreadCounts]
     resources: dict[str, int]
 
 
@@ -54,21 +59,53 @@ def listing(only: int | None = None) -> dict[int, Listed]:
         offset += step
 
 
-def _with_threads(process: Task, records: bytes) -> tuple[Task, list[Task]]:
-    live = []
-    for kernel, user, born, number, state, reason in _THREAD.iter_unpack(records):
+def _with_threads(process: Task, records: bytes) -> tuple[Task, list[Task], dict[int, ThreadCounts]]:
+    live, counts = [], {}
+    for kernel, user, born, number, switches, state, reason in _THREAD.iter_unpack(records):
         if state != _ENDED:
             letter = "R" if state != _WAITING else "T" if reason == _SUSPENDED else "S"
             times = born // _UNITS_A_TICK, (kernel + user) // _UNITS_A_TICK
             live.append(Task(number, process.name, letter, process.parent, *times, 0, letter == "T"))
+            counts[number] = ThreadCounts((kernel + user) / _UNITS_A_TICK / 100, sleeps=switches)
     letters = {thread.state for thread in live}
     state = "R" if "R" in letters else "S" if "S" in letters else "T"
-    return process._replace(state=state, is_paused=state == "T"), live
+    return process._replace(state=state, is_paused=state == "T"), live, counts
 
 
 def find(pid: int) -> Task | None:
     listed = listing(pid).get(pid)
     return listed.process if listed else None
+
+
+def of_this_user() -> list[Task]:
+    def user_of(pid: int) -> bytes | None:
+        with win32.opened_process(pid, win32.QUERY) as process:
+            return win32.user_of(process) if process else None
+
+    us = user_of(os.getpid())
+    return [listed.process for pid, listed in listing().items() if user_of(pid) == us]
+
+
+def may_read(pid: int) -> bool:
+    with win32.opened_process(pid, win32.READ_MEMORY) as process:
+        return bool(process) or not find(pid)
+
+
+def mapped_files(pid: int) -> frozenset[str]:
+    modules, size, path = (ctypes.c_void_p * _MOST_MODULES)(), ctypes.c_ulong(), ctypes.create_unicode_buffer(2**15)
+    with win32.opened_process(pid, win32.READ_MEMORY) as process:
+        if not process or not win32.EnumProcessModules(
+            process, modules, ctypes.sizeof(modules), ctypes.byref(size)
+        ):
+            return frozenset()
+        loaded = modules[: size.value // ctypes.sizeof(ctypes.c_void_p)]
+        named = (path.value for module in loaded if win32.GetModuleFileNameEx(process, module, path, len(path)))
+        return frozenset(name.replace("\\", "/") for name in named)
+
+
+def thread_counts(pid: int) -> dict[int, ThreadCounts]:
+    listed = listing(pid).get(pid)
+    return listed.counts if listed else {}
 
 
 def threads(pid: int) -> list[Task]:
@@ -102,8 +139,13 @@ def wait_channel(pid: int, thread: int) -> str | None:
     return None
 
 
-def waits_for_a_child(pid: int, thread: int) -> bool:
+def waits_without_limit(pid: int, thread: int) -> bool:
     return False
+
+
+def waits_for_a_child(pid: int, thread: int) -> bool:
+    # It may be. To deny that would make a hang of an op that waits for a compiler.
+    return any(task.id == thread and task.state == "S" for task in threads(pid)) and bool(descendants(pid))
 
 
 def awaited_lock(pid: int, thread: int) -> AwaitedLock | None:
@@ -129,7 +171,7 @@ def open_files(pid: int) -> list[OpenFile]:
 
 
 def open_gpu_device(pid: int) -> str | None:
-    return None
+    return next(filter(_GPU_RUNTIME.search, mapped_files(pid)), None)
 
 
 def has_unmapped(pid: int, name: str) -> bool:

@@ -11,13 +11,15 @@ import subprocess
 import tempfile
 import threading
 import time
-from typing import IO, Callable, Iterator, Mapping, Sequence
+from typing import Callable, Iterator, Mapping, Sequence
 
 from ...workaround.on_windows import CMD
 from ..interface import ForkServer
-from . import children, win32
+from . import children, helpers, win32
 from .children import KILL_SECONDS as KILL_SECONDS
 from .children import start as start
+from .helpers import interrupt_helper as interrupt_helper
+from .helpers import start_helper as start_helper
 from .jobs import JobObject, exit_status
 
 _NO_ERROR_DIALOGS = 0x8003  # for a crash, a missing DLL and a missing disk. Children inherit it
@@ -33,23 +35,28 @@ def contain(supervise: Callable[[], None], clean_up: Callable[[], None]) -> None
     try:
         supervise()
     finally:
+        for helper in list(helpers.running):
+            helper.kill()
         for child in list(children.open_children):
             child.kill()
             child.close()
         clean_up()
 
 
-def start_helper(argv: list[str], output: IO[bytes]) -> subprocess.Popen[bytes]:
-    # In a group of its own, it is spared the Ctrl-C that is meant for a program.
-    flags = subprocess.CREATE_NEW_PROCESS_GROUP
-    return subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, creationflags=flags)
+def containing_pid() -> int:
+    return os.getpid()
+
+
+def free_memory() -> int:
+    memory = win32.memory_status()
+    return min(memory.free, memory.free_to_commit)
 
 
 def start_fork_server(command: Callable[[int], list[str]], env: Mapping[str, str]) -> ForkServer | None:
     return None
 
 
-def serve_forks(handle: int, objection: str) -> None:
+def serve_forks(handle: int, objection: str) -> str:
     raise OSError("Windows cannot fork")
 
 

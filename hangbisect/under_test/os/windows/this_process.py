@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _winapi
 import functools
+import msvcrt
 import os
 import signal
 from typing import Any, Callable, Literal
@@ -11,6 +12,7 @@ from typing import Any, Callable, Literal
 from . import win32
 
 STACK_REQUEST = 0
+_VIRTUAL_TERMINAL = 4
 
 
 def before_fork(function: Callable[[], object]) -> None:
@@ -61,6 +63,12 @@ def on_child_failed(function: Callable[[int, int], object]) -> None:
 
 def save_exit_code(path: str) -> None:
     """Do nothing: no exit handler is told the code."""
+
+
+def allow_escape_codes(fd: int) -> None:
+    console = msvcrt.get_osfhandle(fd)
+    if (mode := win32.console_mode(console)) is not None:
+        win32.SetConsoleMode(console, mode | _VIRTUAL_TERMINAL)
 
 
 def stop_signals() -> dict[int, Literal["ctrl-c", "termination"]]:

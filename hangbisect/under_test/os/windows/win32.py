@@ -6,9 +6,10 @@ import _winapi
 import contextlib
 import ctypes
 from ctypes import c_int, c_int64, c_size_t, c_ulong, c_void_p, c_wchar_p
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, NamedTuple, Sequence
 
-QUERY, SYNCHRONIZE, READ_MEMORY = 0x1000, 0x100000, 0x410  # rights to a process
+QUERY, SYNCHRONIZE, READ_MEMORY, SUSPEND_RESUME = 0x1000, 0x100000, 0x410, 0x800  # rights to a process
+_QUERY_TOKEN, _TOKEN_USER = 8, 1
 INVALID_HANDLE = c_void_p(-1).value
 # Our own copies, since the types that are set on `ctypes.windll` would be the traced program's too.
 _kernel32, _ntdll = (ctypes.WinDLL(name, use_last_error=True) for name in ("kernel32", "ntdll"))
@@ -35,6 +36,8 @@ GetProcessTimes = _declare("GetProcessTimes", c_int, *[c_void_p] * 5)
 GlobalMemoryStatusEx = _declare("GlobalMemoryStatusEx", c_int, c_void_p)
 LocalFree = _declare("LocalFree", c_void_p, c_void_p)
 LockFile = _declare("LockFile", c_int, c_void_p, c_ulong, c_ulong, c_ulong, c_ulong)
+NtOpenProcessToken = _declare("NtOpenProcessToken", c_int, c_void_p, c_ulong, c_void_p)
+NtQueryInformationToken = _declare("NtQueryInformationToken", c_int, c_void_p, c_int, c_void_p, c_ulong, c_void_p)
 NtQueryInformationProcess = _declare(
     "NtQueryInformationProcess", c_int, c_void_p, c_int, c_void_p, c_ulong, c_void_p
 )
@@ -85,6 +88,29 @@ def creation_time(process: int) -> int:
     times = [c_int64() for _ in range(4)]
     GetProcessTimes(process, *map(ctypes.byref, times))
     return times[0].value
+
+
+def user_of(process: int) -> bytes | None:
+    """Return the security identifier of the process's user."""
+    token, size, answer = c_void_p(), c_ulong(), ctypes.create_string_buffer(128)
+    if NtOpenProcessToken(process, _QUERY_TOKEN, ctypes.byref(token)) or not token.value:
+        return None
+    has_failed = NtQueryInformationToken(token, _TOKEN_USER, answer, len(answer), ctypes.byref(size))
+    _winapi.CloseHandle(token.value)
+    return None if has_failed else answer.raw[16 : size.value]  # after a pointer to it, and some flags
+
+
+class MemoryStatus(NamedTuple):
+    total: int
+    free: int
+    total_to_commit: int  # with the page file
+    free_to_commit: int
+
+
+def memory_status() -> MemoryStatus:
+    status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which begins with its own size
+    GlobalMemoryStatusEx(status)
+    return MemoryStatus(*status[1:5])
 
 
 def console_mode(handle: int) -> int | None:
