@@ -47,6 +47,10 @@ def containing_pid() -> int:
     return os.getpid()
 
 
+def usable_cores() -> int:
+    return os.cpu_count() or 1
+
+
 def free_memory() -> int:
     memory = win32.memory_status()
     return min(memory.free, memory.free_to_commit)
