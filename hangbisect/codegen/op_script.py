@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hangbisect.codegen import verification
+from hangbisect.codegen import short_repro, verification
 from hangbisect.codegen.loop import MARKER, looped
 from hangbisect.codegen.opening import Script, preamble, setup_lines
 from hangbisect.codegen.value_check import check_lines, checks_definition
 from hangbisect.model import switches
 from hangbisect.model.case import Case, Loop
-from hangbisect.ops.catalogue import OPS
+from hangbisect.ops.catalogue import OPS, is_fed
 from hangbisect.ops.naming import steps_label
 from hangbisect.ops.source import indented, phase
 from hangbisect.ops.spec import Body, ScriptContext
@@ -17,6 +17,8 @@ from hangbisect.ops.spec import Body, ScriptContext
 
 def render(case: Case, context: ScriptContext) -> Script:
     """Return the script that runs the case, announces each phase, and needs only torch."""
+    if short_repro.SHORT in case.params:
+        return short_repro.render(case, context)
     functions: list[str] = []
     verifying = verification.is_asked_for(case)
     if verifying:
@@ -27,10 +29,10 @@ def render(case: Case, context: ScriptContext) -> Script:
     elif case.steps:
         work = []
         for number, step in enumerate(case.steps, 1):
-            fed = _is_fed(case, number)
+            fed = is_fed(case, number)
             lines = _work(step, context, fed=fed)
             call = f"step_{number}({'device, y' if fed else 'device'})"
-            if _is_fed(case, number + 1):
+            if is_fed(case, number + 1):
                 lines.append("return y")
                 call = f"y = {call}"
             functions += [f"def step_{number}({'device, x' if fed else 'device'}):", *indented(lines), "", ""]
@@ -69,7 +71,7 @@ def _cycle(case: Case, loop: Loop, context: ScriptContext) -> tuple[list[str], l
     """Return a generator for each step, which keeps its inputs, and the lines that run them in turn."""
     functions = []
     for number, step in enumerate(case.steps, 1):
-        again = [line for lines in _stages(step, OPS[step.op].body(step, context)).values() for line in lines]
+        again = [line for lines in OPS[step.op].body(step, context).all_stages(step).values() for line in lines]
         lines = [*_work(step, context), "while True:", "    yield", *indented(again)]
         functions += [f"def step_{number}(device):", *indented(lines), "", ""]
     wait = context.sync if loop.wait_every == 1 else []
@@ -83,14 +85,6 @@ def _cycle(case: Case, loop: Loop, context: ScriptContext) -> tuple[list[str], l
         *looped(["for step in steps:", *indented([MARKER, "next(step)", *wait])], loop, context),
         *context.sync,
     ]
-
-
-def _is_fed(chain: Case, number: int) -> bool:
-    """Return whether this step of a chain takes the output of the one before it as its input."""
-    if not chain.params.get("feed") or not 1 < number <= len(chain.steps):
-        return False
-    before, step = chain.steps[number - 2 : number]
-    return OPS[step.op].can_feed(before, step)
 
 
 def _work(case: Case, context: ScriptContext, fed: bool = False) -> list[str]:
@@ -123,17 +117,9 @@ def _work(case: Case, context: ScriptContext, fed: bool = False) -> list[str]:
     return lines + checks
 
 
-def _stages(case: Case, body: Body) -> dict[str, Sequence[str]]:
-    stages = dict(body.stages)
-    if case.choices.get("backward") == "on":
-        # Given a gradient, backward() first imports sympy, which takes as long as fifteen probes.
-        stages["backward"] = ["(y * torch.randn_like(y)).mean().backward()"]
-    return stages
-
-
 def _run(case: Case, body: Body, times: int) -> Sequence[str]:
     """Return the op's stages, each under its phase, in a loop if they run more than once."""
-    stages = _stages(case, body)
+    stages = body.all_stages(case)
 
     def repeated(lines: Sequence[str]) -> Sequence[str]:
         return lines if times == 1 else [f"for _ in range({times}):", *indented(lines)]

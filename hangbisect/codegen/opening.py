@@ -43,6 +43,7 @@ class Script:
 
     opening: str  # up to the end of the setup file. A process that cases share runs it once
     work: str
+    short: str = ""  # the short repro, if that is what the work runs
 
     @property
     def text(self) -> str:
@@ -51,7 +52,7 @@ class Script:
 
 def preamble(title: str, case: Case, context: ScriptContext) -> list[str]:
     """Return the lines that come before torch is imported."""
-    future = sorted(_split_setup(context.setup or "")[0])
+    future = sorted(split_setup(context.setup or "")[0])
     written = {name: value for name, value in case.env.items() if not _is_inherited(name, value)}
     flags = [f"os.environ[{name!r}] = {sealed.literal(value)}" for name, value in written.items()]
     flags += [
@@ -77,6 +78,18 @@ def preamble(title: str, case: Case, context: ScriptContext) -> list[str]:
     ]
 
 
+def plain_flags(case: Case, context: ScriptContext) -> list[str]:
+    """Return the lines by which a person would set the case's flags. Those that a script cannot set are named."""
+    env = {**case.env, **({MIOPEN_CHANNELS_LAST: "1"} if sends_channels_last_to_miopen(case, context) else {})}
+    private = [name for name, value in env.items() if names_in(value)]
+    outside = [name for name in env if name in private or _READ_AT_EXEC.match(name)]
+    flags = [f"os.environ[{name!r}] = {value!a}" for name, value in env.items() if name not in outside]
+    return [
+        *(f"# Run it with {name}{' set' if name in private else f'={env[name]!a}'}" for name in outside),
+        *(["import os", *flags] if flags else []),
+    ]
+
+
 def _is_inherited(name: str, value: str) -> bool:
     """Return whether the flag's value is private, and so left to the environment."""
     return value == placeholder(name) or (is_selector(name) and bool(names_in(value)))
@@ -95,10 +108,10 @@ def setup_lines(context: ScriptContext) -> list[str]:
     """Return the user's setup file under its own phase, or nothing if there is none."""
     if context.setup is None:
         return []
-    return ["", phase("setup"), _split_setup(context.setup)[1].strip("\n"), "# End of the setup file.", ""]
+    return ["", phase("setup"), split_setup(context.setup)[1].strip("\n"), "# End of the setup file.", ""]
 
 
-def _split_setup(setup: str) -> tuple[list[str], str]:
+def split_setup(setup: str) -> tuple[list[str], str]:
     """Return the setup's `__future__` imports, which are legal only at the top of a script, and the rest."""
     if names_in(setup):
         return [], sealed.executed(setup)

@@ -26,6 +26,7 @@ class Call(msgspec.Struct, frozen=True):
     lines: tuple[str, ...] = ()  # that called it, innermost first
     args: list[Any] | None = None
     kwargs: dict[str, Any] = {}
+    names: list[str] = []  # of its `args`, by the op's schema
     backends: list[str] = []  # of attention, that were switched on
     switches: dict[str, SwitchValue] = {}
     module: str | None = None

@@ -10,8 +10,9 @@ import msgspec
 from msgspec.structs import replace
 
 SEQUENCE = "sequence"
+ARGUMENT_NAMES = "names"  # a key of an `aten` case's params: what the op's schema calls its `args`
 # Params that say where a search may go, or what a case is called. Cases that differ only in these are one case.
-_NOT_IDENTITY = ("floors", "alternatives", "name")
+_NOT_IDENTITY = ("floors", "alternatives", "name", ARGUMENT_NAMES)
 
 SwitchValue = bool | int | str
 

@@ -61,6 +61,14 @@ class LateFault(msgspec.Struct, frozen=True):
     sentences: tuple[str, ...]  # all of this in words
 
 
+class RuleEvidence(msgspec.Struct, frozen=True):
+    """The distinct sizes that were run on each side of a rule. Any other size is a guess."""
+
+    failing: int
+    passing: int
+    failed_at: dict[str, tuple[int, ...]]  # for each dim that the rule names
+
+
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
     verdict: Verdict
     phase: str | None
@@ -73,12 +81,14 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     cures_confirmed: bool = False  # luck has been ruled out for the cures and the workaround
     complete: bool = False
     repro: str | None = None
+    short_repro: str | None = None  # None unless those very lines have failed
     workaround: str | None = None
     workaround_words: str | None = None
     data: str | None = None  # what is left of saved inputs, in words
     programs_mistake: bool = False
     rule: str | None = None
     condition: str | None = None  # the rule as a Python expression over `dims`
+    rule_evidence: RuleEvidence | None = None
     matters: tuple[str, ...] = ()
     does_not_matter: tuple[str, ...] = ()
     nearest_working: Case | None = None
@@ -96,6 +106,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     stacks_problem: str = ""  # why their native stacks are missing
     kernel_log: KernelLog | None = None
     script: str = ""
+    short_script: str = ""
     probe_ids: tuple[int, ...] = ()  # its evidence, in the journal
 
 

@@ -75,6 +75,14 @@ def choosing_case(case: Case) -> Case:
     return next(filter(None, (op.choosing_case(case) for op in OPS.values())), case)
 
 
+def is_fed(chain: Case, number: int) -> bool:
+    """Return whether this step of a chain takes the output of the one before it as its input."""
+    if not chain.params.get("feed") or not 1 < number <= len(chain.steps):
+        return False
+    before, step = chain.steps[number - 2 : number]
+    return OPS[step.op].can_feed(before, step)
+
+
 def rocm_libraries(case: Case) -> set[str]:
     """Return the libraries in which the case's ops usually run on ROCm."""
     return {library for part in case.parts if part.op in OPS and (library := OPS[part.op].rocm_library)}

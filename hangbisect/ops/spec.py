@@ -94,6 +94,12 @@ class Body:
     differentiable: Sequence[str] = ()  # only for an op that has no `reference`
     changes_inputs: bool = False
 
+    def all_stages(self, case: Case) -> dict[str, Sequence[str]]:
+        """Return the stages, and the backward pass if the case has one."""
+        # Given a gradient, backward() first imports sympy, which takes as long as fifteen probes.
+        backward = {"backward": ["(y * torch.randn_like(y)).mean().backward()"]}
+        return {**self.stages, **(backward if case.choices.get("backward") == "on" else {})}
+
 
 @dataclass(frozen=True)
 class Op:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from hangbisect.model import flags
-from hangbisect.model.case import SEQUENCE, Case, sequence
+from hangbisect.model.case import ARGUMENT_NAMES, SEQUENCE, Case, sequence
 from hangbisect.model.errors import UsageError
 from hangbisect.model.settings import Entry
 from hangbisect.ops import catalogue, spec
@@ -35,6 +35,7 @@ class _Aten(_Table, tag=ATEN.name, kw_only=True):
     dims: dict[str, Annotated[int, msgspec.Meta(ge=1, le=LARGEST_SIZE)]] = {}
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
+    names: list[Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]{0,63}\Z")]] = []
 
 
 def _table_of(op: spec.Op) -> type:
@@ -116,7 +117,9 @@ def _case(table: Any, dtype: str | None) -> Case:
     if isinstance(table, _Aten):
         choices = {"dtype": catalogue.pick(spec.DTYPE, dtype or "fp32"), "inputs": "device"}
         params = {"target": table.target, "args": table.args, "kwargs": table.kwargs}
-        case = Case(ATEN.name, table.dims, choices, {}, params)
+        case = Case(
+            ATEN.name, table.dims, choices, {}, params | ({ARGUMENT_NAMES: table.names} if table.names else {})
+        )
         if objection := ATEN.objection(case):
             raise UsageError(objection)
         return case
@@ -131,7 +134,11 @@ def render(entries: Iterable[Entry], description: str) -> str:
     for entry in entries:
         case = entry.case
         if case.op == ATEN.name:
-            own = {name: case.params[name] for name in ("target", "args", "kwargs")}
+            own = {
+                name: case.params[name]
+                for name in ("target", "args", "kwargs", ARGUMENT_NAMES)
+                if name in case.params
+            }
             table = {"dtype": case.choices["dtype"], "dims": case.dims, **own}
         else:
             shape, options = catalogue.spelled(case)

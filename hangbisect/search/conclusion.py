@@ -31,6 +31,7 @@ class Conclusion:
     rule: Rule | None
     workaround: Change | None
     finished: bool
+    short: Case | None = None  # the short repro that has failed
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Stages:
     cures: CureSearch | None = None
     workarounds: WorkaroundSearch | None = None
     confirmation: Outcome | None = None
+    short: Case | None = None  # the short repro, if that was what failed in the confirmation
     luck_is_ruled_out: bool = False  # for the cures and the workaround
     needs_shared_process: tuple[Case, Outcome] | None = None
     slow: bool = False
@@ -98,6 +100,7 @@ def conclude(trials: Trials, smallest: Case, stages: Stages, loops: LoopedProbe 
         complete=complete,
         rule=explanation.rule.words if explanation.rule else None,
         condition=explanation.rule.expression if explanation.rule else None,
+        rule_evidence=explanation.rule_evidence,
         matters=explanation.matters,
         does_not_matter=explanation.does_not_matter,
         nearest_working=explanation.nearest_pass,
@@ -117,7 +120,8 @@ def conclude(trials: Trials, smallest: Case, stages: Stages, loops: LoopedProbe 
         late = late_fault(loops, trials, smallest, [*finding.cures, *filter(None, [workaround])])
         # A smaller case that did not fail may only fail less often, so none is given as a pass.
         finding = replace(finding, smallest=loops.failing_loop(smallest) or smallest, boundary=(), late=late)
-    return Conclusion(finding, failure, explanation.rule, workaround, stages.finished)
+    short = loops.failing_loop(stages.short) if loops and stages.short else stages.short
+    return Conclusion(finding, failure, explanation.rule, workaround, stages.finished, short)
 
 
 def remedy_result(trials: Trials, stages: Stages, loops: LoopedProbe | None) -> RemedyResult:

@@ -1,4 +1,4 @@
-"""Confirming remedies: running the case with them and without until luck is ruled out.
+"""Confirming a failure by its short repro, and remedies by runs with them and without until luck is ruled out.
 
 This is the only place where a remedy is confirmed, on a case or on a program.
 """
@@ -6,14 +6,42 @@ This is the only place where a remedy is confirmed, on a case or on a program.
 from collections.abc import Sequence
 
 from hangbisect.model.case import Case, Change
+from hangbisect.model.outcome import Outcome
 from hangbisect.search.contradictions import Gone, fails_again
 from hangbisect.search.evidence import Answer
+from hangbisect.search.flakiness import RISK_AT_THE_END, clean_runs_needed
 from hangbisect.search.prober import Prober
-from hangbisect.search.space import FULL_TIMEOUT, Strictness
+from hangbisect.search.shrink import boundary_of
+from hangbisect.search.space import FULL_TIMEOUT, NO_SHORTCUT, Strictness
 from hangbisect.search.trials import Trials
 
 # Each is one more failure, or a batch of passes. A fault that comes and goes changes what is needed as it does.
 _MOST_ROUNDS = 12
+
+
+def confirm_by_the_short_repro(prober: Prober, case: Case) -> tuple[Case, Outcome] | None:
+    """Run the case's short repro in a new Python. Return it with its outcome if it fails as the case does.
+
+    Its runs then count as the case's. If it does not fail, it lacks something that matters, and they say nothing.
+    """
+    evidence = prober.evidence
+    failure, tries = evidence.runs_of(case).failures[-1], clean_runs_needed(evidence, RISK_AT_THE_END)
+    short = prober.space.shortened(case, failure)
+    if short is None or prober.runs_left < 2 * tries:
+        return None
+    # Its comparison is a crude one, so it has to be seen to accept a right result.
+    for passing in boundary_of(evidence, case)[:1] if failure.verdict == "wrong" else ():
+        control = prober.space.shortened(passing, failure)
+        if control is None or not prober.run_apart(control, FULL_TIMEOUT).passed:
+            return None
+    outcomes = [prober.run_apart(short, NO_SHORTCUT)]
+    while outcomes[-1].passed and len(outcomes) < tries:
+        outcomes.append(prober.run_apart(short, NO_SHORTCUT))
+    has_failed = evidence.is_target(outcomes[-1])
+    if has_failed or outcomes[-1].fatal:
+        for outcome in outcomes:
+            prober.record(case, outcome)
+    return (short, outcomes[-1]) if has_failed else None
 
 
 def confirm_remedies(trials: Trials, cures: Sequence[Change], subject: Case) -> bool:

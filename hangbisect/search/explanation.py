@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from hangbisect.model.case import Case
+from hangbisect.model.results import RuleEvidence
 from hangbisect.search.evidence import Answer, Evidence
 from hangbisect.search.rules.region import Region
 from hangbisect.search.rules.rule import Rule
@@ -20,6 +21,7 @@ class Explanation:
     does_not_matter: tuple[str, ...] = ()
     nearest_pass: Case | None = None
     notes: tuple[str, ...] = ()
+    rule_evidence: RuleEvidence | None = None
 
 
 def explain(smallest: Smallest, origin: Case, validator: Validator | None) -> Explanation:
@@ -41,7 +43,10 @@ def explain(smallest: Smallest, origin: Case, validator: Validator | None) -> Ex
             _sizes_seen(evidence, origin, matters, tested=validator is not None and not prober.after_a_wedge)
         )
     idle = validator.idle_dims(rule) if validator and rule else []
-    return Explanation(rule, tuple(matters), tuple(dim for dim in idle if dim not in tied), nearest, tuple(notes))
+    counts = validator.points.evidence_for(rule) if validator and rule else None
+    return Explanation(
+        rule, tuple(matters), tuple(dim for dim in idle if dim not in tied), nearest, tuple(notes), counts
+    )
 
 
 def _tied_dims(region: Region, smallest: Smallest) -> list[str]:

@@ -93,6 +93,14 @@ class Prober:
         self.strictness |= strictness
         self.evidence.keep_only(lambda _, outcome: outcome.fatal or self.strictness.allows(outcome))
 
+    def run_apart(self, case: Case, strictness: Strictness) -> Outcome:
+        """Run a case that stands in for another. The caller decides whether its outcome counts as that one's."""
+        return self._probe(case, strictness | self.strictness)
+
+    def record(self, case: Case, outcome: Outcome) -> None:
+        self.evidence.add(case, outcome)
+        self.failure_count += self.evidence.is_target(outcome)
+
     def _has_answered(self, runs: Runs, clean_runs: int, strictness: Strictness) -> bool:
         if runs.fatal:
             return True

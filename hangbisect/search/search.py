@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from hangbisect.model.case import Case, order
 from hangbisect.model.outcome import Outcome
 from hangbisect.search.conclusion import Conclusion, RemedyResult, Stages, conclude, remedy_result
-from hangbisect.search.confirmation import confirm_remedies, repeat_the_failure
+from hangbisect.search.confirmation import confirm_by_the_short_repro, confirm_remedies, repeat_the_failure
 from hangbisect.search.contradictions import (
     Gone,
     fails_again,
@@ -186,7 +186,7 @@ class Search:
     def _begin_again(self) -> None:
         start = self._prober.start
         self._withdraw_claims()
-        self._stages.slow = False
+        self._stages.slow, self._stages.short = False, None
         self._smallest.adopt(min(self._evidence.family(start, Answer.FAILS), key=order, default=start))
 
     def _shrink_explain_and_cure(self) -> None:
@@ -268,6 +268,12 @@ class Search:
         prober, evidence, case = self._prober, self._evidence, self._smallest.case
         runs = evidence.runs_of(case)
         if not runs.failures or runs.fatal or not prober.effort.confirm or self.conclusion() is None:
+            return True
+        self._stages.short = None
+        if not self._stages.slow and (confirmed := confirm_by_the_short_repro(prober, case)):
+            self._stages.short, self._stages.confirmation = confirmed
+            return True
+        if evidence.runs_of(case).fatal:
             return True
         # At the boundary of what is only slow, a pass is noise and contradicts nothing.
         run = prober.run_once if self._stages.slow else prober.run_again

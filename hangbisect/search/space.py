@@ -62,6 +62,8 @@ class Space:
     extras: tuple[Change, ...] = ()  # each takes away something that the failure may not need
     apply: Callable[[Case, Change], Case] = changed  # gives the case that runs with a remedy
     verified: Callable[[Case, Change], Case] | None = None  # the same, with a check of values and gradients
+    # Given a case and its failure: the case that runs its short repro, or None if it has none.
+    shortened: Callable[[Case, Outcome], Case | None] = lambda case, failure: None
 
     def floor(self, dim: str) -> int:
         return self.floors.get(dim, 1)

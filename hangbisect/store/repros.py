@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from hangbisect.model.results import Finding
 from hangbisect.store import attachments, folder
 
@@ -17,24 +19,31 @@ class Repros:
     def path(self, index: int) -> Path:
         return self._path / (f"repro-{index + 1}.py" if index else "repro.py")
 
+    def with_paths(self, finding: Finding, index: int) -> Finding:
+        """Return the finding with the path of each script that it has."""
+        path = self.path(index)
+        short = str(path.with_name(f"short_{path.name}")) if finding.short_script else None
+        return replace(finding, repro=str(path), short_repro=short) if finding.script else finding
+
     def write(self, findings: Sequence[Finding]) -> None:
         """Write each finding's repro and the files that it reads, unless they are already there."""
         for finding in findings:
             if finding.repro:
-                self._write_one(Path(finding.repro), finding)
+                self._write_one(finding)
 
-    def _write_one(self, repro: Path, finding: Finding) -> None:
+    def _write_one(self, finding: Finding) -> None:
         for name, digest in finding.smallest.files.items():
             if self._written.get(self._path / name) != digest:
                 folder.write(self._path / name, attachments.read(self._run, digest))
                 self._written[self._path / name] = digest
-        if self._written.get(repro) != finding.script:
-            folder.write(repro, finding.script)
-            self._written[repro] = finding.script
+        for path, script in ((finding.repro, finding.script), (finding.short_repro, finding.short_script)):
+            if path and self._written.get(Path(path)) != script:
+                folder.write(Path(path), script)
+                self._written[Path(path)] = script
 
     def remove_all_but(self, findings: Sequence[Finding]) -> None:
         """Delete the repros and files that were written for findings other than these."""
-        kept = {Path(finding.repro) for finding in findings if finding.repro}
+        kept = {Path(path) for finding in findings for path in (finding.repro, finding.short_repro) if path}
         kept |= {self._path / name for finding in findings for name in finding.smallest.files}
         for stale in {*self._written, self.path(len(findings))} - kept:
             stale.unlink(missing_ok=True)

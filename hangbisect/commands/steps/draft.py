@@ -134,7 +134,7 @@ class ResultDraft:
     def _numbered_findings(self) -> tuple[Finding, ...]:
         """Those with a repro come first."""
         findings = map(self._findings.__getitem__, self._keys())
-        return tuple(replace(f, repro=str(self.repros.path(n))) if f.script else f for n, f in enumerate(findings))
+        return tuple(self.repros.with_paths(finding, index) for index, finding in enumerate(findings))
 
     def _keys(self) -> list[Hashable]:
         return sorted(self._findings, key=lambda key: not self._findings[key].script)

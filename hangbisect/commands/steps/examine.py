@@ -1,11 +1,13 @@
 """One starting case on one environment: its verdict and, if it fails, the search, the finding and a workaround."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Hashable
 
 from msgspec.structs import replace
 
+from hangbisect.codegen import short_repro
 from hangbisect.codegen.kinds import describe, kind_of
 from hangbisect.commands.steps import coverage
 from hangbisect.commands.steps.draft import Explained, ResultDraft, Row
@@ -36,7 +38,8 @@ class Examination:
         self.draft, self.runner, self.start = draft, runner, start
         self.key: Hashable = (runner.connection.index, row)
         self.probe = CachedProbe(runner, row if isinstance(row, int) else None, assume_hangs=assume)
-        self.space = space_with_workarounds(draft, start, runner.machine)
+        space = space_with_workarounds(draft, start, runner.machine)
+        self.space = dataclasses.replace(space, shortened=self._shortened)
         limit = min(settings.full_timeout, settings.slow_after or float("inf"))
         shares = runner.shares_processes_for(start)
         self.effort = Effort(
@@ -50,16 +53,21 @@ class Examination:
         )
         self.search = Search(start, self.space, self.probe, self.effort, self.publish)
 
+    def _shortened(self, case: Case, failure: Outcome) -> Case | None:
+        short = short_repro.as_short(case, failure)
+        return short if failure.failed and self.runner.script(short).short else None
+
     def publish(self, conclusion: Conclusion | None) -> None:
         self.draft.count(self.probe.served)
         self.draft.set_finding(
-            self.key, self.completed(conclusion.finding, conclusion.failure) if conclusion else None
+            self.key,
+            self.completed(conclusion.finding, conclusion.failure, conclusion.short) if conclusion else None,
         )
         if conclusion:
             self.draft.run.meter.best = describe(conclusion.finding.smallest)
             self.draft.save_progress()
 
-    def completed(self, finding: Finding, failure: Outcome) -> Finding:
+    def completed(self, finding: Finding, failure: Outcome, short: Case | None = None) -> Finding:
         """Add to the finding what the search does not know: its script, its probes and its processes."""
         alike = (outcome for outcome in reversed(self.probe.served.values()) if same_failure(failure, outcome))
         snapshot = failure.snapshot or next((outcome.snapshot for outcome in alike if outcome.snapshot), None)
@@ -70,6 +78,7 @@ class Examination:
             finding,
             notes=(*finding.notes, *where),
             script=self.runner.script(finding.smallest).text,
+            short_script=self.runner.script(short).short if short else "",
             probe_ids=tuple(self.probe.served),
             processes=snapshot.processes if snapshot else (),
             stacks_problem=snapshot.problem if snapshot else "",

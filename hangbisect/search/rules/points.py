@@ -3,9 +3,10 @@
 import random
 
 from hangbisect.model.case import Case
+from hangbisect.model.results import RuleEvidence
 from hangbisect.search.evidence import Answer
 from hangbisect.search.rules.region import region_of
-from hangbisect.search.rules.rule import Sizes
+from hangbisect.search.rules.rule import Rule, Sizes
 from hangbisect.search.smallest import Smallest
 from hangbisect.search.space import ANY_SHORTCUT, Strictness
 
@@ -38,6 +39,12 @@ class Points:
 
     def that_gave(self, *answers: Answer) -> list[Sizes]:
         return [case.axes for case in self.prober.evidence.family(self.origin, *answers)]
+
+    def evidence_for(self, rule: Rule) -> RuleEvidence:
+        """Count the sizes that ran on each side of the rule. A start that was only assumed to fail is none."""
+        failing = {tuple(sizes.items()) for sizes in (*self.that_gave(Answer.FAILS), *self.failed_with_remedies)}
+        failed_at = {dim: tuple(sorted({dict(sizes)[dim] for sizes in failing})) for dim in rule.dims}
+        return RuleEvidence(len(failing), len(self.that_gave(Answer.PASSES)), failed_at)
 
     def seconds_spent_on(self, point: Sizes) -> float:
         return sum(outcome.wall for outcome in self.prober.evidence.runs_of(self.origin.resized(point)).outcomes)

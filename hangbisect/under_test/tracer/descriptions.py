@@ -89,6 +89,8 @@ class Descriptions:
             "kwargs": {word: arguments.encoded(value, devices) for word, value in kwargs.items()},
             "switches": self._switches.changed(name),
         }
+        if op.is_native:
+            call["names"] = [formal.name for formal in op.func._schema.arguments[: len(args)]]
         if "scaled_dot_product" in name:
             call["backends"] = _attention_backends()
         identity = arguments.identity(op.func, args, kwargs) if op.launches else None
@@ -132,7 +134,9 @@ def fitted(record: bytes) -> bytes:
         return record
     fields = json.loads(record)
     expendable = next(
-        name for name in ("args", "kwargs", "forward_lines", "lines", "module", "switches") if name in fields
+        name
+        for name in ("names", "args", "kwargs", "forward_lines", "lines", "module", "switches")
+        if name in fields
     )
     return fitted(encoded({name: value for name, value in fields.items() if name != expendable}))
 

@@ -1,5 +1,6 @@
 """Any aten op that a trace recorded, replayed on made-up or saved tensors."""
 
+from hangbisect.model.case import ARGUMENT_NAMES
 from hangbisect.ops.definitions.aten import replay_script
 from hangbisect.ops.definitions.aten.aten_families import choosing_case, family
 from hangbisect.ops.definitions.aten.from_call import as_aten
@@ -20,7 +21,7 @@ OP = Op(
     usage="",
     shapes=(),
     choices=(replay_script.LAYOUT,),  # only a case with a strided tensor has it
-    recorded=("target", "args", "kwargs", "error", "floors", "as_saved"),
+    recorded=("target", "args", "kwargs", "error", "floors", "as_saved", ARGUMENT_NAMES),
     body=replay_script.body,
     memory=replay_script.memory,
     objection=replay_script.objection,

@@ -5,7 +5,7 @@ import re
 
 from msgspec.structs import replace
 
-from hangbisect.model.case import Case
+from hangbisect.model.case import ARGUMENT_NAMES, Case
 from hangbisect.ops.definitions.aten.replay_script import tensor_tables
 from hangbisect.ops.families import (
     BATCHED_PRODUCTS,
@@ -52,7 +52,18 @@ def choosing_case(case: Case) -> Case | None:
     training = backward or case.params["args"][5]
     statistics = [{"none": True}] * 2 if training else case.params["args"][3:5]
     args = [image, weight, weight, *statistics, "none" in statistics[0], 0.1, 1e-5, True]
-    return replace(case, params={"target": "batch_norm.default", "args": args, "kwargs": {}})
+    names = [
+        "input",
+        "weight",
+        "bias",
+        "running_mean",
+        "running_var",
+        "training",
+        "momentum",
+        "eps",
+        "cudnn_enabled",
+    ]
+    return replace(case, params={"target": "batch_norm.default", "args": args, "kwargs": {}, ARGUMENT_NAMES: names})
 
 
 def _family_by_name(case: Case) -> Family:

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hangbisect.model.call import Call, device_of, tensors_in
-from hangbisect.model.case import Case
+from hangbisect.model.case import ARGUMENT_NAMES, Case
 from hangbisect.ops.definitions.aten.demands import choose_fills, floors_of, tie_sizes
 from hangbisect.ops.definitions.aten.replay_script import LAYOUT, NAME, objection, tensor_tables
 from hangbisect.ops.shapes import find_dtype
@@ -32,7 +32,8 @@ def as_aten(call: Call) -> Case | None:
     except (TypeError, ValueError, LookupError):
         return None  # its arguments are not those that the op takes
     params = {"target": target, "args": args, "kwargs": kwargs}
-    params |= {name: value for name, value in (("error", call.error), ("floors", floors)) if value}
+    known = {"error": call.error, "floors": floors, ARGUMENT_NAMES: call.names}
+    params |= {name: value for name, value in known.items() if value}
     choices = {"dtype": find_dtype(arguments.dtype) or "fp32", "inputs": "device"}
     used = re.findall(r"\bd\d+", repr([args, kwargs]))
     case = Case(NAME, {dim: size for dim, size in dims.items() if dim in used}, choices, {}, params)
