@@ -12,7 +12,7 @@ from hangbisect.commands import jobs, requests
 from hangbisect.model.errors import UsageError
 from hangbisect.model.results import SCHEMA, to_json
 from hangbisect.model.settings import Job
-from hangbisect.report import formatting, terminal
+from hangbisect.report import formatting, screen
 from hangbisect.store import result_files
 
 
@@ -34,7 +34,7 @@ def _start(command: str, values: Values) -> int:
 
 
 def _listing(job: Job) -> str:
-    return formatting.printable(terminal.table(("name", "case"), [(e.name, describe(e.case)) for e in job.entries]))
+    return formatting.printable(screen.table_text(("name", "case"), [(e.name, describe(e.case)) for e in job.entries]))
 
 
 def _versions(_: str, values: Values) -> int:

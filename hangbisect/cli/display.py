@@ -3,7 +3,9 @@
 import os
 import shutil
 import sys
+import textwrap
 import threading
+import time
 from pathlib import Path
 from typing import TextIO
 
@@ -18,6 +20,8 @@ from hangbisect.report.plot import require_matplotlib
 from hangbisect.store import folder, result_files
 
 _ERASE_LINE = "\r\x1b[K"
+# Where stderr is no terminal, progress gets a line of its own: at a new stage, or after a long silence.
+_SECONDS_BETWEEN_STAGES, _LONGEST_SILENCE = 10, 60
 
 
 def _discard(stream: TextIO) -> None:
@@ -41,6 +45,9 @@ class Display:
         self._values = values
         self._lock = threading.Lock()
         self._live = False
+        self._began = self._last_line = time.monotonic()
+        self._logged_stage = ""
+        self._shares_the_terminal = "program" in values or "run" in values  # with a program's own output
         if values.get("form") not in (None, *FORMS):
             raise UsageError(f"--format is {' or '.join(FORMS)}, not {values['form']!r}")
         if values.get("plot"):
@@ -54,20 +61,25 @@ class Display:
         return Observer(self.note, self._progress, program_stdout=2 if self._values.get("json") else 1)
 
     def note(self, text: str) -> None:
-        self._write(formatting.printable(text) + "\n", live=False)
+        prefix = f"[hangbisect {self._clock()}] " if self._shares_the_terminal else ""
+        self._write(textwrap.indent(formatting.printable(text), prefix) + "\n", live=False)
+        self._last_line = time.monotonic()
+
+    def _clock(self) -> str:
+        return "{}:{:02}".format(*divmod(int(time.monotonic() - self._began), 60))
 
     def _progress(self, now: Progress) -> None:
-        if not sys.stderr.isatty():
+        totals = f"{now.stage or 'starting'}: {formatting.counted(now.probes, 'probe')}, {now.failures} failing"
+        if sys.stderr.isatty():
+            deadline = now.limit and f"{now.spent:.0f}/{now.limit:.3g} s"
+            parts = (f"{self._clock()} {totals}", deadline, now.running, now.best and f"best {now.best}")
+            line = " | ".join(part for part in parts if part).replace("\n", " ")
+            self._write(formatting.printable(line)[: shutil.get_terminal_size().columns - 1], live=True)
             return
-        clock = f"{now.spent:.1f}/{now.limit:.3g} s in {now.phase}" if now.limit else "starting"
-        parts = (
-            f"{now.probes} probes, {now.failures} failing",
-            clock,
-            now.best and f"best {now.best}",
-            now.running,
-        )
-        line = " | ".join(filter(None, parts)).replace("\n", " ")
-        self._write(formatting.printable(line)[: shutil.get_terminal_size().columns - 1], live=True)
+        silence = _LONGEST_SILENCE if now.stage == self._logged_stage else _SECONDS_BETWEEN_STAGES
+        if time.monotonic() - self._last_line > silence:
+            self._logged_stage = now.stage
+            self.note(totals if self._shares_the_terminal else f"{self._clock()} {totals}")
 
     def _write(self, text: str, *, live: bool) -> None:
         # A terminal that has gone away must not end the search.
@@ -105,6 +117,7 @@ class Display:
             # `doctor` has its facts even where nothing could be tested, and any command may have a cure for that.
             has_more = isinstance(result, Comparison) or result.findings or result.command == "doctor"
             if as_json or result.status != "untestable" or has_more:
+                self._write("" if as_json or not sys.stderr.isatty() else "\n", live=False)
                 self._show(to_json(result) if as_json else terminal.render(result), result)
         return result.exit_code
 

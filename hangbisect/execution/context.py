@@ -23,6 +23,7 @@ class Meter:
     def __init__(self) -> None:
         self.probes = 0
         self.best: str | None = None
+        self.stage = ""
         self._began = time.monotonic()
         self._topics: set[str] = set()
         self._lock = threading.Lock()
@@ -34,6 +35,9 @@ class Meter:
     def count_probe(self) -> None:
         with self._lock:
             self.probes += 1
+
+    def enter(self, stage: str) -> None:
+        self.stage = stage
 
     def is_first(self, topic: str) -> bool:
         """Return True the first time that a topic is given."""
@@ -66,8 +70,8 @@ class RunContext:
     def progress(
         self, running: str, phase: str | None = None, spent: float = 0, limit: float | None = None
     ) -> None:
-        failures = self.journal.history.failures
-        self.observer.progress(Progress(self.meter.probes, failures, self.meter.best, running, phase, spent, limit))
+        meter, failures = self.meter, self.journal.history.failures
+        self.observer.progress(Progress(meter.probes, failures, meter.best, running, phase, spent, limit, meter.stage))
 
     def check_budget(self) -> None:
         settings, meter = self.settings, self.meter

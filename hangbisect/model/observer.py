@@ -13,6 +13,7 @@ class Progress:
     phase: str | None = None
     spent: float = 0.0
     limit: float | None = None
+    stage: str = ""  # of the search, such as "shrinking"
 
 
 @dataclass(frozen=True)

@@ -1,43 +1,43 @@
 """What the terminal and the bug report say of the result of `fix`."""
 
-from collections.abc import Sequence
+from hangbisect.model.results import Fix, FixState
+from hangbisect.report.formatting import Lines, counted, with_text
 
-from hangbisect.model.results import Fix, FixState, Trace
-from hangbisect.report.traced import check_lines
-
-_HEADLINES: dict[FixState, str] = {
-    "fixed": "FIXED  after {runs}",
-    "works": "WORKS  after {runs}, but that is not confirmed",
-    "passes": "PASS  the program ran to its end, and needed nothing",
-    "unverified": "NOT VERIFIED  after {runs}",
-    "intermittent": "INTERMITTENT  after {runs}",
-    "fails": "NOT FIXED  after {runs}",
+_HEADLINES: dict[FixState, tuple[str, str]] = {
+    "fixed": ("FIXED", "after {runs} of the program"),
+    "works": ("WORKS", "after {runs} of the program, but that is not confirmed"),
+    "passes": ("PASS", "the program ran to its end, and needed nothing"),
+    "unverified": ("NOT VERIFIED", "after {runs} of the program"),
+    "intermittent": ("INTERMITTENT", "after {runs} of the program"),
+    "fails": ("NOT FIXED", "after {runs} of the program"),
 }
-_MOST_TRIED = 8
 
 
-def terminal_blocks(fix: Fix, trace: Trace | None, trace_blocks: Sequence[str]) -> list[str]:
-    """Return the paragraphs that open the terminal's result. `trace_blocks` show `trace` as that command does."""
-    headline = _HEADLINES[fix.state or ("works" if fix.works else "fails")].format(
-        runs=f"{fix.runs} run{'' if fix.runs == 1 else 's'} of the program"
+def headline(fix: Fix) -> tuple[str, str]:
+    """Return the verdict's word, and the text that follows it."""
+    word, text = _HEADLINES[fix.state or ("works" if fix.works else "fails")]
+    return word, text.format(runs=counted(fix.runs, "run"))
+
+
+def lines(fix: Fix) -> Lines:
+    """Return the remedies, the runs that they rest on, and the notes."""
+    return with_text(
+        [
+            *(("Remedy" if fix.works else "Applied", change) for change in fix.changes),
+            ("Evidence", _evidence(fix)),
+            *([] if fix.works else _tried(fix)),
+            *(("Note", note) for note in fix.notes),
+        ]
     )
-    blocks = [headline, "\n".join(fix.changes), "\n".join(filter(None, [_evidence(fix), *fix.notes]))]
-    if fix.works:
-        checked = check_lines(trace.checked) if trace and trace.checked else []
-        return [*blocks, "\n".join(f"{label}: {text}" for label, text in checked)]
-    more = f", and {len(fix.tried) - _MOST_TRIED} more in report.md" if len(fix.tried) > _MOST_TRIED else ""
-    return [*blocks, *trace_blocks, f"Tried: {', '.join(fix.tried[:_MOST_TRIED])}{more}" if fix.tried else ""]
 
 
-def report_lines(fix: Fix) -> list[tuple[str, str]]:
-    """Return the labelled lines that follow the program's failure in the bug report."""
-    lines = [
-        *(("Works with" if fix.works else "Applied", change) for change in fix.changes),
-        ("Evidence", _evidence(fix)),
-        ("No help", ", ".join(fix.tried)),
-        *(("Note", note) for note in fix.notes),
-    ]
-    return [(label, text) for label, text in lines if text]
+def tried(fix: Fix) -> Lines:
+    """Return the remedies that did not help, unless `lines` has them."""
+    return _tried(fix) if fix.works else []
+
+
+def _tried(fix: Fix) -> Lines:
+    return with_text([("No help", ", ".join(fix.tried))])
 
 
 def _evidence(fix: Fix) -> str:

@@ -1,16 +1,24 @@
 """What the terminal and the bug report both say of a result, as plain text and rows."""
 
 import re
+from collections.abc import Iterable
 
-from hangbisect.codegen.kinds import describe
-from hangbisect.model.case import Case
 from hangbisect.model.outcome import FAILURES, KernelLog
-from hangbisect.model.results import CaseResult, Comparison, Finding, Result
+from hangbisect.model.results import CaseResult, Comparison, Result
 
+Lines = list[tuple[str, str]]  # each text with its label
 Table = tuple[list[str], list[list[str]]]
 
 _STARTUP = {"import": "at import", "init": "at GPU start-up", "setup": "in the setup file", "exit": "at exit"}
-_MOST_ROWS = 24
+# The op's own phase, and that of the check, go without saying.
+_IN_PHASE = {
+    "op": "",
+    "check": "",
+    "alloc": ", while making its inputs",
+    "sync": ", while waiting for the GPU",
+    "backward": ", in the backward pass",
+    "follow-up": ", in the op that follows",
+}
 
 
 def printable(text: str) -> str:
@@ -27,72 +35,24 @@ def where(phase: str | None) -> str:
     """Return the clause, from its comma on, that says in which phase a script failed."""
     if phase is None:
         return ""
-    return f", {_STARTUP[phase]} (phase {phase})" if phase in _STARTUP else f", in phase {phase}"
+    return f", {_STARTUP[phase]} (phase {phase})" if phase in _STARTUP else _IN_PHASE.get(phase, f", in phase {phase}")
 
 
-def what_happened(finding: Finding) -> str:
-    return f"{finding.message}{where(finding.phase)}"
+def with_text(lines: Iterable[tuple[str, str | None]]) -> Lines:
+    """Return the labelled lines, less those that would be empty."""
+    return [(label, text) for label, text in lines if text]
 
 
-def sizes(finding: Finding) -> Table:
-    """Return a row for each dim and setting: its value at the start, in the smallest case, and where it passes."""
-    start, smallest = finding.start, finding.smallest
-    alike = len(start.steps) == len(smallest.steps)
-    rows = [] if alike else [["steps", str(len(start.steps)), str(len(smallest.steps)), ""]]
-    for dim, size in list(smallest.axes.items())[:_MOST_ROWS]:
-        passes = [
-            c.axes[dim] for c in finding.boundary if len(c.steps) == len(smallest.steps) and c.axes[dim] != size
-        ]
-        rows.append([dim, str(start.axes.get(dim, "")) if alike else "", str(size), ", ".join(map(str, passes))])
-    for name, value in start.choices.items():
-        cures = [cure.choices[name] for cure in finding.cures if str(cure) == f"{name} {cure.choices.get(name)}"]
-        if cures or name == "dtype" or value != smallest.choices[name] or start.alternatives:
-            rows.append([name, value, smallest.choices[name], ", ".join(cures)])
-    rows += [[name, value, smallest.env.get(name, "unset"), ""] for name, value in start.env.items()]
-    rows += [
-        [name, str(value), str(smallest.switches.get(name, "default")), ""]
-        for name, value in start.switches.items()
-    ]
-    return ["", "start", "smallest", "passes at"], rows
+def notes_last(lines: Lines) -> Lines:
+    return sorted(lines, key=lambda line: line[0] == "Note")
 
 
-def statements(finding: Finding) -> list[tuple[str, str]]:
-    """Return what the search learnt as labelled lines, without those that would be empty."""
-    rate = f"{finding.failure_rate or 0:.0%}: {finding.failures} of {finding.runs} runs of failing cases"
-    useless = ", ".join(map(str, finding.did_not_help))
-    lines = [
-        ("Data", finding.data),
-        ("Cause", finding.programs_mistake and "a mistake of the program's, and no fault of the driver's"),
-        *(("Loop", sentence) for sentence in (finding.late.sentences if finding.late else ())),
-        ("Smallest", describe(finding.smallest) if finding.smallest.steps else ""),
-        ("Rule", finding.rule and f"{finding.rule} (agrees with every probe)"),
-        ("Matters", ", ".join(finding.matters)),
-        ("Do not matter", ", ".join(finding.does_not_matter)),
-        ("Nearest pass", finding.nearest_working and _change(finding.start, finding.nearest_working)),
-        *(("Works with", str(cure)) for cure in finding.cures),
-        ("Workaround", finding.workaround_words),
-        ("No help", useless and f"{useless} (tried in groups, on some of the sizes that fail)"),
-        ("Failure rate", finding.failure_rate and rate),
-        *(("Also seen", f"{o.verdict} at {describe(o.case)}: {o.message}") for o in finding.also_seen),
-        ("Not run", " and ".join(f"the {name}" for name in finding.skipped)),
-        *(("Note", note) for note in finding.notes),
-        ("Note", finding.stacks_problem and f"Some native stacks are missing: {finding.stacks_problem}"),
-    ]
-    return [(name, text) for name, text in lines if text]
+def known_issues(result: Result) -> Lines:
+    return [("Known issue", f"(likely) {issue.line}") for issue in getattr(result, "known_issues", ())]
 
 
-def _change(start: Case, other: Case) -> str:
-    if len(start.steps) != len(other.steps):
-        return describe(other)
-    return ", ".join(
-        f"{d} {size} in place of {start.axes[d]}" for d, size in other.axes.items() if size != start.axes[d]
-    )
-
-
-def certainty(finding: Finding) -> str:
-    """Say whether the finding is confirmed, and whether its search is complete."""
-    confirmed = "confirmed" if finding.confirmed else "not confirmed"
-    return confirmed if finding.complete else f"{confirmed}; search not complete"
+def passed(result: Result) -> str:
+    return f"{sum(row.verdict == 'pass' for row in result.cases)} of {len(result.cases)} passed"
 
 
 def kernel_text(log: KernelLog | None) -> str:

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 from hangbisect.model.outcome import FAILURES
 from hangbisect.model.results import Comparison, Result, Trace
-from hangbisect.report import formatting, traced
+from hangbisect.report import findings, formatting, traced
 
 
 def junit_xml(found: Result | Comparison) -> str:
@@ -45,7 +45,8 @@ def _suite(name: str, result: Result) -> ElementTree.Element:
             )
             if row.finding is not None:
                 finding = result.findings[row.finding]
-                lines = (f"{label}: {text}" for label, text in formatting.statements(finding))
+                said = [*findings.main_lines(finding), *findings.further_lines(finding)]
+                lines = (f"{label}: {text}" for label, text in said)
                 failure.text = "\n".join([*lines, f"Repro: {finding.repro}", finding.stack])
         elif row.verdict != "pass":
             reason = f"{row.verdict}: {row.message}" if row.verdict else result.reason or "not run"

@@ -12,6 +12,23 @@ def environment_name(machine: Machine) -> str:
     return f"{machine.device or 'an unknown device'}{f' ({known})' if known else ''}"
 
 
+def card_and_versions(machine: Machine) -> str:
+    """Return in one line what a maintainer asks first."""
+    card = " ".join(filter(None, (machine.gpu, machine.true_target and f"({machine.true_target})")))
+    is_overridden = machine.true_target and machine.arch and machine.arch.partition(":")[0] != machine.true_target
+    parts = (
+        card or ("no GPU was used" if machine.device == "cpu" else ", ".join(machine.targets) or "no GPU was identified"),
+        is_overridden and f"run as {machine.arch}",
+        machine.runtime,
+        machine.driver and f"driver {machine.driver}",
+        machine.torch and f"torch {machine.torch}",
+        machine.python and f"Python {machine.python}",
+        operating_system(machine),
+        machine.kernel and f"kernel {machine.kernel}",
+    )
+    return ", ".join(part for part in parts if part)
+
+
 def facts(machine: Machine) -> list[tuple[str, str]]:
     """Return a labelled line for each fact that is known."""
     firmware = {name for card in machine.cards for name in card.firmware}

@@ -2,12 +2,18 @@
 
 import shlex
 from pathlib import Path
+from typing import NamedTuple
 
 from hangbisect.codegen.kinds import kind_of
 from hangbisect.model.messages import is_gpu_error
 from hangbisect.model.outcome import FAILURES
 from hangbisect.model.results import Comparison, Fix, Result, Trace
 from hangbisect.report.traced import is_for_a_vendor, may_be_a_bad_index
+
+
+class Step(NamedTuple):
+    advice: str
+    command: str | None = None
 
 
 def resume_command(run: str) -> str:
@@ -19,33 +25,48 @@ def _as_argument(path: str) -> str:
 
 
 def why_stopped(result: Result | Comparison) -> str:
+    """Say why the run did not finish, and how to go on with it. Empty if it finished."""
+    step = _after_a_stop(result)
+    return " ".join(filter(None, step)) if step else ""
+
+
+def _after_a_stop(result: Result | Comparison) -> Step | None:
     if result.status == "finished":
-        return ""
+        return None
     if result.status == "untestable":
-        return f"Nothing could be tested: {result.reason}"
+        return Step(f"Nothing could be tested: {result.reason}")
     more = " (with a larger --max-hangs or --max-time)" if result.status == "budget" else ""
     wedged = "the device is wedged: " if result.status == "wedged" else ""
-    return f"Stopped: {wedged}{result.reason}.\nTo go on{more}: {resume_command(result.run)}"
+    return Step(f"Stopped: {wedged}{result.reason}. To go on{more}:", resume_command(result.run))
 
 
-def next_steps(found: Result | Comparison) -> list[tuple[str, str]]:
+def next_step(found: Result | Comparison) -> Step | None:
+    """Return the one thing to do next, if there is one."""
     result = found.first_bad_result if isinstance(found, Comparison) else found
-    report = str(Path(found.run) / "report.md")
+    if result and result.fix and result.fix.works and found.status == "budget":
+        return Step("Run it with:", result.fix.command)
     if result is None or found.status not in ("finished", "untestable"):
-        return []
+        return _after_a_stop(found)
     if result.fix and result.trace:
-        return _after_a_fix(result.fix, result.trace, report)
-    steps = [("Work around it", _under(f.workaround, result.trace)) for f in result.findings if f.workaround]
+        return _after_a_fix(result.fix, result)
+    if workaround := next((finding.workaround for finding in result.findings if finding.workaround), None):
+        return Step("To run your program with the workaround:", _under(workaround, result.trace))
     is_over_slow_after = any(row.verdict == "slow" and row.phase is None for row in result.cases)
     if result.verdict == "slow" and not is_over_slow_after:
-        return [*steps, ("Next", "run it again with a larger --timeout")]
+        return Step("Run it again with a larger --timeout.")
     if result.verdict in FAILURES and is_for_a_vendor(result):
-        if result.trace and not steps:
-            steps = [("Get it running", _again("fix", result.trace))]
-        doubt = "unless the mistake is the program's own, " if _may_be_a_mistake(result) else ""
-        return [*steps, ("Report it", f"{doubt}paste {report} into the issue form")]
-    advice = _advice(result, report)
-    return steps or ([("Next", advice)] if advice else [])
+        if result.trace:
+            return Step("To get it running:", _again("fix", result.trace))
+        return _filing(result, found.run)
+    return _advice(result) or _after_a_stop(found)
+
+
+def _filing(result: Result, run: str) -> Step:
+    opening = "Unless the mistake is the program's own" if _may_be_a_mistake(result) else "To report it"
+    is_for_rocm = result.machine.backend == "rocm" or (result.machine.backend != "cuda" and result.machine.vendor == "amd")
+    project, form = ("ROCm/TheRock", "") if is_for_rocm else ("pytorch/pytorch", " --format pytorch")
+    advice = f"{opening}, paste what this prints at github.com/{project}/issues:"
+    return Step(advice, f"hangbisect report {_as_argument(run)}{form}")
 
 
 def _may_be_a_mistake(result: Result) -> bool:
@@ -65,27 +86,34 @@ def _under(workaround: str, trace: Trace | None) -> str:
     return f"{shlex.quote(python)} {_as_argument(workaround)} -- {shlex.join(program)}"
 
 
-def _after_a_fix(fix: Fix, trace: Trace, report: str) -> list[tuple[str, str]]:
-    if not fix.works:
-        return [("Next", f"read {report}")]
-    run_it = ("Run it with", fix.command or "")
-    return [("To report it", _again("trace", trace)), run_it] if fix.changes else [run_it]
+def _after_a_fix(fix: Fix, result: Result) -> Step | None:
+    if fix.works:
+        return Step("Run it with:", fix.command)
+    if fix.state == "intermittent":
+        return Step("To go on with more runs:", f"{resume_command(result.run)} --max-runs {max(100, 2 * fix.runs)}")
+    if fix.state == "unverified" and fix.command:
+        return Step("To try it yourself:", fix.command)
+    if fix.state != "unverified" and result.verdict in FAILURES and is_for_a_vendor(result):
+        return _filing(result, result.run)
+    return Step("The report has the details:", f"hangbisect report {_as_argument(result.run)}")
 
 
-def _advice(result: Result, report: str) -> str | None:
+def _advice(result: Result) -> Step | None:
     """Return the next step for a result that has nothing to tell a vendor."""
     trace = result.trace
     if cures := [cure for finding in result.findings for cure in finding.cures]:
-        return f"try it with {cures[0]}"
+        return Step(f"Try it with {cures[0]}.")
     if trace is None:
         passed = result.verdict == "pass"
-        return "if a program of yours fails here: hangbisect trace -- python app.py" if passed else None
+        return Step("If a program of yours fails here:", "hangbisect fix -- python app.py") if passed else None
+    if result.status == "untestable":
+        return None
     if trace.verdict == "pass":
-        return None if trace.checked else f"if its results are wrong: {_again('trace', trace, '--check')}"
+        return None if trace.checked else Step("If its results are wrong:", _again("trace", trace, "--check"))
     if may_be_a_bad_index(result) and "--save-inputs" not in trace.options:
-        return f"to see whether an index is out of range: {_again('trace', trace, '--save-inputs')}"
+        return Step("To see whether an index is out of range:", _again("trace", trace, "--save-inputs"))
     if trace.verdict == "overflow":
-        return f"run that layer in a wider dtype, or: {_again('fix', trace)}"
+        return Step("Run that layer in a wider dtype, or have that done for you:", _again("fix", trace))
     if trace.verdict == "hang" and trace.stall:
-        return f"look at that line; {report} has every stack. `hangbisect fix` tries flags on the program"
-    return f"look at the program; {report} has the details"
+        return Step("Look at that line. If it is not the program's mistake, try flags on it:", _again("fix", trace))
+    return Step("Look at the program. The report has the details:", f"hangbisect report {_as_argument(result.run)}")

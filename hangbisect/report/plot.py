@@ -10,6 +10,8 @@ from hangbisect.model.case import Case
 from hangbisect.model.errors import UsageError
 from hangbisect.model.outcome import Outcome
 from hangbisect.model.results import Finding
+from hangbisect.ops.naming import dim_names
+from hangbisect.report.findings import with_named_sizes
 
 # Shape as well as colour tells them apart.
 _STYLES: dict[str, dict[str, Any]] = {
@@ -68,8 +70,9 @@ def _draw(axes: Any, finding: Finding, probes: Sequence[tuple[Case, Outcome]]) -
     if len(dims) > 1:
         axes.set_yscale("log", base=2)
         axes.yaxis.set_major_formatter("{x:.0f}")
-    axes.set(xlabel=dims[0] if dims else "", ylabel=dims[1] if len(dims) > 1 else "probe")
-    title = f"{finding.verdict} at {describe(smallest)[:80]}" + (f"\n{finding.rule}" if finding.rule else "")
+    names = dim_names(smallest)
+    axes.set(xlabel=names[dims[0]] if dims else "", ylabel=names[dims[1]] if len(dims) > 1 else "probe")
+    title = f"{finding.verdict} at {describe(smallest)[:80]}" + (f"\n{with_named_sizes(finding.rule, finding)}" if finding.rule else "")
     axes.set_title(title, parse_math=False, fontsize=11)
     axes.grid(alpha=0.25)
     axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, labelspacing=1.2)

@@ -4,9 +4,9 @@ import textwrap
 
 from hangbisect.diagnosis import frames
 from hangbisect.model import messages
-from hangbisect.model.results import Checked, Result, Stall, Trace, TracedOp
+from hangbisect.model.results import Checked, Finding, Result, Stall, Trace, TracedOp
 from hangbisect.report import stacks
-from hangbisect.report.formatting import Table
+from hangbisect.report.formatting import Table, counted
 
 _MOST_CAUGHT = 3
 _LONGEST_WHO = 50
@@ -40,6 +40,26 @@ def may_be_a_bad_index(result: Result) -> bool:
     if trace is None or trace.suspect is None or trace.reproduced:
         return False
     return messages.may_be_a_bad_index(trace.suspect.op, trace.message)
+
+
+def subject(result: Result) -> str:
+    """Return what to call the program in a sentence."""
+    return "a traced program" if result.command in ("trace", "fix") else "a running program"
+
+
+def place_of(finding: Finding, result: Result) -> str:
+    """Return the user's layer and line for the finding that replays the program's failure, or else nothing."""
+    trace = result.trace
+    if not (trace and trace.suspect and trace.reproduced and finding is result.findings[0]):
+        return ""
+    return place(trace.suspect.module, trace.suspect.own_line)
+
+
+def place(module: str | None, line: str | None) -> str:
+    """Return such as "layer up (model.py:8)", or as much of that as is known."""
+    if module:
+        return f"layer {module} ({frames.short(line)})" if line else f"layer {module}"
+    return f"the op at {frames.short(line)}" if line else ""
 
 
 def headline(trace: Trace) -> str:
@@ -87,19 +107,26 @@ def _some_of(names: tuple[str, ...], separator: str) -> str:
 
 def _of_the_suspect(op: TracedOp) -> list[tuple[str, str]]:
     is_forward_only = op.forward_line is not None and op.own_line == op.forward_line
+    within = f", in layer {op.module}" * bool(op.module) + f", on rank {op.rank}" * (op.rank is not None)
     inner = [line for line in (op.line, *op.callers) if line and line != op.own_line]
     return [
-        ("Called at", "" if is_forward_only else frames.short(op.own_line or "")),
-        ("Forward call", frames.short(op.forward_line or "")),
         ("In op", op.call),
-        ("In layer", op.module or ""),
-        ("On rank", "" if op.rank is None else str(op.rank)),
+        ("Called at", "" if is_forward_only else f"{frames.short(op.own_line or '')}{within}".removeprefix(", ")),
+        ("Forward call", f"{frames.short(op.forward_line)}{within * is_forward_only}" if op.forward_line else ""),
+        ("Before that", f"the same call had ended well {counted(op.passed_before, 'time')}" if op.passed_before else ""),
         ("By way of", ", ".join(map(frames.short, reversed(inner)))),
     ]
 
 
 def op_line(op: TracedOp) -> str:
-    return f"{op.call} at {frames.short(op.own_line)}" if op.own_line else op.call
+    return f"{op.call}{frames.at(op.own_line)}{f', in layer {op.module}' if op.module else ''}"
+
+
+def ranks_or_threads(trace: Trace) -> Table:
+    """Return the table that says where the program stands. It is empty where one op says all."""
+    if trace.ranks and trace.verdict != "pass":
+        return ranks(trace)
+    return threads(trace.stall) if trace.stall and trace.verdict in ("hang", None) and not trace.suspect else ([], [])
 
 
 def ranks(trace: Trace) -> Table:

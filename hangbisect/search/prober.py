@@ -48,10 +48,10 @@ class Prober:
         if case == self.start:
             strictness |= ALONE
         outcome = self._probe(case, strictness | self.strictness)
-        self._record(case, outcome)
+        self.record(case, outcome)
         return outcome
 
-    def _record(self, case: Case, outcome: Outcome) -> None:
+    def record(self, case: Case, outcome: Outcome) -> None:
         self.evidence.add(case, outcome)
         self.failure_count += self.evidence.is_target(outcome)
         if outcome.phase in ("import", "exit") and self.evidence.is_target(outcome):
@@ -85,7 +85,7 @@ class Prober:
         """Run a case, and keep the outcome out of the evidence if it shared its process or met a spare."""
         outcome = self._probe(case, strictness)
         if ALONE.allows(outcome):
-            self._record(case, outcome)
+            self.record(case, outcome)
         return outcome
 
     def take_back(self, strictness: Strictness) -> None:
@@ -96,10 +96,6 @@ class Prober:
     def run_apart(self, case: Case, strictness: Strictness) -> Outcome:
         """Run a case that stands in for another. The caller decides whether its outcome counts as that one's."""
         return self._probe(case, strictness | self.strictness)
-
-    def record(self, case: Case, outcome: Outcome) -> None:
-        self.evidence.add(case, outcome)
-        self.failure_count += self.evidence.is_target(outcome)
 
     def _has_answered(self, runs: Runs, clean_runs: int, strictness: Strictness) -> bool:
         if runs.fatal:

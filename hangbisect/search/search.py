@@ -44,6 +44,7 @@ class Search:
         probe: Probe,
         effort: Effort,
         publish: Callable[[Conclusion], None] = lambda conclusion: None,
+        enter_stage: Callable[[str], None] = lambda stage: None,
     ) -> None:
         """A start that has a loop is searched in loops, all of which fit in `effort.loop_seconds`."""
         self._loops = LoopedProbe(probe, start.loop, effort.loop_seconds) if start.loop else None
@@ -54,11 +55,12 @@ class Search:
         self._smallest = Smallest(self._prober, start, self._announce)
         self._trials = Trials(self._prober)
         self._stages = Stages()
-        self._publish = publish
+        self._publish, self._enter = publish, enter_stage
 
     def reproduce(self) -> Outcome:
         """Run the start until it does not pass, or has passed as often as was asked."""
         prober = self._prober
+        self._enter("looping" if self._loops else "first run")
         while True:
             outcomes = self._evidence.runs_of(prober.start).outcomes
             if outcomes and (not outcomes[-1].passed or len(outcomes) >= prober.effort.tries):
@@ -86,6 +88,7 @@ class Search:
             else:
                 self._shrink_explain_and_cure()
             if workarounds and self._stages.cures:
+                self._enter("trying workarounds")
                 self._stages.workarounds = WorkaroundSearch(self._trials, self._stages.cures.cures)
                 self._stages.workarounds.compare(workarounds)
             return self._confirm_the_failure() and self._confirm_the_remedies()
@@ -107,6 +110,7 @@ class Search:
 
         def attempt() -> bool:
             self._measure_the_recurrence()
+            self._enter("trying workarounds")
             self._stages.workarounds = WorkaroundSearch(self._trials)
             self._stages.workarounds.find_first(candidates)
             return self._confirm_the_remedies()
@@ -191,6 +195,7 @@ class Search:
 
     def _shrink_explain_and_cure(self) -> None:
         smallest = self._smallest
+        self._enter("shrinking")
         try:
             shrink_steps(smallest)
             # The rule is about the start's sizes, in the steps that are needed.
@@ -209,6 +214,7 @@ class Search:
     def _measure_the_recurrence(self) -> None:
         """Have a looped start fail until it shows a count or a rate, which sets the length of all later loops."""
         prober = self._prober
+        self._enter("counting failures")
         while self._loops and not prober.after_a_wedge:
             seen = self._loops.recurrence_of(prober.start)
             needed = {"count": 0, "chance": _FAILURES_FOR_A_RATE, "unknown": _FAILURES_FOR_A_PATTERN}[seen.pattern]
@@ -228,6 +234,7 @@ class Search:
         if may_go_on():
             shrink_steps(self._smallest)
         self._cure(None)
+        self._enter("shrinking")
         shrink_roughly(self._smallest, may_go_on)
 
     def _shrink_and_explain(self, origin: Case) -> None:
@@ -242,11 +249,13 @@ class Search:
                 Validator(Points(smallest, origin)) if prober.thorough and not prober.after_a_wedge else None
             )
             self._cure(validator)
+            self._enter("testing a rule")
             self._stages.explanation = explain(smallest, origin, validator)
             self._announce()
 
     def _cure(self, validator: Validator | None) -> None:
         if self._stages.cures is None and self._evidence.runs_of(self._smallest.case).failures:
+            self._enter("trying cures")
             self._stages.cures = CureSearch(self._trials)
             self._announce()
             self._stages.cures.run(self._smallest.case, validator)
@@ -260,6 +269,7 @@ class Search:
         if not remedies or stages.slow:  # what is only slow passes at its boundary, and no pass there is luck
             stages.luck_is_ruled_out = bool(remedies) and stages.confirmation is not None
             return True
+        self._enter("ruling out luck")
         stages.luck_is_ruled_out = confirm_remedies(self._trials, remedies, self._smallest.case)
         return all(map(self._trials.still_cures, remedies))
 
@@ -269,6 +279,7 @@ class Search:
         runs = evidence.runs_of(case)
         if not runs.failures or runs.fatal or not prober.effort.confirm or self.conclusion() is None:
             return True
+        self._enter("confirming")
         self._stages.short = None
         if not self._stages.slow and (confirmed := confirm_by_the_short_repro(prober, case)):
             self._stages.short, self._stages.confirmation = confirmed

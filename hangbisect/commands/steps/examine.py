@@ -51,7 +51,7 @@ class Examination:
             loop_seconds=draft.run.job.loop_seconds,
             expect=runner.spares.expect,
         )
-        self.search = Search(start, self.space, self.probe, self.effort, self.publish)
+        self.search = Search(start, self.space, self.probe, self.effort, self.publish, draft.run.meter.enter)
 
     def _shortened(self, case: Case, failure: Outcome) -> Case | None:
         short = short_repro.as_short(case, failure)

@@ -13,6 +13,7 @@ from hangbisect.model.call import spelled_call
 from hangbisect.model.case import Change
 from hangbisect.model.results import Fix, FixEvidence, FixState, RunCount
 from hangbisect.model.workaround import Workaround
+from hangbisect.report import traced
 from hangbisect.search.conclusion import RemedyResult
 from hangbisect.search.luck import Tally
 from hangbisect.under_test.common.secrets import names_in, placeholder
@@ -99,7 +100,7 @@ def _command(program: TracedProgram, workarounds: list[Workaround]) -> str:
 def _description(applied: AppliedWorkaround) -> str:
     call, workaround = applied.failure.call, applied.workaround
     text = f"{workaround.subject}, now {workaround.description}"
-    place = call and (f"layer {call.module}" if call.module else frames.short(call.own_line or ""))
+    place = call and traced.place(call.module, call.own_line).removeprefix("the op at ")
     return f"{place}: {text}" if place else text
 
 

@@ -67,7 +67,8 @@ def search_a_replay(program: TracedProgram, run: JudgedRun, call: Call, failure:
             for_a_replay, start, space.remedies + space.last_resorts, machine.backend != "cpu"
         )
         try:
-            remedy = Search(replace(start, loop=failing.loop), space, probe, effort).find_workaround(candidates)
+            looped = replace(start, loop=failing.loop)
+            remedy = Search(looped, space, probe, effort, enter_stage=draft.run.meter.enter).find_workaround(candidates)
         finally:
             draft.count(probe.served)
     key = replay.shown_by and replay.shown_by.key

@@ -23,6 +23,7 @@ from hangbisect.model.outcome import Outcome
 from hangbisect.model.results import Stall, Trace, to_json
 from hangbisect.model.settings import Environment
 from hangbisect.readers import toml_list
+from hangbisect.report.formatting import counted
 from hangbisect.store import folder
 from hangbisect.store.records import Void
 from hangbisect.store.trace_records import read_trace
@@ -84,10 +85,11 @@ class TracedProgram:
         self._replay_environments += 1
         return self.runner.connection.index + self._replay_environments * len(self.draft.run.job.environments)
 
-    def run(self, case: Case, purpose: str = "") -> JudgedRun:
-        """Run the program and judge it. `purpose` tells the user why it runs again."""
-        announcement = purpose and f"Run {len(self.runs) + 1} of the program: {purpose}."
-        done = self._programs.run(case, announcement)
+    def run(self, case: Case, purpose: str = "under trace") -> JudgedRun:
+        """Run the program and judge it. `purpose` tells the user why it runs."""
+        failures = self.draft.run.journal.history.failures
+        spent = f" ({counted(failures, 'failure')} so far)" if failures else ""
+        done = self._programs.run(case, f"Run {len(self.runs) + 1} of the program: {purpose}{spent}.")
         self.draft.count({done.probe: done.outcome})
         recording, outcome = read_trace(done.folder, done.outcome)
         summary = judge_program(self.draft.run.job.program, recording, outcome, _last_stall(done.folder))

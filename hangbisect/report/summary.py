@@ -1,0 +1,152 @@
+"""The part of the bug report that is not folded: what fails, how to see it fail, what passes, and on what."""
+
+import re
+import shlex
+
+from hangbisect.codegen import short_repro, user_code
+from hangbisect.codegen.kinds import describe
+from hangbisect.model.outcome import FAILURES
+from hangbisect.model.results import Finding, Result, Trace
+from hangbisect.report import findings, fix_result, formatting, traced
+from hangbisect.report.formatting import Lines
+from hangbisect.report.machine_facts import card_and_versions, environment_name
+from hangbisect.report.markup import bullets, escaped, fenced, table
+
+_MOST_BULLETS, _MOST_ROWS = 10, 8
+_LONGEST_SETUP_SHOWN = 4
+_LONGEST_SUBJECT = 120
+_VERBS = {
+    "hang": "hangs",
+    "crash": "crashes",
+    "error": "raises an error",
+    "wrong": "gives wrong values",
+    "slow": "is too slow",
+    "overflow": "overflows",
+    "nan": "gives a NaN",
+    "oom": "runs out of memory",
+    "unsupported": "is not supported",
+}
+_NOUNS = {"wrong": "Wrong values", "nan": "NaN", "slow": "Slowness"}
+
+
+def title(result: Result) -> str:
+    on, trace = environment_name(result.machine), result.trace
+    if finding := first_replayed(result):
+        verdict, subject = finding.verdict, describe(finding.smallest)
+    elif trace and trace.verdict and trace.verdict in FAILURES:
+        verdict, subject = trace.verdict, trace.suspect.call if trace.suspect else traced.subject(result)
+    else:
+        return escaped(f"{'No failure found' if result.exit_code == 0 else 'No repro'} on {on}")
+    return escaped(f"{_NOUNS.get(verdict, verdict.capitalize())} in {subject[:_LONGEST_SUBJECT]} on {on}")
+
+
+def first_replayed(result: Result) -> Finding | None:
+    return next((finding for finding in result.findings if finding.repro), None)
+
+
+def blocks(result: Result) -> list[str]:
+    """Return one sentence, the repro, and the few facts that a maintainer reads first."""
+    finding, trace = first_replayed(result), result.trace
+    if finding:
+        opening = [_sentence_of_a_finding(finding, result), *_repro(finding)]
+    elif trace:
+        opening = [_sentence_of_a_program(trace, result), *_ranks_or_threads(trace), *_command(trace, result)]
+    else:
+        opening = _cases(result)
+    stopped = [] if result.status == "finished" else [("Not finished", result.reason or result.status)]
+    shown = [*stopped, *lines(result)[:_MOST_BULLETS], ("Card and versions", card_and_versions(result.machine))]
+    return [*opening, bullets(shown)]
+
+
+def lines(result: Result) -> Lines:
+    """Return the labelled lines of the report, the most important first."""
+    finding, trace = first_replayed(result), result.trace
+    of_the_fix = fix_result.lines(result.fix) if result.fix else []
+    own = []
+    if finding:
+        own = findings.main_lines(finding, traced.place_of(finding, result))
+        if result.fix:  # whose remedy is this workaround
+            own = [(label, text) for label, text in own if label != "Workaround"]
+        if trace and trace.suspect and trace.reproduced:
+            own.append(("Seen in", f"{shlex.join(trace.program)}, as {traced.op_line(trace.suspect)}"))
+    elif trace:
+        own = [*traced.details(trace), *(("Note", note) for other in result.findings for note in other.notes)]
+    others = [
+        ("Another failure", f"{describe(other.smallest)} {_VERBS[other.verdict]}")
+        for other in result.findings
+        if other.repro and other is not finding
+    ]
+    every = [*of_the_fix, *own, *formatting.known_issues(result), *others, *(("Warning", w) for w in result.warnings)]
+    return formatting.notes_last(every)
+
+
+def hidden_lines(result: Result) -> Lines:
+    """Return the labelled lines for which `blocks` has no room."""
+    return lines(result)[_MOST_BULLETS:]
+
+
+def _sentence_of_a_finding(finding: Finding, result: Result) -> str:
+    case = finding.smallest
+    subject = f"Run in one process, {describe(case)}" if case.steps else describe(case)
+    on = environment_name(result.machine)
+    return escaped(f"{subject} {_VERBS[finding.verdict]} on {on}: {findings.what_happened(finding).rstrip('.')}.")
+
+
+def _sentence_of_a_program(trace: Trace, result: Result) -> str:
+    on = environment_name(result.machine)
+    if trace.verdict not in _VERBS:
+        return escaped(f"On {on}, {traced.headline(trace)}.")
+    subject = traced.subject(result)
+    said = f"{subject[0].upper()}{subject[1:]} {_VERBS[trace.verdict]} on {on}"
+    return escaped(f"{said}: {traced.headline(trace).rstrip('.')}.")
+
+
+def _repro(finding: Finding) -> list[str]:
+    data = [f"It reads `{name}`, which lies beside it." for name in finding.smallest.files]
+    data += ["**That is the program's own data:** look before you share it."] if finding.data else []
+    if finding.short_script:
+        return [
+            " ".join([f"This script has failed in a new Python{_failing_line(finding)}.", *data]),
+            fenced(_with_the_setup_folded(finding.short_script), "python"),
+        ]
+    certainty = findings.certainty(finding)
+    if finding.smallest.op == user_code.RUN:
+        flags = [f"{name}={shlex.quote(value)}" for name, value in finding.smallest.env.items()]
+        command = " ".join([*flags, shlex.join(user_code.command_line(finding.smallest))])
+        return [f"To reproduce it ({certainty}):", fenced(command)]
+    needs = "needs only torch" if finding.smallest.op != user_code.FUNCTION else "holds the function"
+    return [" ".join([f"To reproduce it, run `repro.py`, which {needs} and is folded below ({certainty}).", *data])]
+
+
+def _failing_line(finding: Finding) -> str:
+    script = finding.short_script.split("\n")
+    at = re.search(rf'"{short_repro.FILE_NAME}", line (\d+),? in <module>', finding.stack)
+    line = script[int(at[1]) - 1].strip() if at and int(at[1]) <= len(script) else ""
+    return f", at `{line}`" if line and "`" not in line and len(line) <= _LONGEST_SUBJECT else ""
+
+
+def _with_the_setup_folded(script: str) -> str:
+    before, begins, rest = script.partition(f"{short_repro.SETUP_BEGINS}\n")
+    setup, _, after = rest.rpartition(f"{short_repro.SETUP_ENDS}\n")
+    count = setup.count("\n")
+    if not begins or count <= _LONGEST_SETUP_SHOWN:
+        return script
+    return f"{before}# Here go the {count} lines of the reporter's --setup file. They are in repro.py, folded below.\n{after}"
+
+
+def _ranks_or_threads(trace: Trace) -> list[str]:
+    return [table(*traced.ranks_or_threads(trace), _MOST_ROWS)]
+
+
+def _command(trace: Trace, result: Result) -> list[str]:
+    if trace.verdict not in FAILURES or not trace.program:
+        return []
+    return ["No shorter repro is known. The program was run as:", fenced(" ".join(shlex.join(trace.program).split("\n")))]
+
+
+def _cases(result: Result) -> list[str]:
+    return [
+        escaped(f"On {environment_name(result.machine)}, {formatting.passed(result)}."),
+        table(*formatting.cases(result), _MOST_ROWS),
+        escaped(formatting.shared_process_note(result)),
+    ]
