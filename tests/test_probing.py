@@ -154,7 +154,7 @@ def test_one_error_in_many_cases_is_one_finding_whose_repro_is_written_once(monk
     fake = FakeSupervisor(lambda case: error(f"RuntimeError: no kernel for {case.dims['cols']} columns"))
     result = fake.cases("softmax", *map(str, range(1, 53)), shrink=False)
     assert len(result.findings) == 1 and {case.finding for case in result.cases} == {0}
-    assert written.count("repro.py") <= 2 and len(terminal.render(result).splitlines()) <= 32
+    assert written.count("repro.py") <= 2 and len(terminal.render(result).splitlines()) <= 24
 
 
 def test_an_exception_on_one_launcher_stops_the_others():

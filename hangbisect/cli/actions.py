@@ -34,7 +34,9 @@ def _start(command: str, values: Values) -> int:
 
 
 def _listing(job: Job) -> str:
-    return formatting.printable(screen.table_text(("name", "case"), [(e.name, describe(e.case)) for e in job.entries]))
+    return formatting.printable(
+        screen.table_text(("name", "case"), [(e.name, describe(e.case)) for e in job.entries])
+    )
 
 
 def _versions(_: str, values: Values) -> int:

@@ -71,7 +71,9 @@ class RunContext:
         self, running: str, phase: str | None = None, spent: float = 0, limit: float | None = None
     ) -> None:
         meter, failures = self.meter, self.journal.history.failures
-        self.observer.progress(Progress(meter.probes, failures, meter.best, running, phase, spent, limit, meter.stage))
+        self.observer.progress(
+            Progress(meter.probes, failures, meter.best, running, phase, spent, limit, meter.stage)
+        )
 
     def check_budget(self) -> None:
         settings, meter = self.settings, self.meter

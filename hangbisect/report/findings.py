@@ -60,7 +60,7 @@ def further_lines(finding: Finding) -> Lines:
         ("Started from", describe(finding.start)),
         ("Matters", with_named_sizes(", ".join(finding.matters), finding)),
         ("Do not matter", with_named_sizes(", ".join(finding.does_not_matter), finding)),
-        ("Nearest pass", nearest and _difference(finding.start, nearest)),
+        ("Nearest pass", _difference(finding.start, nearest) if nearest else ""),
         ("No help", useless and f"{useless} (tried in groups, on some of the sizes that fail)"),
         ("Failure rate", f"{finding.failures} of {finding.runs} runs of failing cases" if is_steady else ""),
         *(("Also seen", f"{o.verdict} at {describe(o.case)}: {o.message}") for o in finding.also_seen),
@@ -76,7 +76,9 @@ def _rule(finding: Finding, place: str) -> Lines:
         return []
     rule = f"{place or 'it'} failed {_as_a_clause(with_named_sizes(finding.rule, finding))}, at each size tried"
     evidence = finding.rule_evidence
-    return with_text([("Rule", rule), ("Rests on", evidence and _counts(evidence, dim_names(finding.smallest)))])
+    return with_text(
+        [("Rule", rule), ("Rests on", _counts(evidence, dim_names(finding.smallest)) if evidence else "")]
+    )
 
 
 def _as_a_clause(rule: str) -> str:
@@ -98,7 +100,9 @@ def _difference(failing: Case, passing: Case) -> str:
         return f"{describe(passing)}{', alone' if len(passing.parts) == 1 else ''}"
     names = dim_names(failing)
     changed = {dim: size for dim, size in passing.axes.items() if size != failing.axes[dim]}
-    return "with " + ", ".join(f"{names[dim]} {size} in place of {failing.axes[dim]}" for dim, size in changed.items())
+    return "with " + ", ".join(
+        f"{names[dim]} {size} in place of {failing.axes[dim]}" for dim, size in changed.items()
+    )
 
 
 def sizes(finding: Finding) -> Table:

@@ -35,7 +35,9 @@ def where(phase: str | None) -> str:
     """Return the clause, from its comma on, that says in which phase a script failed."""
     if phase is None:
         return ""
-    return f", {_STARTUP[phase]} (phase {phase})" if phase in _STARTUP else _IN_PHASE.get(phase, f", in phase {phase}")
+    return (
+        f", {_STARTUP[phase]} (phase {phase})" if phase in _STARTUP else _IN_PHASE.get(phase, f", in phase {phase}")
+    )
 
 
 def with_text(lines: Iterable[tuple[str, str | None]]) -> Lines:
@@ -48,7 +50,7 @@ def notes_last(lines: Lines) -> Lines:
 
 
 def known_issues(result: Result) -> Lines:
-    return [("Known issue", f"(likely) {issue.line}") for issue in getattr(result, "known_issues", ())]
+    return [("Known issue", f"(likely) {issue.line}") for issue in result.known_issues]
 
 
 def passed(result: Result) -> str:

@@ -17,7 +17,7 @@ def card_and_versions(machine: Machine) -> str:
     card = " ".join(filter(None, (machine.gpu, machine.true_target and f"({machine.true_target})")))
     is_overridden = machine.true_target and machine.arch and machine.arch.partition(":")[0] != machine.true_target
     parts = (
-        card or ("no GPU was used" if machine.device == "cpu" else ", ".join(machine.targets) or "no GPU was identified"),
+        card or ", ".join(machine.targets) or "no GPU was identified",
         is_overridden and f"run as {machine.arch}",
         machine.runtime,
         machine.driver and f"driver {machine.driver}",

@@ -36,12 +36,18 @@ def bug_report(found: Result | Comparison, form: Form = "rocm", *, has_saved_inp
         result = found.first_bad_result or next(tested, found.targets[-1].result)
     else:
         result = found
-    problem = [*summary.blocks(result), *versions, _SAVED_INPUTS if has_saved_inputs else "", *details.folds(result)]
+    problem = [
+        *summary.blocks(result),
+        *versions,
+        _SAVED_INPUTS if has_saved_inputs else "",
+        *details.folds(result),
+    ]
     title, scripts = summary.title(result), [block for finding in result.findings for block in _script(finding)]
     probes = formatting.counted(result.probes.total, "probe")
     machine = [
         fenced("\n".join(f"{name}: {text}" for name, text in facts(result.machine))),
-        f"Written by hangbisect {VERSION}" + (f" from {probes}, {result.probes.failing} failing." if result.probes.total else "."),
+        f"Written by hangbisect {VERSION}"
+        + (f" from {probes}, {result.probes.failing} failing." if result.probes.total else "."),
     ]
     whole_repro, whole_machine = folded("repro.py", scripts), folded("The machine", machine)
     if why_not := _why_no_bug_report(result):
@@ -51,7 +57,11 @@ def bug_report(found: Result | Comparison, form: Form = "rocm", *, has_saved_inp
         blocks = [f"# {title}", *_under_headings(fields)]
     else:
         others = _under_headings(_other_fields_for_rocm(result, scripts, machine))
-        what = "repro.py, the machine, and the form's other fields" if scripts else "The machine, and the form's other fields"
+        what = (
+            "repro.py, the machine, and the form's other fields"
+            if scripts
+            else "The machine, and the form's other fields"
+        )
         blocks = [f"# [Issue]: {title}", *_under_headings({"Problem Description": problem}), folded(what, others)]
     return formatting.printable(joined(blocks)) + "\n"
 
@@ -63,9 +73,13 @@ def _under_headings(fields: Mapping[str, Sequence[str]]) -> list[str]:
 def _other_fields_for_rocm(result: Result, scripts: list[str], more: list[str]) -> dict[str, list[str]]:
     machine = result.machine
     return {
-        "Operating System": [escaped(f"{operating_system(machine) or 'Unknown'}, kernel {machine.kernel or 'unknown'}")],
+        "Operating System": [
+            escaped(f"{operating_system(machine) or 'Unknown'}, kernel {machine.kernel or 'unknown'}")
+        ],
         "CPU": [escaped(machine.cpu or "Unknown")],
-        "GPU": [escaped(", ".join(filter(None, (machine.gpu, machine.true_target))) or "None was used or identified")],
+        "GPU": [
+            escaped(", ".join(filter(None, (machine.gpu, machine.true_target))) or "None was used or identified")
+        ],
         "ROCm Version": [escaped(rocm_version(machine))],
         "ROCm Component": [_component(result)],
         "Installation Method": [escaped(machine.installation or "Not determined")],

@@ -63,7 +63,9 @@ def next_step(found: Result | Comparison) -> Step | None:
 
 def _filing(result: Result, run: str) -> Step:
     opening = "Unless the mistake is the program's own" if _may_be_a_mistake(result) else "To report it"
-    is_for_rocm = result.machine.backend == "rocm" or (result.machine.backend != "cuda" and result.machine.vendor == "amd")
+    is_for_rocm = result.machine.backend == "rocm" or (
+        result.machine.backend != "cuda" and result.machine.vendor == "amd"
+    )
     project, form = ("ROCm/TheRock", "") if is_for_rocm else ("pytorch/pytorch", " --format pytorch")
     advice = f"{opening}, paste what this prints at github.com/{project}/issues:"
     return Step(advice, f"hangbisect report {_as_argument(run)}{form}")

@@ -72,7 +72,9 @@ def _draw(axes: Any, finding: Finding, probes: Sequence[tuple[Case, Outcome]]) -
         axes.yaxis.set_major_formatter("{x:.0f}")
     names = dim_names(smallest)
     axes.set(xlabel=names[dims[0]] if dims else "", ylabel=names[dims[1]] if len(dims) > 1 else "probe")
-    title = f"{finding.verdict} at {describe(smallest)[:80]}" + (f"\n{with_named_sizes(finding.rule, finding)}" if finding.rule else "")
+    title = f"{finding.verdict} at {describe(smallest)[:80]}" + (
+        f"\n{with_named_sizes(finding.rule, finding)}" if finding.rule else ""
+    )
     axes.set_title(title, parse_math=False, fontsize=11)
     axes.grid(alpha=0.25)
     axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, labelspacing=1.2)

@@ -72,7 +72,10 @@ def labelled(lines: Sequence[tuple[str, str]], least: int = 1) -> Block:
     labels = ["" if n and label == lines[n - 1][0] else label for n, (label, _) in enumerate(lines)]
     texts = (text for _, text in lines)
     return Block(
-        [wrapped(text, width, _ROWS_OF_A_LINE, label.ljust(width)) for label, text in zip(labels, texts, strict=True)],
+        [
+            wrapped(text, width, _ROWS_OF_A_LINE, label.ljust(width))
+            for label, text in zip(labels, texts, strict=True)
+        ],
         least,
     )
 

@@ -76,7 +76,13 @@ def lines(result: Result) -> Lines:
         for other in result.findings
         if other.repro and other is not finding
     ]
-    every = [*of_the_fix, *own, *formatting.known_issues(result), *others, *(("Warning", w) for w in result.warnings)]
+    every = [
+        *of_the_fix,
+        *own,
+        *formatting.known_issues(result),
+        *others,
+        *(("Warning", w) for w in result.warnings),
+    ]
     return formatting.notes_last(every)
 
 
@@ -131,7 +137,7 @@ def _with_the_setup_folded(script: str) -> str:
     count = setup.count("\n")
     if not begins or count <= _LONGEST_SETUP_SHOWN:
         return script
-    return f"{before}# Here go the {count} lines of the reporter's --setup file. They are in repro.py, folded below.\n{after}"
+    return f"{before}# Here go the {count} lines of a --setup file. They are in repro.py, folded below.\n{after}"
 
 
 def _ranks_or_threads(trace: Trace) -> list[str]:
@@ -141,7 +147,10 @@ def _ranks_or_threads(trace: Trace) -> list[str]:
 def _command(trace: Trace, result: Result) -> list[str]:
     if trace.verdict not in FAILURES or not trace.program:
         return []
-    return ["No shorter repro is known. The program was run as:", fenced(" ".join(shlex.join(trace.program).split("\n")))]
+    return [
+        "No shorter repro is known. The program was run as:",
+        fenced(" ".join(shlex.join(trace.program).split("\n"))),
+    ]
 
 
 def _cases(result: Result) -> list[str]:

@@ -59,7 +59,7 @@ def _finding(finding: Finding, result: Result) -> Lines:
 
 def _cases(result: Result) -> list[Block]:
     if not any(row.verdict for row in result.cases):
-        return []
+        return [_labelled([], result)]
     first_calls = any(row.op_seconds and not row.case.params.get("warmup") for row in result.cases)
     loading = "A time includes loading the op's kernels, unless its case has a warm-up (--warmup N)."
     said = f"{formatting.passed(result)} on {environment_name(result.machine)}"
@@ -67,7 +67,10 @@ def _cases(result: Result) -> list[Block]:
         screen.headline((result.verdict or "stopped").upper(), said),
         _table_of_cases(result),
         screen.paragraphs(
-            [formatting.shared_process_note(result), loading if first_calls and result.machine.device != "cpu" else ""]
+            [
+                formatting.shared_process_note(result),
+                loading if first_calls and result.machine.device != "cpu" else "",
+            ]
         ),
         _labelled([], result),
     ]
@@ -114,7 +117,11 @@ def _comparison(comparison: Comparison) -> list[Block]:
     bad = comparison.first_bad_result
     of_the_bad = _result(bad) if bad else []
     table = screen.table(*formatting.environments(comparison))
-    return [table, screen.paragraphs([formatting.first_bad(comparison)]), *of_the_bad[: 2 if bad and not bad.trace else 3]]
+    return [
+        table,
+        screen.paragraphs([formatting.first_bad(comparison)]),
+        *of_the_bad[: 2 if bad and not bad.trace else 3],
+    ]
 
 
 def _files(found: Result | Comparison) -> Block:

@@ -113,7 +113,10 @@ def _of_the_suspect(op: TracedOp) -> list[tuple[str, str]]:
         ("In op", op.call),
         ("Called at", "" if is_forward_only else f"{frames.short(op.own_line or '')}{within}".removeprefix(", ")),
         ("Forward call", f"{frames.short(op.forward_line)}{within * is_forward_only}" if op.forward_line else ""),
-        ("Before that", f"the same call had ended well {counted(op.passed_before, 'time')}" if op.passed_before else ""),
+        (
+            "Before that",
+            f"the same call had ended well {counted(op.passed_before, 'time')}" if op.passed_before else "",
+        ),
         ("By way of", ", ".join(map(frames.short, reversed(inner)))),
     ]
 
@@ -126,7 +129,9 @@ def ranks_or_threads(trace: Trace) -> Table:
     """Return the table that says where the program stands. It is empty where one op says all."""
     if trace.ranks and trace.verdict != "pass":
         return ranks(trace)
-    return threads(trace.stall) if trace.stall and trace.verdict in ("hang", None) and not trace.suspect else ([], [])
+    return (
+        threads(trace.stall) if trace.stall and trace.verdict in ("hang", None) and not trace.suspect else ([], [])
+    )
 
 
 def ranks(trace: Trace) -> Table:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from hangbisect.diagnosis.likely_issues import likely_issues
 from hangbisect.execution.context import RunContext
 from hangbisect.model.errors import Status
 from hangbisect.model.machine import Machine
@@ -114,7 +115,7 @@ class ResultDraft:
         with self._lock:
             rows = {row: self._case_result(*known) for row, known in self._rows.items()}
             together = rows.pop("together", None)
-            return Result(
+            result = Result(
                 run=str(self.path),
                 command=self.run.job.kind,
                 status=status,
@@ -130,6 +131,7 @@ class ResultDraft:
                 trace=self.trace and replace(self.trace, options=self.run.settings.options_of_a_trace),
                 fix=self.fix,
             )
+            return replace(result, known_issues=likely_issues(result))
 
     def _numbered_findings(self) -> tuple[Finding, ...]:
         """Those with a repro come first."""

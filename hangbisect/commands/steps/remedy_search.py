@@ -68,7 +68,9 @@ def search_a_replay(program: TracedProgram, run: JudgedRun, call: Call, failure:
         )
         try:
             looped = replace(start, loop=failing.loop)
-            remedy = Search(looped, space, probe, effort, enter_stage=draft.run.meter.enter).find_workaround(candidates)
+            remedy = Search(looped, space, probe, effort, enter_stage=draft.run.meter.enter).find_workaround(
+                candidates
+            )
         finally:
             draft.count(probe.served)
     key = replay.shown_by and replay.shown_by.key
