@@ -175,7 +175,8 @@ def test_with_a_shared_process_every_claim_still_has_a_fresh_one():
     (finding,) = fake.cases("softmax", "3000", reuse_process=True, **FIX).findings
     fresh = [case for case, request in fake.runs if not request.share]
     assert finding.smallest.dims == {"cols": 701} and len(fresh) < len(fake.runs) / 4
-    assert all(case in fresh for case in (finding.start, finding.smallest, *finding.boundary))
+    short = replace(finding.smallest, params={"short": "op"})
+    assert all(case in fresh for case in (finding.start, short, *finding.boundary))
 
 
 def test_a_listed_case_that_fails_only_in_the_shared_process_is_called_that():

@@ -65,5 +65,5 @@ def test_doctor_prints_the_facts_and_counts():
 def test_doctor_survives_a_hang_at_start_up_and_says_which(torch, said):
     site = write("site/torch/__init__.py", torch).parent.parent
     ran = hangbisect("doctor", "--launcher", f"env PYTHONPATH={site}", "--startup-timeout", 3, "--out", "out", *CPU)
-    assert ran.code == 1 and said in ran.out and "0 of 6 passed" in ran.out
+    assert ran.code == 1 and said in " ".join(ran.out.split()) and "0 of 6 passed" in ran.out
     assert probes() == []  # the control's one hang was enough

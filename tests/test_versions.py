@@ -67,7 +67,7 @@ def test_an_environment_that_cannot_run_is_untestable_and_one_that_hangs_at_impo
     environments = ("--python", "missing", "--launcher", "false", "--python", "hangs")
     ran = hangbisect("versions", *environments, "--", "linear", "8x8", "--startup-timeout", 3, "--no-shrink")
     assert ran.code == 1 and "First bad: hangs" in ran.out
-    missing, launcher, hangs = ran.out.splitlines()[1:4]
+    missing, launcher, hangs = [line for line in ran.out.splitlines() if line[:1] != " "][1:4]
     assert "untestable" in missing and "untestable" in launcher
     assert hangs.split()[:5] == ["hangs", "2.13.0+rocm7.1", "ROCm", "7.1", "hang"]
 
