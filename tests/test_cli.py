@@ -48,7 +48,11 @@ def test_each_command_has_an_example_that_parses(command, capsys):
     app = parser(declarations.ALL, lambda name, values: name)
     assert app([command.name, *shlex.split(command.example)], standalone_mode=False) == command.name
     app([command.name, "--help"], standalone_mode=False)
-    assert f"Example: hangbisect {command.name} {command.example}" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert f"Example: hangbisect {command.name} {command.example}" in shown
+    # Each option is in a group, and few are in the first.
+    assert shown.partition("Others:\n")[2].count("\n") == 1
+    assert shown.partition("Most used:\n")[2].partition("\n\n")[0].count("  --") <= 7
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from harness import every_case
 
 from hangbisect import junit_xml, make_case
 from hangbisect.codegen import kinds
+from hangbisect.codegen.short_repro import as_short
 from hangbisect.execution import cost
 from hangbisect.execution.deadlines import Pass, short_deadline
 from hangbisect.model.outcome import Outcome
@@ -175,7 +176,7 @@ def test_with_a_shared_process_every_claim_still_has_a_fresh_one():
     (finding,) = fake.cases("softmax", "3000", reuse_process=True, **FIX).findings
     fresh = [case for case, request in fake.runs if not request.share]
     assert finding.smallest.dims == {"cols": 701} and len(fresh) < len(fake.runs) / 4
-    short = replace(finding.smallest, params={"short": "op"})
+    short = as_short(finding.smallest, Outcome("hang", "op"))
     assert all(case in fresh for case in (finding.start, short, *finding.boundary))
 
 

@@ -8,12 +8,16 @@ import typer
 from typer.core import TyperCommand
 
 from hangbisect.cli.declarations import Command
+from hangbisect.cli.grouped_help import GroupedCommands, write_options
 from hangbisect.cli.options import Parameter, Values
 
 _WORDS = "hangbisect.words"
 
 
 class _Command(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        write_options(self.get_params(ctx), ctx, formatter)
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """A switch may be spelled as the choice that it is: `--bias off` is `--no-bias`."""
         switches = {param.opts[0]: param.secondary_opts[0] for param in self.params if param.secondary_opts}
@@ -32,7 +36,7 @@ class _Command(TyperCommand):
 def parser(commands: Iterable[Command], act: Callable[[str, Values], Any], **more: Any) -> typer.Typer:
     """`act` gets the command's name and its values. Among them, `words` is what came before any `--`."""
     # Without rich, whose import alone would take longer than all the rest of --help.
-    app = typer.Typer(rich_markup_mode=None, pretty_exceptions_enable=False, **more)
+    app = typer.Typer(cls=GroupedCommands, rich_markup_mode=None, pretty_exceptions_enable=False, **more)
     for command in commands:
         app.command(
             command.name,

@@ -1,11 +1,10 @@
 """The folded parts of the bug report: all that was tried, and the stacks and logs."""
 
-import shlex
-
 from hangbisect.codegen.kinds import describe
 from hangbisect.model.results import Finding, Result, Trace
 from hangbisect.report import findings, fix_result, formatting, stacks, summary, traced
 from hangbisect.report.markup import bullets, escaped, fenced, folded, table
+from hangbisect.under_test.os import shell
 
 
 def folds(result: Result) -> list[str]:
@@ -35,7 +34,7 @@ def _search(finding: Finding, result: Result) -> list[str]:
 
 
 def _program(trace: Trace, *, is_shown: bool) -> list[str]:
-    lines = [("Program", shlex.join(trace.program)), (trace.verdict or "stopped", traced.headline(trace))]
+    lines = [("Program", shell.join(trace.program)), (trace.verdict or "stopped", traced.headline(trace))]
     lines = [] if is_shown else [*lines, *traced.details(trace)]
     if trace.verdict != "pass" and not trace.reproduced:
         lines += [("Last ops", traced.op_line(op)) for op in trace.last_ops]

@@ -1,6 +1,5 @@
 """The bug report: a summary, and folded below it the details and the fields of ROCm's or PyTorch's issue form."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -11,6 +10,7 @@ from hangbisect.ops import catalogue
 from hangbisect.report import details, formatting, stacks, summary, traced
 from hangbisect.report.machine_facts import facts, operating_system, rocm_version
 from hangbisect.report.markup import escaped, fenced, folded, joined, table
+from hangbisect.under_test.os import shell
 from hangbisect.version import VERSION
 
 Form = Literal["rocm", "pytorch"]
@@ -117,13 +117,13 @@ def _steps_of_the_program(result: Result) -> list[str]:
     """Return the steps for a result that has no repro script."""
     if not result.trace or result.trace.verdict not in FAILURES:
         return ["Nothing to reproduce."]
-    return ["No shorter script is known to fail. The program was run as:", fenced(shlex.join(result.trace.program))]
+    return ["No shorter script is known to fail. The program was run as:", fenced(shell.join(result.trace.program))]
 
 
 def _script(finding: Finding) -> list[str]:
     if not finding.script:
         return []
-    name = (finding.repro or "repro.py").rpartition("/")[2]
+    name = (finding.repro or "repro.py").replace("\\", "/").rpartition("/")[2]
     beside = [
         f"It reads `{name}`, which lies beside it. "
         "**That file holds the program's own data:** look before you share it."

@@ -1,6 +1,5 @@
 """How a result ends: why the run stopped, if it did, and the next thing to do."""
 
-import shlex
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ from hangbisect.model.messages import is_gpu_error
 from hangbisect.model.outcome import FAILURES
 from hangbisect.model.results import Comparison, Fix, Result, Trace
 from hangbisect.report.traced import is_for_a_vendor, may_be_a_bad_index
+from hangbisect.under_test.os import shell
 
 
 class Step(NamedTuple):
@@ -17,11 +17,15 @@ class Step(NamedTuple):
 
 
 def resume_command(run: str) -> str:
-    return f"hangbisect resume {_as_argument(run)}"
+    return _on_a_run("resume", run)
+
+
+def _on_a_run(command: str, run: str, *options: str) -> str:
+    return shell.join(["hangbisect", command, _as_argument(run), *options])
 
 
 def _as_argument(path: str) -> str:
-    return shlex.quote(f"./{path}" if path.startswith("-") else path)
+    return f"./{path}" if path.startswith("-") else path
 
 
 def why_stopped(result: Result | Comparison) -> str:
@@ -66,9 +70,9 @@ def _filing(result: Result, run: str) -> Step:
     is_for_rocm = result.machine.backend == "rocm" or (
         result.machine.backend != "cuda" and result.machine.vendor == "amd"
     )
-    project, form = ("ROCm/TheRock", "") if is_for_rocm else ("pytorch/pytorch", " --format pytorch")
+    project, form = ("ROCm/TheRock", []) if is_for_rocm else ("pytorch/pytorch", ["--format", "pytorch"])
     advice = f"{opening}, paste what this prints at github.com/{project}/issues:"
-    return Step(advice, f"hangbisect report {_as_argument(run)}{form}")
+    return Step(advice, _on_a_run("report", run, *form))
 
 
 def _may_be_a_mistake(result: Result) -> bool:
@@ -79,25 +83,27 @@ def _may_be_a_mistake(result: Result) -> bool:
 
 
 def _again(command: str, trace: Trace, *more: str) -> str:
-    return shlex.join(["hangbisect", command, *more, *trace.options, "--", *trace.program])
+    return shell.join(["hangbisect", command, *more, *trace.options, "--", *trace.program])
 
 
 def _under(workaround: str, trace: Trace | None) -> str:
     program = trace.program if trace else ("python", "app.py")
     python = program[0] if Path(program[0]).name.startswith("python") else "python"
-    return f"{shlex.quote(python)} {_as_argument(workaround)} -- {shlex.join(program)}"
+    return shell.join([python, _as_argument(workaround), "--", *program])
 
 
 def _after_a_fix(fix: Fix, result: Result) -> Step | None:
     if fix.works:
         return Step("Run it with:", fix.command)
     if fix.state == "intermittent":
-        return Step("To go on with more runs:", f"{resume_command(result.run)} --max-runs {max(100, 2 * fix.runs)}")
+        return Step(
+            "To go on with more runs:", _on_a_run("resume", result.run, f"--max-runs={max(100, 2 * fix.runs)}")
+        )
     if fix.state == "unverified" and fix.command:
         return Step("To try it yourself:", fix.command)
     if fix.state != "unverified" and result.verdict in FAILURES and is_for_a_vendor(result):
         return _filing(result, result.run)
-    return Step("The report has the details:", f"hangbisect report {_as_argument(result.run)}")
+    return Step("The report has the details:", _on_a_run("report", result.run))
 
 
 def _advice(result: Result) -> Step | None:
@@ -118,4 +124,4 @@ def _advice(result: Result) -> Step | None:
         return Step("Run that layer in a wider dtype, or have that done for you:", _again("fix", trace))
     if trace.verdict == "hang" and trace.stall:
         return Step("Look at that line. If it is not the program's mistake, try flags on it:", _again("fix", trace))
-    return Step("Look at the program. The report has the details:", f"hangbisect report {_as_argument(result.run)}")
+    return Step("Look at the program. The report has the details:", _on_a_run("report", result.run))

@@ -1,7 +1,6 @@
 """The part of the bug report that is not folded: what fails, how to see it fail, what passes, and on what."""
 
 import re
-import shlex
 
 from hangbisect.codegen import short_repro, user_code
 from hangbisect.codegen.kinds import describe
@@ -11,6 +10,7 @@ from hangbisect.report import findings, fix_result, formatting, traced
 from hangbisect.report.formatting import Lines
 from hangbisect.report.machine_facts import card_and_versions, environment_name
 from hangbisect.report.markup import bullets, escaped, fenced, table
+from hangbisect.under_test.os import shell
 
 _MOST_BULLETS, _MOST_ROWS = 10, 8
 _LONGEST_SETUP_SHOWN = 4
@@ -68,7 +68,7 @@ def lines(result: Result) -> Lines:
         if result.fix:  # whose remedy is this workaround
             own = [(label, text) for label, text in own if label != "Workaround"]
         if trace and trace.suspect and trace.reproduced:
-            own.append(("Seen in", f"{shlex.join(trace.program)}, as {traced.op_line(trace.suspect)}"))
+            own.append(("Seen in", f"{shell.join(trace.program)}, as {traced.op_line(trace.suspect)}"))
     elif trace:
         own = [*traced.details(trace), *(("Note", note) for other in result.findings for note in other.notes)]
     others = [
@@ -117,8 +117,7 @@ def _repro(finding: Finding) -> list[str]:
         ]
     certainty = findings.certainty(finding)
     if finding.smallest.op == user_code.RUN:
-        flags = [f"{name}={shlex.quote(value)}" for name, value in finding.smallest.env.items()]
-        command = " ".join([*flags, shlex.join(user_code.command_line(finding.smallest))])
+        command = shell.join(user_code.command_line(finding.smallest), finding.smallest.env)
         return [f"To reproduce it ({certainty}):", fenced(command)]
     needs = "needs only torch" if finding.smallest.op != user_code.FUNCTION else "holds the function"
     return [" ".join([f"To reproduce it, run `repro.py`, which {needs} and is folded below ({certainty}).", *data])]
@@ -149,7 +148,7 @@ def _command(trace: Trace, result: Result) -> list[str]:
         return []
     return [
         "No shorter repro is known. The program was run as:",
-        fenced(" ".join(shlex.join(trace.program).split("\n"))),
+        fenced(" ".join(shell.join(trace.program).split("\n"))),
     ]
 
 
