@@ -14,7 +14,8 @@ from pathlib import Path
 from benchmarks.measure import TOOL, measured
 from hangbisect import Machine
 from hangbisect.codegen.workaround_file import workaround_text
-from hangbisect.model.workaround import Harm, Step, Workaround
+from hangbisect.model.case import Change, Harm, Hook, Patch
+from hangbisect.model.workaround import Workaround
 
 MODELS = Path(__file__).with_name("models.py")
 ROUNDS = 5
@@ -29,7 +30,8 @@ def ways(folder, model):
         "trace --check": (*trace, "--check", "--out", f"{folder}/{model}-check", "--", sys.executable),
     }
     if model == "gpt2":  # which has no convolution
-        idle = Workaround("a convolution", "on the CPU", Harm.CPU, steps=(Step(("convolution",), "on_cpu"),))
+        on_cpu = Patch("cpu", "on the CPU", Harm.CPU, (Hook(("convolution",), "on_cpu"),))
+        idle = Workaround("a convolution", Change({}, {}, patches=(on_cpu,)))
         Path(folder, "workaround.py").write_text(workaround_text([idle], Machine()))
         found["a workaround"] = (sys.executable, f"{folder}/workaround.py", "--", sys.executable)
     return found

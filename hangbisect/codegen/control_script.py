@@ -9,13 +9,14 @@ CONTROL = "control"
 
 _CONTROL = """\
 def control():
-    import json, os
+    import json, os, sys
     known = {{
         "torch": str(torch.__version__),
         "torch_git": getattr(torch.version, "git_version", None),
         "rocm": getattr(torch.version, "hip", None),
         "rocm_release": getattr(torch.version, "rocm", None),
         "cuda": getattr(torch.version, "cuda", None),
+        "workarounds": getattr(sys, "hangbisect_workarounds", []),
     }}
     print("[facts]", json.dumps(known), flush=True)
     print("[phase] init", flush=True)

@@ -61,12 +61,20 @@ def _until_it_ends_well(program: TracedProgram, progress: FixProgress) -> None:
         if run.failure:
             run = _work_around(program, progress, run, run.failure)
             continue
+        _show_what_was_checked(program, run)
         # The tracer changes timing and some of torch's paths, so the last word is the printed command's own.
         last = final_case(program, progress.workarounds)
         if run.case == last or run.was_stopped or program.runs_left < 1:
             return
         run = program.run(last, "untraced, as you would run it")
         program.end_if_stopped(run)
+
+
+def _show_what_was_checked(program: TracedProgram, passed: JudgedRun) -> None:
+    """Give the result this run's checks, since those of a run that failed stopped at its failure."""
+    checked, shown = passed.judged.trace.checked, program.draft.trace
+    if checked and shown:
+        program.amend(checked=replace(checked, fits=shown.checked.fits if shown.checked else ()))
 
 
 def _work_around(

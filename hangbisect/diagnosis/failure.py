@@ -23,4 +23,7 @@ class Failure:
         """
         if self.verdict == "nan":
             return self.message.endswith(messages.IN_THE_REFERENCE_TOO)
+        # torch.compile checks shapes and dtypes as it captures, so tensors that disagree later may be its doing.
+        if (self.call and self.call.region) or messages.FROM_THE_COMPILER.search(self.message):
+            return False
         return self.verdict == "error" and messages.is_programs_mistake(self.message)

@@ -5,7 +5,9 @@ import re
 from collections.abc import Sequence
 
 _INSTALLED = re.compile(r"^.*/(?:site|dist)-packages/|^.*/lib(?:64)?/python[\d.]+t?/|^.*/Lib/")
-_OURS = re.compile(r"/hangbisect_remote/|/hangbisect-\w+/probe/shared\.py")
+_OURS = re.compile(
+    r"/hangbisect_remote/|/hangbisect-\w+/probe/shared\.py|/workaround\w*\.py\.startup/|/hangbisect_workaround_"
+)
 _START_OF_A_CHILD = re.compile(r"multiprocessing/process\.py:\d+ in _bootstrap$")
 _PLUMBING = re.compile(r"-packages/torch/|/(?:lib(?:64)?/python[\d.]+t?|Lib)/(?!(?:site|dist)-packages/)|^<frozen")
 _NOT_THE_USERS = re.compile(r"^<(?:frozen|eval_with_key)|/bin/[^/.]+:|/torchinductor_")

@@ -122,6 +122,7 @@ class Program(msgspec.Struct, frozen=True):
     python: str | None = None
     flags: dict[str, str] = {}
     facts: dict[str, str] = {}  # the versions of its Python and its torch, by their names in `Machine`
+    workarounds: tuple[str, ...] = ()  # that were active in it
 
 
 @dataclass(frozen=True)

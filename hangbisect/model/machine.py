@@ -56,6 +56,7 @@ class Machine(msgspec.Struct, frozen=True):
     packages: dict[str, str] = {}  # ROCm's and torch's, with their versions
     wsl: bool = False
     tdr: dict[str, int] = {}  # the settings by which Windows resets a GPU that does not answer
+    workarounds: tuple[str, ...] = ()  # those of ours that were active, each with its file
 
     @property
     def is_windows(self) -> bool:
@@ -146,7 +147,7 @@ class Machine(msgspec.Struct, frozen=True):
         return f"CUDA {self.cuda}" if self.cuda else None
 
     def warnings(self) -> list[str]:
-        """Return a message for each setting that is likely to make the GPU fail."""
+        """Return a message for each setting that is likely to make the GPU fail, or to hide that it does."""
         found = []
         name, true = self.override_name, self.true_target
         override = self.flags.get(name)
@@ -159,6 +160,7 @@ class Machine(msgspec.Struct, frozen=True):
             )
         if self.device != "cpu" and self.missing_code:
             found.append(self.missing_code)
+        found += [f"a workaround is active, and may hide a failure: {active}" for active in self.workarounds]
         return found
 
     def differences(self, now: "Machine") -> list[str]:

@@ -66,10 +66,15 @@ WRONG_CALL = re.compile(
     r"|Given normalized_shape=|Dimension out of range|have the same dtype|dtypes match|[Ee]xpected scalar type"
     r"|type \(\S+\) should be the same|to be on the same device"
 )
+FROM_THE_COMPILER = re.compile(r"InductorError|BackendCompilerFailed|InternalTorchDynamoError")
 # The exceptions of a typo, a missing package and a missing file, at the start of a message or of a quoted one.
 _MISTAKE = re.compile(
     r"(?:^|died: )(?:(?:Name|UnboundLocal|Attribute|Type|Key|Syntax|Indentation|Tab|Import|ModuleNotFound"
-    r"|FileNotFound|IsADirectory|NotADirectory)Error\b|\S+: (?:can't open file|No module named))"
+    r"|FileNotFound|IsADirectory|NotADirectory|Permission|Index|ZeroDivision)Error\b"
+    r"|\S+: (?:can't open file|No module named))|values to unpack|Expected input batch_size"
+    # Autograd's checks of how it is used.
+    r"|modified by an inplace operation|used in an in-place operation|through the graph a second time"
+    r"|does not have a grad_fn|implicitly created only for scalar outputs"
 )
 # How a kernel's failed check of its inputs shows. ROCm's builds of torch abort the queue, and print no assertion.
 _FAILED_KERNEL_CHECK = re.compile(rf"device-side assert|HSA_STATUS_ERROR_EXCEPTION|{LAUNCH_FAILURE.pattern}")

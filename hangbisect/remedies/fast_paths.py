@@ -7,6 +7,7 @@ from hangbisect.model import switches
 from hangbisect.model.call import Call, tensors_in
 from hangbisect.model.case import Change, Harm, Hook, Patch
 from hangbisect.model.machine import Backend
+from hangbisect.under_test.common.trace_files import GRAPH_REPLAY
 
 
 def _optimizers_without(kernels: str) -> Change:
@@ -19,6 +20,12 @@ def _off(*names: str) -> Change:
     return Change({}, {}, dict.fromkeys(names, False))
 
 
+_UNGRAPHED = Patch(
+    "graphed callables",
+    "with no CUDA graphs from make_graphed_callables",
+    Harm.BACKEND,
+    (Hook((), "leave_callables_ungraphed()"),),
+)
 # The ops that only one fast path calls, each with the remedy under which it is never called.
 _AVOIDED_BY = (
     (re.compile(r"aten\._fused_(?:adam|sgd|adagrad)"), _optimizers_without("fused")),
@@ -28,11 +35,14 @@ _AVOIDED_BY = (
     (re.compile(switches.BY_NAME["mha_fastpath"].bears_on), _off("mha_fastpath")),
     (re.compile(r"aten\._?(?:cudnn|miopen)_"), _off("cudnn.enabled")),
     (re.compile(r"aten\._?mkldnn_"), _off("mkldnn.enabled")),
+    (re.compile(re.escape(GRAPH_REPLAY)), Change({}, {}, patches=(_UNGRAPHED,))),
 )
 
 
 def avoiding(call: Call, backend: Backend) -> list[Change]:
     """Return the one remedy under which torch does not call this op, if the op belongs to a fast path."""
+    if call.region and call.op == GRAPH_REPLAY:  # that graph is Inductor's, which has a setting for it
+        return []
     remedy = next((remedy for pattern, remedy in _AVOIDED_BY if pattern.search(call.op)), None)
     if backend == "rocm" and remedy in (_off("flash_sdp"), _off("mem_efficient_sdp")):
         return [_off("flash_sdp", "mem_efficient_sdp")]  # both are AOTriton there, so the other would fail alike

@@ -53,7 +53,7 @@ def remedies_for_compiled_code(suspect: Call | None, calls: Sequence[Call]) -> G
         # Functions may share a kernel, which is listed only once, so every function's kernels count.
         return [*_settings_for([suspect, *calls]), _in_eager(suspect.region.function)]
     if not functions:
-        return []
+        return [_as_change(_NOT_CAPTURED)] if any(call.op == trace_files.COMPILING for call in calls) else []
     one_by_one = map(_in_eager, functions) if len(functions) <= _MOST_FUNCTIONS else [_in_eager(None)]
     return [*_settings_for(calls), *one_by_one, _as_change(_NOT_CAPTURED)]
 

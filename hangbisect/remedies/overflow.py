@@ -45,7 +45,8 @@ def overflow_workaround(call: Call) -> Workaround:
     elif not (name in ops or name.startswith(_MADE_OF_THOSE) or name.endswith("_")):
         ops, widened = (target, *ops), f"{name}, {widened}"
     hooks = (*casts, Hook(ops, f"partial(widened, wider={substitutes(dtype, wider)})"), _NO_COMPILING)
-    patch = Patch("overflow", f"with the results of {widened} kept in {wider}", Harm.WIDER_DTYPE, hooks)
+    description = f"with the results of {widened} kept in {wider}, and any torch.compile turned off"
+    patch = Patch("overflow", description, Harm.WIDER_DTYPE, hooks)
     return Workaround(f"an overflow of {dtype} in {call.op}", Change({}, {}, patches=(patch,)))
 
 

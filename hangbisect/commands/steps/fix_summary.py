@@ -1,6 +1,5 @@
 """What `fix` has reached so far, and the `Fix` that says so in the result."""
 
-import statistics
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
@@ -181,11 +180,13 @@ def _why_unconfirmed(program: TracedProgram, progress: FixProgress) -> str:
 
 def _cost_in_time(program: TracedProgram, progress: FixProgress) -> str | None:
     """Compare the times of traced runs that went to their end, as those with wrong values do."""
-    whole = [run for run in program.runs if run.is_traced and run.outcome.status == 0]
+    whole = [run for run in program.runs if run.is_traced and run.outcome.passed]
     digests = list(final_case(program, progress.workarounds).files.values())
     without = [run.outcome.seconds for run in whole if not run.case.files]
     with_it = [run.outcome.seconds for run in whole if list(run.case.files.values()) == digests]
     if not (progress.applied and without and with_it):
         return None
-    now, before = statistics.median(with_it), statistics.median(without)
-    return f"Under trace, a run takes {now:.1f} s with it, and {before:.1f} s without."
+    return (
+        f"Speed: the quickest traced run took {min(with_it):.1f} s with it and {min(without):.1f} s without, "
+        "start-up and any compiling included."
+    )

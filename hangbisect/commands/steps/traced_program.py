@@ -113,6 +113,8 @@ class TracedProgram:
         folder.write(shapes, toml_list.render(entries, "The distinct cases of a traced program."))
         self.draft.trace = replace(traced.judged.trace, shapes=str(shapes), distinct_cases=len(entries))
         self.draft.machine = _as_the_program_has_it(self.draft.machine, traced.recording)
+        if traced.is_traced and not traced.case.files:  # a run with files is under a workaround of this `fix`
+            self.draft.machine = replace(self.draft.machine, workarounds=traced.recording.program.workarounds)
         self.draft.save_progress()
 
     def amend(self, *notes: str, **fields: object) -> None:
@@ -124,10 +126,10 @@ class TracedProgram:
         run, recording = self.draft.run, read_files(files)
         stall = diagnose(snapshot, recording)
         folder.write(record / _STALL_FILE, to_json(stall))
-        self.draft.trace = Trace(
-            program=run.job.program, verdict=None, stall=stall, ranks=rank_table.rows(recording)
-        )
-        self.draft.machine = _as_the_program_has_it(self.draft.machine, recording)
+        if not self.runs:  # a silence in a later run must not replace the failure that the result is about
+            ranks = rank_table.rows(recording)
+            self.draft.trace = Trace(program=run.job.program, verdict=None, stall=stall, ranks=ranks)
+            self.draft.machine = _as_the_program_has_it(self.draft.machine, recording)
         self.draft.save("running")
         if run.stop.is_set():
             run.observer.note(f"At that moment, {stall.summary}.")

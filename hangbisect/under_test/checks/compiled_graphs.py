@@ -25,7 +25,7 @@ _UNKNOWN = object()  # a value that cannot be worked out without drawing random 
 _HALVES = (torch.float16, torch.bfloat16)
 _PURE_HIGHER_ORDER_OPS = ("flex_attention", "flex_attention_backward")
 _HAS_AN_EFFECT = re.compile(r"_?(assert|print|sink_tokens|make_token|record_stream|functional_assert).*")
-_ALLOCATES = re.compile(r"(new_)?empty.*")
+ALLOCATES = re.compile(r"(new_)?empty.*")
 _PRODUCTS = re.compile(r"mm|conv|attention|rnn")
 # Of these only the first result is defined. The rest are seeds, padded workspaces, or the order of a tie.
 _HAS_BY_PRODUCTS = re.compile(r"(?!.*backward).*(attention|rnn|cudnn|miopen|ctc|embedding_bag|sort|topk|median).*")
@@ -71,7 +71,7 @@ class EagerGraph:
         self.undefined = set(filter(_is_a_by_product, calls))
 
 
-def _name_of(target: Any) -> str:
+def name_of(target: Any) -> str:
     return str(getattr(target, "__name__", "")).partition(".")[0]
 
 
@@ -79,34 +79,36 @@ def _function_of(node: Any) -> Any:
     """Return what computes the node's value and does nothing else, or None."""
     target, aten = node.target, torch.ops.aten
     if isinstance(target, torch._ops.HigherOrderOperator):
-        return target if _name_of(target) in _PURE_HIGHER_ORDER_OPS else None
+        return target if name_of(target) in _PURE_HIGHER_ORDER_OPS else None
     if not isinstance(target, torch._ops.OpOverload):  # such as arithmetic on sizes
         return target if getattr(target, "__module__", "") in ("_operator", "math", "builtins", "torch") else None
     if target is aten.copy_.default:
         return aten.copy.default
     if target in (aten.view.default, aten._unsafe_view.default):  # compiled values may have other strides
         return aten.reshape.default
-    if _ALLOCATES.fullmatch(_name_of(target)):
+    if ALLOCATES.fullmatch(name_of(target)):
         return lambda *args, **kwargs: target(*args, **kwargs).fill_(math.nan)  # which is never compared
     is_torchs = target.namespace in ("aten", "prims", "mkldnn")
-    is_pure = not (target._schema.is_mutable or _HAS_AN_EFFECT.fullmatch(_name_of(target)) or _is_random(node))
+    is_pure = not (target._schema.is_mutable or _HAS_AN_EFFECT.fullmatch(name_of(target)) or _is_random(node))
     return target if is_torchs and is_pure else None
 
 
 def _is_random(node: Any) -> bool:
-    name = _name_of(node.target)
-    if not isinstance(node.target, torch._ops.OpOverload):
+    return draws_random_numbers(node.target, node.args, node.kwargs)
+
+
+def draws_random_numbers(op: Any, args: Any, kwargs: Any) -> bool:
+    name = name_of(op)
+    if not isinstance(op, torch._ops.OpOverload):
         return "rng" in name
-    if "attention" in name and node.target.namespace == "aten":
-        return "backward" not in name and bool(
-            schema_of(node.target).named(node.args, node.kwargs).get("dropout_p")
-        )
-    return torch.Tag.nondeterministic_seeded in node.target.tags or bool(re.search("rand|rng|seed", name))
+    if "attention" in name and op.namespace == "aten":
+        return "backward" not in name and bool(schema_of(op).named(args, kwargs).get("dropout_p"))
+    return torch.Tag.nondeterministic_seeded in op.tags or bool(re.search("rand|rng|seed", name))
 
 
 def _is_a_by_product(node: Any) -> bool:
     is_a_later_result = node.target is operator.getitem and node.args[1] != 0
-    return is_a_later_result and bool(_HAS_BY_PRODUCTS.fullmatch(_name_of(node.args[0].target)))
+    return is_a_later_result and bool(_HAS_BY_PRODUCTS.fullmatch(name_of(node.args[0].target)))
 
 
 class GraphComparison:
@@ -120,7 +122,7 @@ class GraphComparison:
         copies: dict[int, Any] = {}
         for place, (node, value) in enumerate(zip(graph.inputs, inputs)):
             is_at_risk = place in graph.written or (reuses_inputs and type(value) is torch.Tensor)
-            self._given[node] = _copy_of(value, copies) if is_at_risk else value
+            self._given[node] = copy_of(value, copies) if is_at_risk else value
         self._tolerances: dict[Any, float] = {}
         self._doubts: dict[Any, _Doubt] = {}
         self.compared: set[Any] = set()
@@ -154,7 +156,7 @@ class GraphComparison:
         map_arg((step.args, step.kwargs), used.append)
         if step.function is None:
             if step.node.meta.get("val") is not None:
-                self.left_out.add("random ops" if _is_random(step.node) else _name_of(step.node.target))
+                self.left_out.add("random ops" if _is_random(step.node) else name_of(step.node.target))
             return _UNKNOWN
         if any(values[node] is _UNKNOWN for node in used):
             return _UNKNOWN
@@ -168,9 +170,9 @@ class GraphComparison:
         try:
             value = self._call(step.function, *arguments)
         except Exception:  # such as no memory
-            self.left_out.add(_name_of(step.node.target))
+            self.left_out.add(name_of(step.node.target))
             return _UNKNOWN
-        own = _tolerance_for(_name_of(step.node.target), tensors_in([value, list(arguments[0])]))
+        own = tolerance_for(name_of(step.node.target), tensors_in([value, list(arguments[0])]))
         self._tolerances[step.node] = max([own, *(self._tolerances.get(node, 0) for node in used)])
         return value
 
@@ -195,7 +197,7 @@ class GraphComparison:
                 spreads[node] = distance.clamp(min=spreads[node])
                 moved[node] += int(_is_off(other, doubt).sum())
 
-        for alter in (_widened, _Nudges(+1), _Nudges(-1)):
+        for alter in (_widened, Nudges(+1), Nudges(-1)):
             self._run(note, alter)
         for node, doubt in self._doubts.items():
             distance = (_as_floats(doubt.got) - _as_floats(doubt.want)).abs()
@@ -207,7 +209,7 @@ class GraphComparison:
         return None
 
 
-def _copy_of(tensor: Any, copies: dict[int, Any]) -> Any:
+def copy_of(tensor: Any, copies: dict[int, Any]) -> Any:
     """Return the same view of a copy of the tensor's memory. `copies` has those made so far, by their address."""
     storage = tensor.untyped_storage()
     if storage.data_ptr() not in copies:
@@ -223,7 +225,7 @@ def _laid_out_like(want: Any, got: Any) -> Any:
     return torch.empty_like(want, dtype=got.dtype).copy_(got) if is_other_layout else got
 
 
-def _tolerance_for(name: str, tensors: list[Any]) -> float:
+def tolerance_for(name: str, tensors: list[Any]) -> float:
     dtypes = [tensor.dtype for tensor in tensors if tensor.dtype in DTYPE_NAMES]
     if dtypes and _PRODUCTS.search(name):
         dtypes.append(products_dtype(dtypes[0], tensors[0].is_cpu, uses_cudnn="conv" in name))
@@ -262,7 +264,7 @@ def _widened(argument: Any) -> Any:
     return torch.float32 if any(argument is half for half in _HALVES) else argument
 
 
-class _Nudges:
+class Nudges:
     """Moves each value at random, by about one rounding. Whole numbers stay, since they may be masks or indices."""
 
     def __init__(self, sign: int) -> None:

@@ -105,9 +105,10 @@ class _Tracing:
         path = os.path.join(self._config.folder, trace_files.PROGRAM)
         torch_folder = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", ""))
         facts = {"python": platform.python_version(), **torch_versions(torch_folder)}
+        active = getattr(sys, "hangbisect_workarounds", [])
         with contextlib.suppress(OSError):
             with open(f"{path}.{os.getpid()}", "w", encoding="utf-8") as file:
-                json.dump({"python": sys.executable, "flags": flags, "facts": facts}, file)
+                json.dump({"python": sys.executable, "flags": flags, "facts": facts, "workarounds": active}, file)
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(file.name, path)
@@ -151,7 +152,8 @@ class _Tracing:
             self._imports.after(name, functools.partial(triton_kernels.wrap_launcher, kernels))
         kernels.notice_replays()
         if compiler.is_supported():
-            self._imports.after("torch._dynamo.output_graph", functools.partial(regions.notice_regions, recorder))
+            notice_regions = functools.partial(regions.notice_regions, recorder, checker)
+            self._imports.after("torch._dynamo.output_graph", notice_regions)
             self._imports.after("torch._inductor.codecache", kernels.notice_cpp_kernels)
             if checker:
                 from .region_checks import compare_inductors_graphs

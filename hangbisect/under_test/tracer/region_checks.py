@@ -13,19 +13,20 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..checks.checker import Checker
-from ..checks.compiled_graphs import EagerGraph, GraphComparison
+from ..checks.compiled_graphs import Call, EagerGraph, GraphComparison
 from ..checks.reference.comparison import Judgement
 from ..common import trace_files
 from . import arguments
 from .descriptions import Description, fitted, opening
 from .kernels import Kernels, describe_kernel
+from .recorder import Recorder
 from .signal_handlers import is_from_a_handler, uninterrupted
 from .streams import gpu_among
 
 # With dynamic shapes every call may have new ones.
 _MOST_SHAPES = 16
 _MOST_OPS_NAMED = 3
-_MOST_TENSORS_NAMED = 6
+MOST_TENSORS_NAMED = 6
 _IN_EAGER = "the eager run that --check compares with"
 
 
@@ -55,9 +56,15 @@ def compare_inductors_graphs(kernels: Kernels, checker: Checker, compile_fx: Any
 
 
 @contextlib.contextmanager
-def _unseen_by_the_program() -> Iterator[None]:
+def unseen_by_the_program() -> Iterator[None]:
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
         yield
+
+
+def with_a_deadline(recorder: Recorder, gpu: Any, caller: Any) -> Call:
+    """Return the way to run eager's ops for a comparison. They may hang too, so each is recorded."""
+    in_eager = Description(_IN_EAGER, opening({"op": _IN_EAGER}), gpu, None)
+    return lambda function, args, kwargs: recorder.run(in_eager, function, function, args, kwargs, caller, None)
 
 
 class _ComparedGraph:
@@ -89,22 +96,17 @@ class _ComparedGraph:
         if self._checker.found_wrong or not (is_new or math.log2(self._calls).is_integer()):
             return None
         tensors = list(arguments.tensors_among(inputs))
-        described = describe_kernel(self._op, tensors[:_MOST_TENSORS_NAMED], {}, None)
+        described = describe_kernel(self._op, tensors[:MOST_TENSORS_NAMED], {}, None)
         gpu = gpu_among(tensor.device for tensor in tensors)
         if gpu and not self._recorder.may_wait_for(gpu):
             return None
         if is_new:
             self._shapes.add(shapes)
-        # Eager's kernels may hang too, so each has a deadline.
-        in_eager = Description(_IN_EAGER, opening({"op": _IN_EAGER}), gpu, None)
-
-        def call(function: Any, args: Any, kwargs: Any) -> Any:
-            return self._recorder.run(in_eager, function, function, args, kwargs, caller, None)
-
+        call = with_a_deadline(self._recorder, gpu, caller)
         record = fitted(described.text + self._recorder.place_of(caller))
         is_backward = self._op == trace_files.COMPILED_BACKWARD
         try:
-            with _unseen_by_the_program():
+            with unseen_by_the_program():
                 comparison = GraphComparison(self._graph, inputs, call, reuses_inputs=is_backward)
         except RuntimeError:  # such as no memory for the copies
             return lambda _: self._report(Judgement("unchecked"), set(), record, is_new)
@@ -112,7 +114,7 @@ class _ComparedGraph:
 
     def _finish(self, comparison: GraphComparison, record: bytes, is_new: bool, outputs: Any) -> None:
         try:
-            with _unseen_by_the_program():
+            with unseen_by_the_program():
                 judgement = comparison.judge(outputs)
         except Exception as error:  # such as no memory
             if is_from_a_handler(error):

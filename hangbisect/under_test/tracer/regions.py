@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 import torch
 
@@ -13,21 +13,36 @@ from . import places
 from .descriptions import opening
 from .recorder import Recorder
 
+if TYPE_CHECKING:
+    from ..checks.checker import Checker
 
-def notice_regions(recorder: Recorder, output_graph: Any) -> None:
+
+def notice_regions(recorder: Recorder, checker: Checker | None, output_graph: Any) -> None:
     """Wrap the call of the backend, which no cache skips."""
-    real = output_graph.OutputGraph.call_user_compiler
+    begin, real = output_graph.OutputGraph.__init__, output_graph.OutputGraph.call_user_compiler
+
+    @functools.wraps(begin)
+    def begin_capture(*args: Any, **kwargs: Any) -> None:
+        # The capture may fail before there is a graph, and turning torch.compile off is then a remedy.
+        recorder.list_once(hash(trace_files.COMPILING), opening({"op": trace_files.COMPILING}) + b"}")
+        begin(*args, **kwargs)
 
     @functools.wraps(real)
-    def call_user_compiler(graph: Any, *args: Any, **kwargs: Any) -> Any:
+    def call_user_compiler(graph: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         if graph.export:
-            return real(graph, *args, **kwargs)
+            return real(graph, module, *args, **kwargs)
         function = name_of_compiled_function()
         # It is listed first, since the compiler itself may fail.
         record = opening({"op": trace_files.COMPILING, "region": {"function": function}}) + b"}"
         recorder.list_once(hash(function), record)
-        return _marked(function, real(graph, *args, **kwargs))
+        compile_graph = functools.partial(real, graph, module, *args, **kwargs)
+        if checker is None:
+            return _marked(function, compile_graph())
+        from .function_checks import compiled_and_compared
 
+        return _marked(function, compiled_and_compared(recorder, checker, graph, module, compile_graph))
+
+    output_graph.OutputGraph.__init__ = begin_capture
     output_graph.OutputGraph.call_user_compiler = call_user_compiler
 
 

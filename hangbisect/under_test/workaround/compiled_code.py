@@ -44,6 +44,12 @@ def run_in_eager(function: str | None = None) -> None:
         backend.__call__ = leaving_out(backend.__call__)
 
 
+def leave_callables_ungraphed() -> None:
+    """Make `make_graphed_callables` hand back what it was given, which computes the same without a graph."""
+    for module in (torch.cuda, torch.cuda.graphs):
+        module.make_graphed_callables = lambda callables, *args, **kwargs: callables
+
+
 def hold_inductor_settings(settings: dict[str, Any]) -> None:
     """Keep these settings of Inductor's, whatever the program or a compile mode sets. Unknown ones are skipped.
 

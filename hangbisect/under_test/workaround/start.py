@@ -26,8 +26,7 @@ def start(apply: Callable[[], None], flags: dict[str, str | None], summary: str)
             say_once(f"it may be too late to change {name}: import workaround before torch")
     if flags:
         hold_flags(flags)
-    active = vars(sys).setdefault("hangbisect_workarounds", {})  # each one's file, by its summary
-    active[summary] = __file__
+    vars(sys).setdefault("hangbisect_workarounds", []).append(f"{summary} ({__file__})")  # for hangbisect's reports
     is_installed = __name__.startswith("hangbisect_workaround_")
     say_once(f"active: {summary}" + (f" (installed as {__file__})" if is_installed else ""))
     if __name__ == "__main__":

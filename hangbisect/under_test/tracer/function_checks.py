@@ -1,0 +1,138 @@
+"""`--check` for a compiled function as a whole: its first calls, and their backward passes, against eager's."""
+
+from __future__ import annotations
+
+import functools
+import json
+import sys
+from typing import Any, Callable
+
+import torch
+
+from ..checks.captured_graphs import CannotRepeat, CapturedGraph, FunctionComparison, current_modes
+from ..checks.checker import Checker
+from ..checks.reference.comparison import Judgement
+from ..common import trace_files
+from ..workaround.compiled_code import name_of_compiled_function
+from . import arguments
+from .descriptions import fitted
+from .kernels import describe_kernel
+from .recorder import Recorder
+from .region_checks import MOST_TENSORS_NAMED, unseen_by_the_program, with_a_deadline
+from .signal_handlers import is_from_a_handler, uninterrupted
+from .streams import gpu_among
+
+_MOST_SHAPES = 4
+# Another backend, such as TensorRT's, may use fewer digits on purpose.
+_EXACT_BACKENDS = ("inductor", "aot_", "cudagraphs")
+
+
+def compiled_and_compared(
+    recorder: Recorder, checker: Checker, capture: Any, module: Any, compile_graph: Callable[[], Any]
+) -> Any:
+    """Compile the captured graph, and return a function that calls the result once each time, and checks it."""
+    function, backend = name_of_compiled_function(), str(getattr(capture.compiler_fn, "__name__", "unknown"))
+    graph, compiled = CapturedGraph(module), compile_graph()
+    if getattr(compiled, "__self__", compiled) is module:  # it runs in eager, where each op is checked
+        return compiled
+    if not backend.startswith(_EXACT_BACKENDS):
+        recorder.note_unchecked(f"what the backend {backend} made of {function}")
+        return compiled
+    checks = _FunctionChecks(recorder, checker, function, graph)
+
+    def run(*inputs: Any) -> Any:
+        finish = uninterrupted(checks.begin, inputs, sys._getframe(1))
+        outputs = compiled(*inputs)
+        if finish:
+            uninterrupted(finish, outputs)
+        return outputs
+
+    return run if isinstance(compiled, torch.nn.Module) else functools.update_wrapper(run, compiled)
+
+
+class _FunctionChecks:
+    def __init__(self, recorder: Recorder, checker: Checker, function: str, graph: CapturedGraph) -> None:
+        self._recorder, self._checker, self._function, self._graph = recorder, checker, function, graph
+        self._shapes: set[Any] = set()
+
+    def begin(self, inputs: tuple[Any, ...], caller: Any) -> Callable[[Any], None] | None:
+        """Return the function that judges this call's outputs, if it is the first with its shapes."""
+        if self._checker.found_wrong or len(self._shapes) >= _MOST_SHAPES:
+            return None
+        with torch._C.DisableTorchFunction():
+            tensors = list(arguments.tensors_among(inputs))
+            shapes, gpu = arguments.key(tensors), gpu_among(tensor.device for tensor in tensors)
+            if shapes in self._shapes or (gpu and not self._recorder.may_wait_for(gpu)):
+                return None
+            self._shapes.add(shapes)
+            described = describe_kernel(trace_files.COMPILED_FORWARD, tensors[:MOST_TENSORS_NAMED], {}, None)
+        call = json.loads(fitted(described.text + self._recorder.place_of(caller)))
+        # The comparison outlives this frame, and must not keep the program's variables alive.
+        run_op = with_a_deadline(self._recorder, gpu, None)
+        modes = current_modes()
+        comparison = self._attempt(lambda: FunctionComparison(self._graph, inputs, run_op, modes))
+        return comparison and functools.partial(self._finish, comparison, inputs, call, gpu)
+
+    def _finish(
+        self, comparison: FunctionComparison, inputs: Any, call: dict[str, Any], gpu: Any, outputs: Any
+    ) -> None:
+        if self._is_right(lambda: comparison.judge_outputs(inputs, outputs), call):
+            backward = {**call, "op": trace_files.COMPILED_BACKWARD}
+            backward["region"] = {"function": self._function, **call.get("region", {}), "backward": True}
+            self._attempt(lambda: self._await_gradients(comparison, inputs, outputs, backward, gpu))
+
+    def _await_gradients(
+        self, comparison: FunctionComparison, inputs: Any, outputs: Any, call: dict[str, Any], gpu: Any
+    ) -> None:
+        """Have the gradients compared when the function's one node in the autograd graph has computed them."""
+        nodes = [getattr(output, "grad_fn", None) for output in outputs]
+        older = [getattr(value, "grad_fn", None) for value in inputs]
+        node = next((n for n in nodes if type(n).__name__ == "CompiledFunctionBackward" and n not in older), None)
+        if node is None:
+            return
+        output_at = {output.output_nr: place for place, output in enumerate(outputs) if nodes[place] is node}
+        input_at = _inputs_by_edge(node, inputs)
+        waiting = [comparison]
+
+        def judge(from_node: Any, into_node: Any) -> Judgement:
+            given = {number: gradient for number, gradient in enumerate(into_node) if gradient is not None}
+            if given.keys() - output_at.keys():
+                raise CannotRepeat("its gradients come through a view or a changed input")
+            of_inputs = {place: from_node[edge] for edge, place in input_at.items() if from_node[edge] is not None}
+            return waiting[0].judge_gradients({output_at[n]: given[n] for n in given}, of_inputs)
+
+        def after_backward(from_node: Any, into_node: Any) -> None:
+            if waiting and (not gpu or self._recorder.may_wait_for(gpu)):
+                uninterrupted(self._is_right, lambda: judge(from_node, into_node), call)
+            waiting.clear()
+
+        node.register_hook(torch._dynamo.disable(after_backward))
+
+    def _is_right(self, judge: Callable[[], Judgement], call: dict[str, Any]) -> bool:
+        judgement = None if self._checker.found_wrong else self._attempt(judge)
+        if judgement and judgement.kind == "wrong":
+            self._checker.report_wrong(judgement, lambda: {"call": call})
+        return bool(judgement and judgement.kind == "right")
+
+    def _attempt(self, step: Callable[[], Any]) -> Any:
+        """Return the step's result. If it cannot be taken, note what is left unchecked and return None."""
+        try:
+            with unseen_by_the_program():
+                return step()
+        except Exception as error:  # such as no memory
+            if is_from_a_handler(error):
+                raise
+            why = error if isinstance(error, CannotRepeat) else f"its eager run raised {type(error).__name__}"
+            self._recorder.note_unchecked(f"how torch.compile rewrote {self._function} before Inductor: {why}")
+            return None
+
+
+def _inputs_by_edge(node: Any, inputs: Any) -> dict[int, int]:
+    """Return the place of the input that each of the node's edges leads to."""
+    edges = node.next_functions
+    leaves = {id(value): place for place, value in enumerate(inputs)}
+    results = {(v.grad_fn, v.output_nr): place for place, v in enumerate(inputs) if getattr(v, "grad_fn", None)}
+    places = [
+        leaves.get(id(edge[0].variable)) if hasattr(edge[0], "variable") else results.get(edge) for edge in edges
+    ]
+    return {edge: place for edge, place in enumerate(places) if place is not None}
