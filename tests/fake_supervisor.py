@@ -29,9 +29,9 @@ class MachineDown(Exception):
 class FakeSupervisor:
     """`rule(case)` gives an observation, or True for a hang. `control(case)` does the same for the control."""
 
-    def __init__(self, rule, control=lambda case: False, cores=2):
+    def __init__(self, rule, control=lambda case: False, cores=2, system=None):
         self.rule, self.control = rule, control
-        self.boot, self.cores = 1, cores
+        self.boot, self.cores, self.system = 1, cores, system or {}
         self.spares = {}  # how many are alive, by kind
         self.stuck_spare = None
         self.ops_in_the_shared_process = 0
@@ -58,7 +58,7 @@ class FakeSupervisor:
         listener(None)
         match request:
             case protocol.Hello():
-                return protocol.Greeting({}, f"boot {self.boot}", {}, cores=self.cores)
+                return protocol.Greeting(self.system, f"boot {self.boot}", {}, cores=self.cores)
             case protocol.EndSpares():
                 self.spares = {}
                 return protocol.Found(self.stuck_spare)

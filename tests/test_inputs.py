@@ -218,7 +218,7 @@ def test_a_pipelines_folder_with_shards():
         ("a.txt", "8x4\n8x0\n", "line 2"),
         ("a.txt", "8x4\nw (8, 4\n", "line 2"),
         ("a.txt", "4 096 x 1 024", "line 1.*space"),
-        ("a.txt", "8x4".encode("utf-16"), "UTF-8"),
+        ("a.txt", "8x4".encode("utf-16-be"), "UTF-8"),
         ("a.txt", "8x4\nup 16×4".encode("cp1252"), "line 2.*Windows-1252"),
         ("a.csv", "name;out;in\nup;1 024;256", "line 2.*plain digits"),
         ("a.csv", "name,out,in\nup,1.024E+03,256", "line 2.*plain digits"),

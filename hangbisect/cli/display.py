@@ -1,6 +1,8 @@
 """Narration and live progress on stderr, and the result on stdout."""
 
+import json
 import os
+import re
 import shutil
 import sys
 import textwrap
@@ -18,6 +20,8 @@ from hangbisect.report.junit import junit_xml
 from hangbisect.report.next_step import why_stopped
 from hangbisect.report.plot import require_matplotlib
 from hangbisect.store import folder, result_files
+from hangbisect.under_test.os import this_process
+from hangbisect.under_test.os.interface import STDERR
 
 _ERASE_LINE = "\r\x1b[K"
 # Where stderr is no terminal, progress gets a line of its own: at a new stage, or after a long silence.
@@ -39,12 +43,18 @@ def print_out(text: str) -> None:
             raise UsageError(f"cannot write to stdout: {error.strerror}") from None
 
 
+def _json_for_stdout(result: Result | Comparison) -> str:
+    """Return JSON that is valid in any encoding: a pipe on Windows has a legacy code page."""
+    return re.sub(r"[^\x00-\x7f]+", lambda letters: json.dumps(letters[0])[1:-1], to_json(result))
+
+
 class Display:
     def __init__(self, values: Values) -> None:
         """Whatever would keep the result from being written is refused now, before any hang is spent."""
         self._values = values
         self._lock = threading.Lock()
         self._live = False
+        this_process.allow_escape_codes(STDERR)
         self._began = self._last_line = time.monotonic()
         self._logged_stage = ""
         self._shares_the_terminal = "program" in values or "run" in values  # with a program's own output
@@ -118,7 +128,7 @@ class Display:
             has_more = isinstance(result, Comparison) or result.findings or result.command == "doctor"
             if as_json or result.status != "untestable" or has_more:
                 self._write("" if as_json or not sys.stderr.isatty() else "\n", live=False)
-                self._show(to_json(result) if as_json else terminal.render(result), result)
+                self._show(_json_for_stdout(result) if as_json else terminal.render(result), result)
         return result.exit_code
 
     def _show(self, text: str, result: Result | Comparison) -> None:

@@ -59,7 +59,7 @@ PROBING = (
         "startup_timeout",
         float,
         "--startup-timeout",
-        "Seconds for start-up. Default: 4 timeouts, at least 20.",
+        "Seconds for start-up. Default: 4 timeouts, at least 20 (Windows: 90).",
         "S",
     ),
     option("env", list[str], "--env", "A flag of the starting case. It is also tried unset.", "NAME=VALUE"),

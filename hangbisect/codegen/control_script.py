@@ -39,7 +39,7 @@ def control():
     there.copy_(torch.ones(8))
     if (there + 1).sum().item() != 16:
         raise AssertionError("wrong values: 1 + 1 is not 2")
-    print("[phase] exit", flush=True)
+{before_exit}    print("[phase] exit", flush=True)
     os._exit(0)  # a hang at exit says nothing of the device's health
 
 
@@ -56,4 +56,5 @@ def render(case: Case, context: ScriptContext) -> Script:
         *setup_lines(context),
         "",
     ]
-    return Script("\n".join(lines), _CONTROL.format(device=context.device))
+    before_exit = "    wait_for_the_gpu()\n" if context.is_windows else ""
+    return Script("\n".join(lines), _CONTROL.format(device=context.device, before_exit=before_exit))

@@ -33,6 +33,7 @@ from hangbisect.store.records import Void
 from hangbisect.under_test.common.secrets import Secrets
 
 _LARGEST_SETUP = 2**20
+_PYTHONS_IN_A_FOLDER = ("bin/python", "Scripts/python.exe", "python.exe")
 
 
 def start(job: Job, observer: Observer, opener: LinkOpener = open_link) -> Result | Comparison:
@@ -91,7 +92,7 @@ def _completed(job: Job) -> Job:
 
 
 def _on_this_machine(program: tuple[str, ...], settings: Settings) -> tuple[str, ...]:
-    if not program or shutil.which(program[0]):
+    if not program or shutil.which(program[0]) or (program[0].endswith(".ps1") and os.path.isfile(program[0])):
         return program
     if program[0].endswith(".py") and os.path.isfile(program[0]):
         return _located(Environment(python=settings.python), must_exist=True).python or sys.executable, *program
@@ -102,8 +103,8 @@ def _located(environment: Environment, *, must_exist: bool) -> Environment:
     program = environment.prefix[0] if environment.launcher else environment.python
     if program is None:
         return environment
-    venv = os.path.join(program, "bin", "python")
-    found = shutil.which(program) or (None if environment.launcher else shutil.which(venv))
+    inside = () if environment.launcher else (os.path.join(program, python) for python in _PYTHONS_IN_A_FOLDER)
+    found = next(filter(None, map(shutil.which, (program, *inside))), None)
     if found is None and must_exist:
         option = "--launcher" if environment.launcher else "--python"
         raise UsageError(f"{option} {program}: no such program")

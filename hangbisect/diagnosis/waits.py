@@ -73,7 +73,7 @@ _BLOCKED_ON_A_LOCK_FILE = re.compile(r"locks_|flock|fcntl_setlk")
 # It looks at the pool's workers all the time, and so may seem to be busy.
 _POOL_SUPERVISOR = re.compile(r"multiprocessing/pool\.py:\d+ in _handle_workers")
 _NATIVE_LOCK = re.compile(r"acquire|sem_(timed|clock)?wait|mutex_lock|PyMutex|semlock", re.IGNORECASE)
-_NATIVE_GPU_WAIT = re.compile(r"(cuda|hip)\w*Synchronize|libhsa-runtime|libamdhip|libcuda\.")
+_NATIVE_GPU_WAIT = re.compile(r"(cuda|hip)\w*Synchronize|libhsa-runtime|amdhip|libcuda\.|nvcuda")
 _COMPILER = re.compile(
     r"/_inductor/(compile_fx|codecache|async_compile|cpp_builder)|/_dynamo/convert_frame|triton/compiler/|cpp_extension\.py"
 )

@@ -14,6 +14,7 @@ from hangbisect.execution.context import RunContext
 from hangbisect.execution.gpu_locks import PLACING_VARIABLES, Placement
 from hangbisect.execution.link import Answer, Launch, Link, LinkLost, Listener
 from hangbisect.execution.outgoing_secrets import OutgoingSecrets
+from hangbisect.execution.pacing import wait_for_safety
 from hangbisect.model import flags
 from hangbisect.model.case import Case
 from hangbisect.model.errors import Interrupted, UsageError
@@ -158,6 +159,8 @@ class Connection:
         self.open()
         for digest in attempt.case.files.values():
             self._send_file(digest)
+        if self.system.is_windows and self.placement.has_gpu:
+            wait_for_safety(self.run, self.placement.boot_id, self.system.tdr)
         self.run.stop.check()
         journal = self.run.journal
         probe = journal.start(lambda number: self._start_record(number, attempt))

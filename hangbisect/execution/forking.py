@@ -15,7 +15,7 @@ _CORES_TO_LOAD_AHEAD = 4
 class WarmHost:
     def __init__(self, connection: Connection, control: Control) -> None:
         self._connection, self._control = connection, control
-        self._is_allowed = not connection.run.settings.cold
+        self._is_allowed = not connection.run.settings.cold and not connection.machine.is_windows
         # Where there is a control, the host costs no more than the new Python that it would otherwise need.
         self._is_wanted = control.case is not None
         self._preloads_torch: bool | None = None  # None until the first probe, which runs cold, has told

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hangbisect.model import gfx
 from hangbisect.model.case import Change
-from hangbisect.model.machine import Backend, Machine
+from hangbisect.model.machine import PAL_SWITCH, Backend, Machine
 
 SELECTORS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 # Without it, torch makes a channels-last input contiguous before MIOpen sees it.
@@ -19,6 +19,9 @@ _GPU: tuple[Backend, ...] = ("rocm", "cuda")
 _CPU: tuple[Backend, ...] = ("cpu",)
 _COLLECTIVES = "c10d"
 _NO_SINGLE_OP = "(?!)"
+_READ_BY_PAL = re.compile(r"PAL_|GPU_CP_DMA_")
+_READ_BY_ROCR = re.compile(r"HSA_|ROC_(AQL|SIGNAL)_")
+_READ_BY_NCCL = re.compile(r"[NR]CCL_")  # which torch for Windows lacks
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ class Flag:
 
 CATALOGUE = (
     Flag("HSA_ENABLE_SDMA", _ROCM, ("0",)),
+    Flag("PAL_DISABLE_SDMA", _ROCM, ("1",)),
+    Flag("GPU_CP_DMA_COPY_SIZE", _ROCM, ("1024",)),
+    Flag(PAL_SWITCH, _ROCM),
     Flag("HSA_ENABLE_PEER_SDMA", _ROCM),
     Flag("HSA_ENABLE_INTERRUPT", _ROCM, ("0",)),
     Flag("HSA_NO_SCRATCH_RECLAIM", _ROCM, ("1",)),
@@ -128,12 +134,24 @@ def is_name(text: str) -> bool:
     return re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text) is not None
 
 
+def does_nothing(name: str, machine: Machine) -> bool:
+    """Whether the library that reads this flag is known not to run there, so that to vary it would waste a hang."""
+    if machine.is_windows and _READ_BY_NCCL.match(name):
+        return True
+    return machine.backend == "rocm" and bool((_READ_BY_ROCR if machine.uses_pal else _READ_BY_PAL).match(name))
+
+
+def worth_unsetting(names: Iterable[str], machine: Machine) -> list[str]:
+    return [name for name in names if not is_selector(name) and not does_nothing(name, machine)]
+
+
 def remedies(machine: Machine, op_names: str | None = None) -> list[Change]:
     """The settings worth trying as a cure for these ops. Without their names, for any that a program may run."""
     catalogued = [
         change
         for flag in CATALOGUE
         if machine.backend in flag.backends and (op_names is None or re.search(flag.bears_on, op_names))
+        if not does_nothing(flag.name, machine)
         for change in flag.changes
     ]
     target = machine.true_target if machine.backend == "rocm" else None
@@ -165,9 +183,10 @@ def last_resorts(machine: Machine, op_names: str = "") -> list[Change]:
     solvers = [Change({"MIOPEN_DEBUG_CONV_DIRECT": "0"}, {})] if "conv" in op_names else []
     # Expandable segments hang on ROCm 7.2 and 7.14. ROCm reads CUDA's spelling before its own.
     hangs = re.match(r"7\.(2|14)\b", machine.rocm_version or machine.rocm or machine.system_rocm or "")
-    allocator = [] if hangs else [Change({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, {})]
+    is_of_use = not hangs and not machine.is_windows  # which lacks them
+    allocator = [Change({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, {})] if is_of_use else []
     return [*_overriding(machine, overrides), *solvers, *allocator]
 
 
 def _overriding(machine: Machine, values: Iterable[str]) -> list[Change]:
-    return [Change({machine.override_name: value}, {}) for value in values]
+    return [] if machine.uses_pal else [Change({machine.override_name: value}, {}) for value in values]

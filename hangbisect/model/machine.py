@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from hangbisect.model import gfx
 
 Backend = Literal["rocm", "cuda", "cpu"]
+PAL_SWITCH = "GPU_ENABLE_PAL"
+_BLUE_SCREEN_LEVEL = 1  # TdrLevelBugcheck
 
 # What `resume` compares: evidence from before and after a change in one of these cannot be mixed.
 _MUST_NOT_CHANGE = ("torch", "torch_git", "rocm", "cuda", "driver", "gpu", "device")
@@ -62,6 +64,11 @@ class Machine(msgspec.Struct, frozen=True):
     def is_windows(self) -> bool:
         return bool(self.tdr)
 
+    @property
+    def uses_pal(self) -> bool:
+        """Whether HIP runs on PAL, as it does on Windows by default, and so not on ROCr."""
+        return self.is_windows and self.backend == "rocm" and self.flags.get(PAL_SWITCH) != "0"
+
     def with_facts(self, printed: str) -> "Machine":
         """Return this machine with the facts that the control printed as JSON, or unchanged if they are garbled."""
         with contextlib.suppress(msgspec.DecodeError):
@@ -112,7 +119,8 @@ class Machine(msgspec.Struct, frozen=True):
         if len(set(self.targets)) == 1:
             return self.targets[0]
         # WSL2 has no sysfs, and a UUID does not say which card it is.
-        return None if any(name.startswith(gfx.OVERRIDE) for name in self.flags) else self.arch
+        is_overridden = any(name.startswith(gfx.OVERRIDE) for name in self.flags) and not self.uses_pal
+        return None if is_overridden else self.arch
 
     @property
     def override_name(self) -> str:
@@ -127,7 +135,7 @@ class Machine(msgspec.Struct, frozen=True):
     @property
     def missing_code(self) -> str | None:
         """A message if torch or rocBLAS is known to have no kernels for the card's reported target, else None."""
-        override = None if self._is_nvidias else self.flags.get(self.override_name)
+        override = None if self._is_nvidias or self.uses_pal else self.flags.get(self.override_name)
         target = (self.true_target or self.arch) if override is None else gfx.target_of(override)
         for library, built in (("this torch", self.arch_list), ("rocBLAS", self.rocblas_targets)):
             if target and built and not _has_code(target, built):
@@ -151,12 +159,20 @@ class Machine(msgspec.Struct, frozen=True):
         found = []
         name, true = self.override_name, self.true_target
         override = self.flags.get(name)
-        if override is not None and gfx.target_of(override) is None:
+        if override is not None and self.uses_pal:
+            found.append(f"{name} does nothing on Windows")
+        elif override is not None and gfx.target_of(override) is None:
             found.append(f"{name}={override} is not of the form 10.3.0, so no GPU will be found")
         elif override and true and not gfx.same_generation(true, gfx.target_of(override) or ""):
             found.append(
                 f"{name}={override} is from another generation than this {true}: "
                 "the GPU runs foreign machine code, which can hang it"
+            )
+        if self.backend == "rocm" and self.is_windows:
+            found.append("Windows does not let the GPU's queues be read, so no stuck kernel can be named from them")
+        if self.backend != "cpu" and self.tdr.get("TdrLevel") == _BLUE_SCREEN_LEVEL:
+            found.append(
+                "TdrLevel is 1, so Windows answers a GPU's timeout with a blue screen, and not with a reset"
             )
         if self.device != "cpu" and self.missing_code:
             found.append(self.missing_code)

@@ -9,7 +9,7 @@ import msgspec
 from hangbisect.model import flags
 from hangbisect.model.case import Case
 from hangbisect.model.errors import UsageError
-from hangbisect.under_test.os import shell
+from hangbisect.under_test.os import shell, starting
 
 DEFAULT_TIMEOUT = 30.0
 DEFAULT_SOAK = 1800.0
@@ -97,7 +97,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def startup_allowance(self) -> float:
-        return self.startup_timeout or max(20.0, 4 * self.full_timeout)
+        return self.startup_timeout or max(starting.IMPORT_SECONDS, 4 * self.full_timeout)
 
 
 class Environment(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -1,5 +1,6 @@
 """A text file: a log if any library's call is in it, and otherwise printed layers and weights' shapes."""
 
+import codecs
 import functools
 import re
 from collections.abc import Iterator
@@ -42,6 +43,9 @@ def read(path: Path) -> ShapeList:
 def _read(path: Path, clues: Clues) -> ShapeList:
     log, listing, is_log = ShapeList(), _Listing(), False
     with path.open(encoding="utf-8-sig", errors="replace") as file:
+        # PowerShell's `>` writes UTF-16.
+        if file.buffer.peek(2).startswith(codecs.BOM_UTF16_LE):
+            file.reconfigure(encoding="utf-16", errors="replace")
         for number, found in forms.find(_lines(file)):
             place, kind = f"line {number}", found.form and found.form.kind
             is_log = is_log or kind is Kind.CALL

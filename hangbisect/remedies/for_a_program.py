@@ -32,7 +32,7 @@ def groups_for(symptoms: Symptoms, settings: Settings) -> list[Group]:
     """Return the groups in the order to try them. Within each, the least harmful remedy comes first."""
     machine, suspect = symptoms.machine.under(symptoms.flags), symptoms.suspect
     named = [Change({name: value}, {}) for name, value in settings.flags]
-    varied = [name for name in symptoms.flags if name not in settings.keep and not flags.is_selector(name)]
+    varied = [name for name in flags.worth_unsetting(symptoms.flags, machine) if name not in settings.keep]
     unsets = [Change({name: None}, {}) for name in varied]
     patches = (
         [patch for case in cases_of(suspect)[:1] for patch in without_a_replay(case, machine.backend != "cpu")]
@@ -44,7 +44,10 @@ def groups_for(symptoms: Symptoms, settings: Settings) -> list[Group]:
 
     def usable(changes: Iterable[Change]) -> Group:
         new = (change for change in changes if not change.env.items() <= symptoms.flags.items())
-        return [change for change in new if change not in named and change.env.keys().isdisjoint(settings.keep)]
+        effective = (change for change in new if not any(flags.does_nothing(name, machine) for name in change.env))
+        return [
+            change for change in effective if change not in named and change.env.keys().isdisjoint(settings.keep)
+        ]
 
     compiled = remedies_for_compiled_code(suspect, symptoms.calls)
     if suspect and not is_compiled_work(suspect):

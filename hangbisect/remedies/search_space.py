@@ -16,7 +16,7 @@ _MOST_BYTES_TO_COPY = 2**30
 
 def space_of(start: Case, machine: Machine, settings: Settings) -> Space:
     machine = machine.under(start.env)
-    varied = [name for name in start.env if name not in settings.keep and not flags.is_selector(name)]
+    varied = [name for name in flags.worth_unsetting(start.env, machine) if name not in settings.keep]
     unsets = [Change({name: None}, {}) for name in varied]
     named = [Change({name: value}, {}) for name, value in settings.flags]
 

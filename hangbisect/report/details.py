@@ -18,8 +18,13 @@ def folds(result: Result) -> list[str]:
     if trace and trace.stall:
         seen += ["The program's stacks, innermost first:", fenced(stacks.as_text(trace.stall.processes))]
     if trace and trace.kernel_log and not result.findings:
-        seen += ["Kernel log:", fenced(formatting.kernel_text(trace.kernel_log))]
-    return [folded("All that was tried", tried), folded("Stacks and the kernel's log", seen)]
+        seen += [f"{_log_name(result)}:", fenced(formatting.kernel_text(trace.kernel_log))]
+    log = "event log" if result.machine.is_windows else "kernel's log"
+    return [folded("All that was tried", tried), folded(f"Stacks and the {log}", seen)]
+
+
+def _log_name(result: Result) -> str:
+    return "Event log" if result.machine.is_windows else "Kernel log"
 
 
 def _search(finding: Finding, result: Result) -> list[str]:
@@ -46,8 +51,8 @@ def _stacks_and_log(finding: Finding, result: Result) -> list[str]:
     blocks = [f"Python stack{of}:", fenced(finding.stack)] if finding.stack else []
     if any(thread.native for process in finding.processes for thread in process.threads):
         blocks += [f"Native stacks{of}, innermost first:", fenced(stacks.as_text(finding.processes))]
-    if process := finding.process:
+    if (process := finding.process) and not result.machine.is_windows:
         blocks.append(
             escaped(f"Process state {process.state}, wait channel {process.wchan or 'none or not readable'}.")
         )
-    return [*blocks, f"Kernel log{of}:", fenced(formatting.kernel_text(finding.kernel_log))]
+    return [*blocks, f"{_log_name(result)}{of}:", fenced(formatting.kernel_text(finding.kernel_log))]

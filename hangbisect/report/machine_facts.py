@@ -45,6 +45,7 @@ def facts(machine: Machine) -> list[tuple[str, str]]:
         ("System ROCm", machine.system_rocm),
         ("BLAS", machine.blas),
         ("Driver", machine.driver),
+        ("GPU resets", _pairs(machine.tdr) if machine.backend != "cpu" else ""),
         ("Firmware", _firmware(machine)),
         ("amdgpu", _pairs({name: value for name, value in machine.amdgpu.items() if name not in firmware})),
         ("Kernel", machine.kernel),
@@ -81,5 +82,5 @@ def _firmware(machine: Machine) -> str:
     return "; ".join(each) if machine.backend == "rocm" else ""
 
 
-def _pairs(values: Mapping[str, str]) -> str:
+def _pairs(values: Mapping[str, object]) -> str:
     return " ".join(f"{name}={value}" for name, value in values.items())

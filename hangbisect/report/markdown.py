@@ -72,10 +72,11 @@ def _under_headings(fields: Mapping[str, Sequence[str]]) -> list[str]:
 
 def _other_fields_for_rocm(result: Result, scripts: list[str], more: list[str]) -> dict[str, list[str]]:
     machine = result.machine
+    below = (
+        f"driver {machine.driver or 'unknown'}" if machine.is_windows else f"kernel {machine.kernel or 'unknown'}"
+    )
     return {
-        "Operating System": [
-            escaped(f"{operating_system(machine) or 'Unknown'}, kernel {machine.kernel or 'unknown'}")
-        ],
+        "Operating System": [escaped(f"{operating_system(machine) or 'Unknown'}, {below}")],
         "CPU": [escaped(machine.cpu or "Unknown")],
         "GPU": [
             escaped(", ".join(filter(None, (machine.gpu, machine.true_target))) or "None was used or identified")

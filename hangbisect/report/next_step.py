@@ -21,7 +21,7 @@ def resume_command(run: str) -> str:
 
 
 def _on_a_run(command: str, run: str, *options: str) -> str:
-    return shell.join(["hangbisect", command, _as_argument(run), *options])
+    return shell.join([*shell.words_for("hangbisect"), command, _as_argument(run), *options])
 
 
 def _as_argument(path: str) -> str:
@@ -83,13 +83,13 @@ def _may_be_a_mistake(result: Result) -> bool:
 
 
 def _again(command: str, trace: Trace, *more: str) -> str:
-    return shell.join(["hangbisect", command, *more, *trace.options, "--", *trace.program])
+    return shell.join([*shell.words_for("hangbisect"), command, *more, *trace.options, "--", *trace.program])
 
 
 def _under(workaround: str, trace: Trace | None) -> str:
     program = trace.program if trace else ("python", "app.py")
-    python = program[0] if Path(program[0]).name.startswith("python") else "python"
-    return shell.join([python, _as_argument(workaround), "--", *program])
+    python = program[:1] if Path(program[0]).name.startswith("python") else shell.words_for("python")
+    return shell.join([*python, _as_argument(workaround), "--", *program])
 
 
 def _after_a_fix(fix: Fix, result: Result) -> Step | None:

@@ -87,7 +87,13 @@ def traceback_text(process: ProcessStacks) -> str:
 
 def rocm_components(processes: Iterable[ProcessStacks]) -> list[str]:
     """Return ROCm's libraries on the stacks of Python's threads, each thread's innermost first."""
-    native = (frame for process in processes for thread in process.threads for frame in thread.native)
+    # On Windows most of their names lack the "lib".
+    native = (
+        re.sub(r"\((?!lib)(?=\S+\.dll\)$)", "(lib", frame)
+        for process in processes
+        for thread in process.threads
+        for frame in thread.native
+    )
     return list(
         dict.fromkeys(name for frame in native for library, name in _LIBRARIES.items() if f"({library}" in frame)
     )

@@ -51,7 +51,7 @@ def _body(case: Case, context: ScriptContext) -> Body:
     alloc = [f"source = {source}.random_(1, 128)", f"y = {zeros(shape, direction[2])}"]
     alloc += ["stream = torch.cuda.Stream()"] if on_stream else []
     if case.choices["method"] == "2d":
-        alloc += _load_runtime(on_stream)
+        alloc += _load_runtime(on_stream, context)
         arguments = f"y.data_ptr(), {width}, source.data_ptr(), {pitch}, {width}, {rows}, {_KINDS[direction]}"
         op = [
             f"status = copy_2d({arguments}{', stream.cuda_stream' if on_stream else ''})",
@@ -66,12 +66,23 @@ def _body(case: Case, context: ScriptContext) -> Body:
     return Body(alloc, {"op": op}, verify=verify)
 
 
-def _load_runtime(on_stream: bool) -> list[str]:
+_FIND_RUNTIME = (
+    'api, library = ("hip", "/libamdhip64") if torch.version.hip else ("cuda", "/libcudart")',
+    "# By its full path: a bare name could load a second runtime beside torch's.",
+    'paths = [line.split(None, 5)[5].strip() for line in open("/proc/self/maps") if library in line]',
+)
+_FIND_RUNTIME_ON_WINDOWS = (
+    'api, library = ("hip", "/amdhip64") if torch.version.hip else ("cuda", "/cudart64")',
+    "# Its name ends in a version. Only one that is loaded is taken, so that it is torch's.",
+    'names = [library[1:] + end for end in ("", "_110", *(f"_{version}" for version in range(6, 30)))]',
+    "paths = [name for name in names if ctypes.windll.kernel32.GetModuleHandleW(name)]",
+)
+
+
+def _load_runtime(on_stream: bool, context: ScriptContext) -> list[str]:
     return [
         "import ctypes",
-        'api, library = ("hip", "/libamdhip64") if torch.version.hip else ("cuda", "/libcudart")',
-        "# By its full path: a bare name could load a second runtime beside torch's.",
-        'paths = [line.split(None, 5)[5].strip() for line in open("/proc/self/maps") if library in line]',
+        *(_FIND_RUNTIME_ON_WINDOWS if context.is_windows else _FIND_RUNTIME),
         "if not paths:",
         '    raise NotImplementedError(f"torch has not loaded {library[1:]}")',
         f'copy_2d = getattr(ctypes.CDLL(paths[0]), api + "Memcpy2D{"Async" if on_stream else ""}")',

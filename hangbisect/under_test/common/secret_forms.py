@@ -66,7 +66,7 @@ def is_secret(name: str, value: str) -> bool:
         return False
     if _SURE_NAME.search(name):
         return not (name.endswith("TOKEN") and value.isdigit() and len(value) < 8)  # that is an id or a count
-    is_path = value.startswith(("/", "./", "~"))
+    is_path = value.startswith(("/", "./", "~", ".\\")) or value[1:3] == ":\\"
     return bool(_POSSIBLE_NAME.search(name)) and _looks_random(value) and not is_path
 
 

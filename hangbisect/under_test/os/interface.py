@@ -119,6 +119,9 @@ class Shell(Protocol):
     def join(self, words: Sequence[str], env: Mapping[str, str] | None = None) -> str:
         """Return a line that runs exactly these words, with those variables set."""
 
+    def words_for(self, program: Literal["hangbisect", "python"]) -> list[str]:
+        """Return what the user types to start this one of ours."""
+
     def split(self, line: str) -> list[str]:
         """Return the words of a line. Raise ValueError if a quote is left open."""
 
@@ -297,6 +300,7 @@ class Starting(Protocol):
     """Starting processes."""
 
     KILL_SECONDS: float
+    IMPORT_SECONDS: float  # that a healthy Python may take to start and to import torch
 
     def contain(self, supervise: Callable[[], None], clean_up: Callable[[], None]) -> None:
         """Run `supervise`, for however long. Whatever ends it, kill all that it started, and then `clean_up`."""

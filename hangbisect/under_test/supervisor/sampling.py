@@ -12,6 +12,7 @@ import tempfile
 from dataclasses import replace
 from typing import IO, Any, Callable, Sequence
 
+from ..common.frame_paths import frame_path
 from ..common.identity import without_identity
 from ..common.protocol import ProcessStacks, Snapshot, ThreadStack
 from ..common.stopwatch import Stopwatch
@@ -72,7 +73,12 @@ class Sampling:
             self._collect(*self._running.pop(spy))
         if self._stopwatch.read() > _SAMPLING_SECONDS and (self._running or self._waiting):
             self.problem = f"py-spy did not answer in {_SAMPLING_SECONDS:g} s"
+            # The symbols of a large library may take that long, and the Python stacks need none.
+            slow = [
+                pid for pid, options, _ in self._running.values() if options == _NATIVE and pid not in self.dumps
+            ]
             self.cancel()
+            self._waiting, self._stopwatch = [(pid, _NO_PAUSE) for pid in slow], Stopwatch()
         while self._waiting and len(self._running) < _MOST_AT_ONCE:
             self._start(*self._waiting.pop(0))
         return not self._running
@@ -154,7 +160,7 @@ class Sampling:
 def call_paths(dump: Dump) -> dict[int, list[str]]:
     """Return each thread's named frames, outermost first, less the system's, which differ by chance."""
     system = re.compile(
-        r"lib(c|m|pthread|gomp|cuda|hsa-runtime64)[.-]|vdso|(?i:ntdll|kernel32|kernelbase|ucrtbase)"
+        r"lib(c|m|pthread|gomp|cuda|hsa-runtime64)[.-]|vdso|(?i:ntdll|kernel32|kernelbase|ucrtbase|win32u|nvcuda)"
     )
 
     def name(frame: dict[str, Any]) -> str:
@@ -195,7 +201,7 @@ def _with_frames(thread: ThreadStack, sampled: dict[str, Any], polled_lock: str 
 
 def _python_frame(path: str, line: object, function: str) -> str:
     """Format a frame, without the class that py-spy puts before a function's name and faulthandler does not."""
-    return f"{without_identity(path).replace(os.sep, '/')}:{line} in {function.rpartition('.')[2]}"
+    return f"{without_identity(frame_path(path))}:{line} in {function.rpartition('.')[2]}"
 
 
 def _both_ends(frames: list[str]) -> tuple[str, ...]:
@@ -204,7 +210,7 @@ def _both_ends(frames: list[str]) -> tuple[str, ...]:
 
 
 def with_path_replaced(snapshot: Snapshot, path: str, name: str) -> Snapshot:
-    shown = without_identity(path).replace(os.sep, "/")
+    shown = without_identity(frame_path(path))
 
     def in_thread(thread: ThreadStack) -> ThreadStack:
         return replace(thread, python=tuple(frame.replace(shown, name) for frame in thread.python))

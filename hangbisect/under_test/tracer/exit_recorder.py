@@ -13,6 +13,7 @@ import traceback
 from typing import Any, Callable
 
 from ..common import ring, secrets, trace_files
+from ..common.frame_paths import frame_path
 from ..os import exits, this_process
 from .signal_handlers import uninterrupted
 
@@ -168,7 +169,7 @@ class ExitRecorder:
         self.before(causes[-1])
         handled = _chain(causes[-1], lambda link: link.__cause__ or link.__context__)[1:]
         frames = traceback.walk_tb(error.__traceback__)
-        lines = [f"{frame.f_code.co_filename}:{line}".replace(os.sep, "/") for frame, line in frames]
+        lines = [f"{frame_path(frame.f_code.co_filename)}:{line}" for frame, line in frames]
         hide = secrets.of_this_process().hide
         return {
             "words": _text(error).partition("\n")[0][:500],

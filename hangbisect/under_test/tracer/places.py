@@ -16,6 +16,7 @@ from typing import Any, Tuple
 import torch
 
 from ..common import trace_files
+from ..common.frame_paths import frame_path, is_zipped_stdlib
 
 _HIDDEN, _MODULE_CALL, _REGION, _LIBRARY, _PROGRAM = range(5)
 _LIBRARY_LINES = 2
@@ -54,7 +55,7 @@ def _kind(code: Any) -> int:
         return _REGION
     if path.startswith((_TORCH, _OURS, "<frozen")) or (path.startswith(_STDLIB) and not installed):
         return _HIDDEN
-    if _is_a_workaround(path):
+    if is_zipped_stdlib(path) or _is_a_workaround(path):
         return _HIDDEN
     generated = "torchinductor_" in path or path.startswith("<eval_with_key>")
     return _LIBRARY if installed or generated else _PROGRAM
@@ -86,7 +87,7 @@ class Places:
             elif kind and not own and (kind == _PROGRAM or len(library) < _LIBRARY_LINES):
                 line = lines.get(frame.f_lasti)
                 if line is None:
-                    line = lines[frame.f_lasti] = f"{code.co_filename.replace(os.sep, '/')}:{frame.f_lineno}"
+                    line = lines[frame.f_lasti] = f"{frame_path(code.co_filename)}:{frame.f_lineno}"
                 if kind == _PROGRAM:
                     own = line
                 else:

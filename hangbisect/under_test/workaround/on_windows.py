@@ -9,12 +9,16 @@ from typing import Callable, Iterator, MutableMapping, NoReturn, Sequence
 
 CMD = ["cmd.exe", "/d", "/v:off", "/s", "/c"]
 STARTUP_FOLDERS = "HANGBISECT_STARTUP"  # a variable: what would be on PYTHONPATH, for a Python that ignores that
-# It does nothing without that variable. Windows removes no file that is open, so it lasts while a run needs it.
+FOR_A_CONSOLE = "HANGBISECT_CONSOLE"  # a variable: the output goes through a pipe of ours to the user's console
+# It does nothing without those variables. If a power cut leaves it behind, the next Python there removes it.
+# Windows removes no file that is open, so it lasts while a run needs it.
 STARTUP_PTH = (
     "import atexit, contextlib, os, sys; "
     f"sys.path[:0] = [p for p in os.environ.get({STARTUP_FOLDERS!r}, '').split(';') if p and p not in sys.path]; "
+    f"{FOR_A_CONSOLE!r} in os.environ and sys.stdout and sys.stderr and "
+    "[stream.reconfigure(encoding='utf-8', line_buffering=True) for stream in (sys.stdout, sys.stderr)]; "
     "atexit.register(exec, 'with contextlib.suppress(OSError): os.remove(path)', "
-    "dict(contextlib=contextlib, os=os, path=sys._getframe(1).f_locals['fullname']))"
+    "dict(contextlib=contextlib, os=os, path={path!a}))"
 )
 
 
@@ -34,8 +38,10 @@ def windows_command_line(command: Sequence[str], env: MutableMapping[str, str]) 
         return f'{" ".join(CMD)} "{command[-1]}"'
     # Left to itself, Windows would look beside our own Python first, and for nothing but an .exe.
     program = shutil.which(command[0], path=env.get("PATH")) or command[0]
-    if not program.lower().endswith((".bat", ".cmd")):
-        return subprocess.list2cmdline([program, *command[1:]])
+    extension = os.path.splitext(program)[1].lower()
+    if extension not in (".bat", ".cmd"):
+        interpreter = {".py": [sys.executable], ".ps1": ["powershell.exe", "-File"]}.get(extension, [])
+        return subprocess.list2cmdline([*interpreter, os.path.normpath(program), *command[1:]])
     os.stat(program)
     # cmd reads a batch file's arguments as its own code. Quotes stop all of that but %, which a variable supplies.
     env["HANGBISECT_PERCENT"] = "%"
@@ -79,10 +85,11 @@ def startup_for_embedded_pythons(
                     if b"import site" not in map(bytes.strip, lines):
                         say(f"the Python of {settings} cannot be reached: add the line `import site` to that file")
                         continue
+                os.makedirs(folder, exist_ok=True)
                 held.callback(remove, path)
                 file = held.enter_context(open(path, "a"))
                 if not file.tell():
-                    print(STARTUP_PTH, file=file, flush=True)
+                    print(STARTUP_PTH.format(path=path), file=file, flush=True)
                     say(f"that Python ignores PYTHONPATH, so {path} is there until this run ends")
             except OSError as error:
                 say(f"the Python of {settings} cannot be reached: {error.filename}: {error.strerror}")

@@ -13,6 +13,10 @@ def join(words: Sequence[str], env: Mapping[str, str] | None = None) -> str:
     return " ".join([*(f"{name}={shlex.quote(value)}" for name, value in (env or {}).items()), shlex.join(words)])
 
 
+def words_for(program: str) -> list[str]:
+    return [program]
+
+
 def split(line: str) -> list[str]:
     return shlex.split(line)
 

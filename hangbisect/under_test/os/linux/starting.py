@@ -17,6 +17,8 @@ from . import children, processes, this_process
 from .children import KILL_SECONDS as KILL_SECONDS
 from .children import start as start
 
+IMPORT_SECONDS = 20.0
+
 
 def contain(supervise: Callable[[], None], clean_up: Callable[[], None]) -> None:
     # There are two processes, so that whichever is killed, the other is left to kill the probes.

@@ -12,7 +12,7 @@ import sys
 from typing import Collection, Mapping, Sequence
 
 from ...common.protocol import ProcessState
-from ...workaround.on_windows import startup_for_embedded_pythons
+from ...workaround.on_windows import FOR_A_CONSOLE, startup_for_embedded_pythons
 from ..interface import STDERR, STDOUT, Task, Wakeup
 from . import win32
 from .jobs import JobObject, exit_status, handle_of
@@ -101,7 +101,8 @@ def start(argv: list[str], env: Mapping[str, str], streams: Sequence[int] | None
     stdin, stdout = streams or (CONSOLE, CONSOLE)
     if stdout == CONSOLE:
         # Into a pipe, Python would hold its output back, and fail at a letter that the legacy code page lacks.
-        env = {"PYTHONIOENCODING": "utf-8", **({"PYTHONUNBUFFERED": "1"} if streams else {}), **env}
+        as_on_a_console = {"PYTHONUNBUFFERED": "1", FOR_A_CONSOLE: "1"} if streams else {}
+        env = {"PYTHONIOENCODING": "utf-8", **as_on_a_console, **env}
     real_python = getattr(sys, "_base_executable", sys.executable)
     if argv[0] == sys.executable != real_python:
         # A venv's python.exe only starts the real one, whose pid we need. This is how multiprocessing avoids it.

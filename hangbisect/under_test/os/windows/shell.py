@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import ast
 import ctypes
+import os
 import re
+import shutil
 import sys
 from typing import Callable, Mapping, Sequence
 
@@ -27,6 +29,14 @@ def join(words: Sequence[str], env: Mapping[str, str] | None = None) -> str:
         code = f"{_BEFORE}[{','.join(map(_literal, words))}],{{{variables}}}{_AFTER}"
         words = ["python" if _CANNOT_BE_QUOTED.search(sys.executable) else sys.executable, "-c", code]
     return " ".join([_program(words[0]), *map(_argument, words[1:])])
+
+
+def words_for(program: str) -> list[str]:
+    # A portable Python is on no PATH, and nor are the programs that were installed into it.
+    found = os.path.normcase(shutil.which(program) or "")
+    if found.startswith(os.path.normcase(os.path.join(sys.prefix, ""))):
+        return [program]
+    return [sys.executable] if program == "python" else [sys.executable, "-m", program]
 
 
 def _argument(word: str) -> str:
