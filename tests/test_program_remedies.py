@@ -1,5 +1,6 @@
 """Which remedies a program is given and in what order, and the ones that hold its optimizers off."""
 
+from harness import NO_CPU_FLAGS, as_json, write
 from workaround_cases import CPU, file_for
 
 from hangbisect.model import flags, switches
@@ -92,3 +93,10 @@ def test_optimizers_that_are_held_off_take_the_plain_steps_under_a_scaler(forked
     """
     changes = fast_paths.turned_off([Call("aten._fused_adam_.default"), Call("aten._foreach_add_.List")], "cpu")
     assert len(changes) == 2 and forked(app, file_for(changes, CPU))[1] == ""
+
+
+def test_a_variable_of_a_recorded_family_is_tried_unset():
+    app = write("app.py", "import os\nif 'MIOPEN_DEBUG_AMD_WINOGRAD_3X3' in os.environ: os.abort()")
+    env = {"MIOPEN_DEBUG_AMD_WINOGRAD_3X3": "1"}
+    fix = as_json("fix", "--device=cpu", "--max-runs=2", *NO_CPU_FLAGS, "--", "python", app, env=env).json["fix"]
+    assert fix["changes"] == ["a crash in the program, now with MIOPEN_DEBUG_AMD_WINOGRAD_3X3 unset"]

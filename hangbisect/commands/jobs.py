@@ -87,7 +87,7 @@ def _completed(job: Job) -> Job:
         setup=None if settings.setup is None else _read_setup(settings.setup),
         cwd=os.getcwd(),
         interpreter=sys.executable,
-        shell_flags={name: value for name, value in sorted(os.environ.items()) if name in names},
+        shell_flags={name: value for name, value in sorted(os.environ.items()) if flags.is_among(name, names)},
     )
 
 

@@ -67,7 +67,7 @@ class Connection:
             greeting = self.ask(protocol.Hello(self.run.job.cwd, names, _our_sampler()))
             self.lasting_folder, self.cores = greeting.lasting_folder, greeting.cores
             seal = self._outgoing.secrets.seal_variable
-            env = {name: seal(name, text) for name, text in sorted(greeting.env.items()) if name in self.flag_names}
+            env = {name: seal(name, text) for name, text in sorted(greeting.env.items()) if self._is_a_flag(name)}
             self.system = self._with_firmware(msgspec.convert({**greeting.system, "flags": env}, Machine))
             has_gpu = bool(self.system.vendor) and self.run.settings.device != "cpu"
             placing = greeting.env | self._outgoing.revealed(self.run.settings.env)
@@ -80,9 +80,12 @@ class Connection:
         card = replace(system, device=settings.device, flags=system.flags | settings.env).card
         return replace(system, amdgpu=system.amdgpu | card.firmware) if card else system
 
+    def _is_a_flag(self, name: str) -> bool:
+        return flags.is_among(name, self.flag_names)
+
     def _connect(self) -> Link:
         job = self.run.job
-        env = {name: value for name, value in os.environ.items() if name not in self.flag_names}
+        env = {name: value for name, value in os.environ.items() if not self._is_a_flag(name)}
         env |= self._outgoing.revealed(job.shell_flags)
         launcher = self.environment.launcher and self._outgoing.secrets.reveal(self.environment.launcher)
         # A container or another machine seldom has our interpreter's path.
@@ -145,7 +148,8 @@ class Connection:
 
     def variables_for(self, env: Mapping[str, str]) -> dict[str, str | None]:
         """Return a probe's variables: the case's flags set, the others unset, the choice of GPU left alone."""
-        unset = {name: None for name in self.flag_names if not flags.is_selector(name)}
+        names = filter(flags.is_name, {*self.flag_names, *self.system.flags})
+        unset = {name: None for name in names if not flags.is_selector(name)}
         return unset | self._outgoing.for_a_probe(env)
 
     def run_probe(

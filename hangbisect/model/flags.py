@@ -68,6 +68,7 @@ CATALOGUE = (
     Flag("AMD_SERIALIZE_KERNEL", _ROCM, ("3",), serialises=True),
     Flag("AMD_SERIALIZE_COPY", _ROCM, ("3",), serialises=True),
     Flag("HIP_LAUNCH_BLOCKING", _ROCM),  # AMD_SERIALIZE_KERNEL=3 covers it
+    Flag("HIP_FORCE_DEV_KERNARG", _ROCM),
     Flag("AMD_LOG_LEVEL", _ROCM),
     Flag("TORCH_BLAS_PREFER_HIPBLASLT", _ROCM, ("0", "1")),  # the default depends on the card
     Flag("TORCH_BLAS_PREFER_CUBLASLT", _GPU),  # on ROCm it wins over the HIP spelling
@@ -112,13 +113,15 @@ CATALOGUE = (
 )
 
 NAMES = frozenset({*SELECTORS, *gfx.NODE_OVERRIDES, *(name for flag in CATALOGUE for name in flag.names)})
+# Families with too many members to list. One that is set is recorded, and tried unset.
+_FAMILIES = ("HSA_*", "MIOPEN_DEBUG_*", "RCCL_*", "*_TENSILE_LIBPATH", "FLASH_ATTENTION_TRITON_AMD_*")
 SERIALISING = frozenset(flag.name for flag in CATALOGUE if flag.serialises)
 EXPERIMENTAL = frozenset(flag.name for flag in CATALOGUE if flag.experimental)
 
 
 def recorded(named: Iterable[str]) -> frozenset[str]:
-    """All that a run reads of the environment: the catalogue, and the flags that the user named."""
-    return NAMES.union(named)
+    """Return names and patterns for all that a run reads of the environment, the user's own flags included."""
+    return NAMES.union(_FAMILIES, named)
 
 
 def is_among(name: str, patterns: Iterable[str]) -> bool:

@@ -1,5 +1,6 @@
 """Handing a program's failure to the search: on a replay of its op, or on the program itself."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
@@ -14,6 +15,7 @@ from hangbisect.commands.steps.saved_data import replay_on_saved_inputs
 from hangbisect.commands.steps.traced_program import JudgedRun, TracedProgram
 from hangbisect.diagnosis.program_verdict import Failure
 from hangbisect.execution.cache import CachedProbe
+from hangbisect.model import messages
 from hangbisect.model.call import Call, device_of
 from hangbisect.model.case import Change
 from hangbisect.model.machine import Machine
@@ -85,7 +87,15 @@ def search_of_the_program(program: TracedProgram, probe: ProgramProbe, earlier: 
     settings = program.draft.run.settings
     space = Space(apply=probe.apply, is_risky=is_risky)
     effort = effort_for_a_program(probe.runs_left, confirm=settings.confirm, earlier=earlier)
+    if _does_no_harm(probe.failures[0]):  # so a group is halved, in place of shedding one remedy in each run
+        effort = dataclasses.replace(effort, hang_cost=lambda: 1)
     return Search(probe.last.case, space, probe, effort)
+
+
+def _does_no_harm(failure: Failure) -> bool:
+    """Whether a run that fails in this way costs no more than one that passes."""
+    is_an_exception = failure.verdict == "error" and not messages.is_gpu_error(failure.message)
+    return is_an_exception or failure.verdict in ("wrong", "nan", "overflow")
 
 
 def remedies_for_the_program(
