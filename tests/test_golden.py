@@ -3,11 +3,13 @@
 A scenario is a folder of tests/golden with a scenario.toml, which has one of:
 
 - `stored`: a run's folder in tests/data, and under `[changes]` any keys of its result to replace;
+- `recorded = true`: its own result.json, which a real run wrote;
 - `op` and `shapes`, which run under the SIMULATED supervisor with `[options]` and `[settings]`. A case fails if
   `fails_when`, an expression over its dims and choices, holds: with the text of `error`, or else by a hang.
 """
 
 import json
+import re
 from pathlib import Path
 
 import msgspec
@@ -19,6 +21,7 @@ from msgspec.structs import replace
 from hangbisect import __version__, load_result, to_json
 from hangbisect.report import terminal
 from hangbisect.report.markdown import bug_report
+from hangbisect.report.screen import rows_of
 
 SCENARIOS = sorted(path.parent for path in Path(__file__).parent.glob("golden/*/scenario.toml"))
 
@@ -42,10 +45,43 @@ def simulated_result(op, shapes, fails_when="False", options=None, settings=None
     return replace(result, seconds=1.0, version="VERSION")
 
 
+def result_of(folder):
+    scenario = msgspec.toml.decode((folder / "scenario.toml").read_text())
+    if scenario.get("recorded"):
+        return replace(load_result(folder), run="out")
+    return stored_result(**scenario) if "stored" in scenario else simulated_result(**scenario)
+
+
+def assert_within_limits(result):
+    """One screen, on which only a command or a path is too wide. And 60 lines of the report are not folded."""
+    shown = terminal.render(result)
+    assert rows_of(shown) < 24
+    assert all(line.startswith("  ") or "/" in line for line in shown.splitlines() if len(line) > 80)
+    for form in ("rocm", "pytorch"):
+        unfolded = re.sub(r"^<details>.*?^</details>$", "fold", bug_report(result, form), flags=re.M | re.S)
+        assert len(unfolded.splitlines()) <= 60
+
+
+def swollen(value):
+    """The JSON value with each list ten times as long, and each message many lines long."""
+    if isinstance(value, dict):
+        texts = {key: "many words\n" * 40 for key in ("message", "summary", "reason") if key in value}
+        kept = ("steps", "params", "late", "program", "threads", "python", "native", "result", "queues")
+        return {key: item if key in kept else swollen(item) for key, item in value.items()} | texts
+    return [swollen(item) for item in value[:2]] * 10 if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize("folder", SCENARIOS, ids=lambda folder: folder.name)
+def test_the_limits_hold_however_much_there_is_to_say(folder):
+    fields = json.loads((folder / "result.json").read_text())
+    Path("result.json").write_text(json.dumps(swollen(fields)))
+    assert_within_limits(load_result("."))
+
+
 @pytest.mark.parametrize("folder", SCENARIOS, ids=lambda folder: folder.name)
 def test_what_a_user_sees(folder, request):
-    scenario = msgspec.toml.decode((folder / "scenario.toml").read_text())
-    result = stored_result(**scenario) if "stored" in scenario else simulated_result(**scenario)
+    result = result_of(folder)
+    assert_within_limits(result)
     shown = {
         "terminal.txt": terminal.render(result) + "\n",
         "report.md": bug_report(result).replace(f"hangbisect {__version__}", "hangbisect VERSION"),

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from hangbisect.codegen.kinds import describe
+from msgspec.structs import replace
+
+from hangbisect.codegen.kinds import describe, label
 from hangbisect.model.case import Case
 from hangbisect.model.results import Finding, RuleEvidence
 from hangbisect.ops.naming import dim_names
@@ -32,23 +34,32 @@ def with_named_sizes(text: str, finding: Finding) -> str:
 def main_lines(finding: Finding, place: str = "") -> Lines:
     """Return what a reader needs first. `place` is the user's layer and line, where the finding has one."""
     rate = f"{finding.failure_rate or 0:.0%}: {finding.failures} of {finding.runs} runs of failing cases"
-    late = finding.late.sentences if finding.late else ()
+    late = _merged(finding.late.sentences) if finding.late else []
     cures = "; ".join(map(str, finding.cures))
     workaround = finding.workaround_words and f"run {place or 'the op'} {finding.workaround_words}"
     lines = [
         ("Data", finding.data),
         ("Cause", "a mistake of the program's, and no fault of the driver's" if finding.programs_mistake else ""),
-        *(("In a loop", with_named_sizes(sentence, finding)) for sentence in late[:1]),
+        *(("In a loop", with_named_sizes(sentence, finding)) for sentence in late[:2]),
         ("Failure rate", rate if finding.failure_rate else ""),
         ("Passes", "; ".join(_difference(finding.smallest, case) for case in finding.boundary)),
         ("Works with", cures and (cures if finding.cures_confirmed else f"{cures} (luck is not ruled out)")),
         ("Workaround", workaround),
         *_rule(finding, place),
-        *(("In a loop", with_named_sizes(sentence, finding)) for sentence in late[1:]),
+        *(("In a loop", with_named_sizes(sentence, finding)) for sentence in late[2:]),
         *(("Kernel log", line) for line in (finding.kernel_log.lines[:1] if finding.kernel_log else ())),
         *(("Note", with_named_sizes(note, finding)) for note in finding.notes),
     ]
     return with_text(lines)
+
+
+def _merged(sentences: Sequence[str]) -> list[str]:
+    """Make one sentence of those that set the same failures against different remedies."""
+    merged: dict[str, str] = {}
+    for sentence in sentences:
+        failures, separator, remedy = sentence.partition("; with ")
+        merged[failures] = f"{merged[failures].rstrip('.')}{separator}{remedy}" if failures in merged else sentence
+    return list(merged.values())
 
 
 def further_lines(finding: Finding) -> Lines:
@@ -97,7 +108,10 @@ def _some(sizes: Sequence[int]) -> str:
 
 def _difference(failing: Case, passing: Case) -> str:
     if len(failing.steps) != len(passing.steps):
-        return f"{describe(passing)}{', alone' if len(passing.parts) == 1 else ''}"
+        keys = [step.key for step in failing.steps]
+        rest = [replace(part, env={}, switches={}, loop=None).key for part in passing.parts]
+        dropped = next((n + 1 for n in range(len(keys)) if keys[:n] + keys[n + 1 :] == rest), None)
+        return f"without step {dropped} ({label(failing.steps[dropped - 1])})" if dropped else describe(passing)
     names = dim_names(failing)
     changed = {dim: size for dim, size in passing.axes.items() if size != failing.axes[dim]}
     return "with " + ", ".join(

@@ -93,8 +93,9 @@ def hidden_lines(result: Result) -> Lines:
 
 def _sentence_of_a_finding(finding: Finding, result: Result) -> str:
     case = finding.smallest
-    subject = f"Run in one process, {describe(case)}" if case.steps else describe(case)
-    on = environment_name(result.machine)
+    subject, on = describe(case), environment_name(result.machine)
+    if len(case.steps) > 1:
+        subject = f"A sequence of {len(case.steps)} ops in one process ({subject})"
     return escaped(f"{subject} {_VERBS[finding.verdict]} on {on}: {findings.what_happened(finding).rstrip('.')}.")
 
 

@@ -83,7 +83,7 @@ def _table_of_cases(result: Result) -> Block:
 
 
 def _program(trace: Trace, result: Result) -> list[Block]:
-    lines = traced.details(trace)
+    lines = _unless_said(traced.details(trace), traced.headline(trace))
     if trace.verdict in ("error", "crash") and not trace.suspect:
         lines += [("Last ops", traced.op_line(op)) for op in trace.last_ops[-_MOST_LAST_OPS:]]
     if trace.shapes and trace.verdict == "pass":
@@ -98,11 +98,16 @@ def _program(trace: Trace, result: Result) -> list[Block]:
     ]
 
 
+def _unless_said(lines: Lines, headline: str) -> Lines:
+    return [(label, text) for label, text in lines if label not in ("In op", "Called at") or text not in headline]
+
+
 def _fix(fix: Fix, trace: Trace, result: Result) -> list[Block]:
     """Return the screen of `fix`. Its trace is that of the last run that failed, or else of the first."""
     lines = fix_result.lines(fix)
     if trace.verdict != "pass":
-        where = [("In op", traced.op_line(trace.suspect))] if trace.suspect else []
+        is_named = not trace.suspect or trace.suspect.call in traced.headline(trace)
+        where = [("In op", traced.op_line(trace.suspect))] if trace.suspect and not is_named else []
         failure = f"{trace.verdict or 'stopped'}: {traced.headline(trace)}"
         lines = [("It was" if fix.works else "Failure", failure), *where, *lines]
     if fix.works and trace.checked:
