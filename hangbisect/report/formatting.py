@@ -1,7 +1,7 @@
 """What the terminal and the bug report both say of a result, as plain text and rows."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from hangbisect.model.outcome import FAILURES, KernelLog
 from hangbisect.model.results import CaseResult, Comparison, Result
@@ -43,6 +43,11 @@ def where(phase: str | None) -> str:
 def with_text(lines: Iterable[tuple[str, str | None]]) -> Lines:
     """Return the labelled lines, less those that would be empty."""
     return [(label, text) for label, text in lines if text]
+
+
+def used_columns(rows: Sequence[Sequence[str]]) -> list[int]:
+    """Return the numbers of the columns that are not empty."""
+    return [number for number, column in enumerate(zip(*rows, strict=True)) if any(column)]
 
 
 def notes_last(lines: Lines) -> Lines:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from tabulate import tabulate
 
-from hangbisect.report.formatting import Lines
+from hangbisect.report.formatting import Lines, used_columns
 from hangbisect.report.shown_script import without_home
 from hangbisect.under_test.common.identity import without_identity
 
@@ -31,7 +31,8 @@ def bullets(lines: Lines) -> str:
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]], most: int = _MOST_ROWS) -> str:
-    cells = [list(map(escaped, row)) for row in rows[:most]]
+    used = used_columns(rows)
+    headers, cells = [headers[n] for n in used], [[escaped(row[n]) for n in used] for row in rows[:most]]
     more = f"\n\nAnd {len(rows) - most} more." if len(rows) > most else ""
     return tabulate(cells, headers, "github", disable_numparse=True) + more if cells else ""
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
+from hangbisect.report.formatting import used_columns
+
 COLUMNS = 80
 ROWS = 23  # the shell's prompt takes the last
 _ROWS_OF_A_HEADLINE, _ROWS_OF_A_LINE, _ROWS_OF_A_TABLES_ROW = 4, 3, 2
@@ -87,7 +89,7 @@ def table_text(headers: Sequence[str], rows: Sequence[Sequence[str]], align: Seq
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]], align: Sequence[str] | None = None) -> Block:
     """Lay out a table, less its empty columns. What is too wide for a row goes on below it."""
-    used = [n for n in range(len(headers)) if any(row[n] for row in rows)]
+    used = used_columns(rows)
     cells = [[" ".join((row[n] if n else _narrowed(row[n])).split()) for n in used] for row in rows]
     lines = table_text([headers[n] for n in used], cells, align and [align[n] for n in used]).splitlines()
     entries = [wrapped(line, 4, _ROWS_OF_A_TABLES_ROW) for line in lines]

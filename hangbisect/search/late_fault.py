@@ -33,7 +33,7 @@ def late_fault(loops: LoopedProbe, trials: Trials, smallest: Case, remedies: Seq
             f"Meanwhile its {name} grew from {_amount(name, a)} to {_amount(name, b)}."
             for name, (a, b) in grew.items()
         ),
-        *(f"{in_all}; with {remedy}, none in {repeats:,}." for remedy, repeats in clean.items()),
+        *dict.fromkeys(f"{in_all}; with {_named(one)}, none in {clean[str(one)]:,}." for one in remedies),
     ]
     smaller = [case for case in evidence.family(smallest, Answer.PASSES) if order(case) < order(smallest)]
     if nearest := max(smaller, key=order, default=None):
@@ -44,6 +44,10 @@ def late_fault(loops: LoopedProbe, trials: Trials, smallest: Case, remedies: Seq
         )
     interval = seen.interval if seen.pattern == "chance" else None
     return LateFault(seen.pattern, seen.failed_at, seen.repeats, interval, clean, grew, tuple(sentences))
+
+
+def _named(remedy: Change) -> str:
+    return "the workaround" if remedy.patches else str(remedy)
 
 
 def _when(seen: Recurrence, failed: str, unit: str, *, went_down: bool) -> str:
