@@ -21,6 +21,9 @@ from hangbisect.search.split import first_failing, least_subset
 
 Group = list[Change]
 
+# Even the first remedy that is tried is one of several: had it failed, the next would have had its chance.
+_LEAST_POSSIBLE_CURES = 5
+
 
 @dataclass(frozen=True)
 class _Trial:
@@ -38,7 +41,7 @@ class Trials:
         self.failed_groups: list[Group] = []
         self.harmful: list[Change] = []  # with one of these, a case that passes no longer does
         self._trials: dict[bytes, _Trial] = {}
-        self._possible_cures = 1  # how many cures of the same size a narrowing could have ended with
+        self._possible_cures = _LEAST_POSSIBLE_CURES  # that the search could have ended with, by luck
 
     def ask(
         self, subject: Case, change: Change, clean_runs: int = 1, strictness: Strictness = FULL_TIMEOUT
@@ -78,9 +81,14 @@ class Trials:
                 break
             cure = self._least_part(subject, blocks, risk)
             if self.passes(subject, cure, RISK_AT_THE_END):
-                self._possible_cures = max(self._possible_cures, math.comb(size, len(cure)))
+                self._possible_cures = max(self._possible_cures, size ** self._parts_needed(cure))
                 return cure
         return []
+
+    def _parts_needed(self, cure: Group) -> int:
+        """Count the members that were shown to be needed. Any that the runs did not suffice to test count as one."""
+        needed = sum(self.is_ruled_out([other for other in cure if other != member]) for member in cure)
+        return min(len(cure), needed + 1)
 
     def _least_part(self, subject: Case, blocks: Sequence[Group], risk: float) -> Group:
         def cost() -> float:
@@ -108,12 +116,14 @@ class Trials:
         return answer is Answer.PASSES
 
     def can_spare_a_run(self) -> bool:
-        """Whether one more trial would leave enough runs to confirm a remedy."""
-        if math.isinf(self.prober.runs_left):
+        """Whether a remedy can still be confirmed after one more trial, which is evidence however it ends."""
+        runs_then = self.prober.runs_left - 1
+        if math.isinf(runs_then):
             return True
         passed = [trial.change for trial in self._trials.values() if self._answer(trial) is Answer.PASSES]
-        to_confirm = sum(self.runs_needed(passed)) if passed else 0
-        return self.prober.runs_left > max(to_confirm, self.prober.effort.clean_runs - 1)
+        endings = (Tally(runs_with=1), Tally(1, 1, failed_again=True)) if passed else ()
+        to_confirm = [sum(self._runs_needed(self.tally(passed) + ending, runs_then)) for ending in endings]
+        return runs_then >= max([self.prober.effort.clean_runs - 1, *to_confirm])
 
     def is_ruled_out(self, group: Group) -> bool:
         """Whether it is part of a group that failed, and lacks nothing that may have caused that failure."""
@@ -202,10 +212,12 @@ class Trials:
 
     def runs_needed(self, cures: Sequence[Change]) -> RunsNeeded:
         """Return the runs that it would take to rule out luck for these cures."""
+        return self._runs_needed(self.tally(cures), self.prober.runs_left)
+
+    def _runs_needed(self, tally: Tally, runs_left: float) -> RunsNeeded:
         effort = self.prober.effort
-        tally = effort.earlier + self.tally(cures)
         # Narrowing finds a cure to explain almost any luck, so the risk is shared among all that it could find.
-        return runs_needed(tally, effort.risk / self._possible_cures, effort.hang_cost(), self.prober.runs_left)
+        return runs_needed(effort.earlier + tally, effort.risk / self._possible_cures, effort.hang_cost(), runs_left)
 
 
 def contains(change: Change, part: Change) -> bool:
