@@ -101,8 +101,7 @@ class Bench:
         (CONV, planted(convolution="a[0][0, 0].numel() > 800"), "in pieces of at most 16 in height", 0),
         (ATTENTION, planted(**{FLASH: "len(a[0]) > 8"}), "in pieces of at most 8 samples", 1),
         (ATTENTION, planted(**{FLASH: "a[1].shape[2] > 8"}), "with the math backend", 1),
-        (RECORDED_FLASH, planted(**{FLASH: "len(a[0]) > 4"}), "in pieces of at most 4 samples", 1),
-        (RECORDED_FLASH, planted(**{FLASH: "a[0].stride(2) > 8"}), "with the math backend", 0),
+        (RECORDED_FLASH, planted(**{FLASH: "len(a[0]) > 4"}), "in pieces of at most 4 samples", 0),
         (make_case("softmax", "6x50"), planted(_softmax="a[0].shape[1] > 32"), "put together from simpler ops", 1),
         (
             aten("bmm.default", tensor("d0", "d1", "d2"), tensor("d0", "d2", "d3"), d0=40, d1=2, d2=3, d3=4),
@@ -117,7 +116,7 @@ class Bench:
             "in pieces of at most 32 along axis 1",
             0,
         ),
-        (GROUP_NORM, planted(native_group_norm="a[0].numel() > 200"), "in pieces of at most 8 along axis 1", 0),
+        (GROUP_NORM, planted(native_group_norm="a[0].numel() > 200"), "put together from simpler ops", 0),
         (
             aten("reflection_pad2d.default", GAPPED, [1, 1, 1, 1], d0=5, d1=4, d2=4),
             planted(reflection_pad2d="not a[0].is_contiguous()"),

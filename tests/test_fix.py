@@ -6,7 +6,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from harness import NO_CPU_FLAGS, as_json, planted, started, wait_until, write
+from harness import NO_CPU_FLAGS, ROOT, as_json, planted, started, wait_until, write
 
 FIX = ("fix", "--device", "cpu", "--out", "out", "--timeout", 5)
 
@@ -112,3 +112,26 @@ def test_a_failed_test_of_pytest_is_cured_and_a_typo_in_one_is_not_tried():
     typo = as_json("fix", "--device=cpu", "--", "python", "out/workaround.py", *pytest, f"{path}::test_typo").json
     assert typo["fix"]["runs"] == 1 and "NameError" in typo["trace"]["message"]
     assert "a workaround is active" in typo["warnings"][0] and "SAFE=1" in typo["warnings"][0]
+
+
+def test_a_program_that_fails_every_other_time_is_intermittent_and_keeps_to_its_runs():
+    app = write(
+        "app.py", "import os\nwith open('n', 'a') as f: n = f.tell(); f.write('x')\nif n % 3 != 2: os.abort()"
+    )
+    flags = ("--flag", "A=1", "--flag", "B=1", "--flag", "C=1")
+    ran = as_json(*FIX, *flags, "--max-runs", 9, "--", "python", app)
+    assert not ran.json["fix"]["confirmed"] and not ran.json["fix"]["works"] and ran.code == 1
+    assert ran.json["fix"]["runs"] == len(Path("n").read_text()) <= 9
+
+
+def test_a_program_that_fails_only_untraced_is_fixed_by_untraced_runs():
+    body = "import os\nis_traced = 'hangbisect' in os.environ.get('PYTHONPATH', '').split(':')[0]\n"
+    app = write("app.py", body + "if not is_traced and 'SAFE' not in os.environ: os.abort()")
+    fix = as_json(*FIX, "--flag", "SAFE=1", "--", "python", app, env={"PYTHONPATH": f"/none:{ROOT}"}).json["fix"]
+    assert fix["confirmed"] and "failed when it was not traced" in fix["notes"][0]
+
+
+def test_not_fixed_shows_the_first_failure_though_a_later_run_fell_silent():
+    body = "import os, time\nif 'SLOW' in os.environ: time.sleep(3)\nos.abort()"
+    ran = as_json(*FIX, "--timeout", 1, *NO_CPU_FLAGS, "--flag", "SLOW=1", "--", "python", write("app.py", body))
+    assert (ran.json["trace"]["verdict"], ran.json["fix"]["tried"][:1]) == ("crash", ["SLOW=1"])

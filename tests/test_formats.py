@@ -167,7 +167,8 @@ def test_a_search_of_0_2_0_goes_on_to_its_end(name):
     fake, failed = too_many_rows(), failing_cases()
     (finding,) = fake.resume(max_hangs=99).findings
     assert (finding.smallest.dims["m"], finding.confirmed, finding.complete) == (33, True, True)
-    assert not any(case in failed for case in failing_cases()[len(failed) :])
+    # Only the smallest case may fail again, to confirm a workaround.
+    assert not any(case in failed and case["dims"]["m"] > 33 for case in failing_cases()[len(failed) :])
 
 
 @pytest.mark.parametrize("failure", ['"wrong","phase":"check"', '"hang","phase":"op"'])

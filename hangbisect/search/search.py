@@ -116,7 +116,8 @@ class Search:
             return self._confirm_the_remedies()
 
         self._follow_the_start()
-        self._repeat_until_settled(attempt)
+        if self._evidence.target:  # or any remedy would pass
+            self._repeat_until_settled(attempt)
         return self.remedy_result()
 
     def remedy_result(self) -> RemedyResult:

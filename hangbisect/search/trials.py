@@ -86,7 +86,7 @@ class Trials:
         return []
 
     def _parts_needed(self, cure: Group) -> int:
-        """Count the members that were shown to be needed. Any that the runs did not suffice to test count as one."""
+        """Count the members that were shown to be needed. Any that were never tested count as one."""
         needed = sum(self.is_ruled_out([other for other in cure if other != member]) for member in cure)
         return min(len(cure), needed + 1)
 
@@ -217,7 +217,9 @@ class Trials:
     def _runs_needed(self, tally: Tally, runs_left: float) -> RunsNeeded:
         effort = self.prober.effort
         # Narrowing finds a cure to explain almost any luck, so the risk is shared among all that it could find.
-        return runs_needed(effort.earlier + tally, effort.risk / self._possible_cures, effort.hang_cost(), runs_left)
+        return runs_needed(
+            effort.earlier + tally, effort.risk / self._possible_cures, effort.hang_cost(), runs_left
+        )
 
 
 def contains(change: Change, part: Change) -> bool:
