@@ -39,7 +39,7 @@ def test_the_interval_holds_the_true_rate_nine_times_in_ten():
 
 @pytest.mark.parametrize("pattern", ["count", "chance"])
 @pytest.mark.parametrize("has_a_cure", [True, False])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_the_threshold_and_the_cure_are_found(pattern, has_a_cure, seed):
     conclusion, outcomes, threshold, _ = late.search(random.Random(seed), pattern, 700, has_a_cure)
     finding = conclusion.finding

@@ -77,9 +77,7 @@ def _replay_suspect(program: TracedProgram, traced: JudgedRun, *, shrink: bool) 
     if recorded_cases.replays_of(call, traced.recording):
         announce(program, call)
         with replays(program, call, traced.recording, summary.verdict) as replay:
-            reproduced = any(
-                way(shrink=shrink) for way in (replay.alone, replay.after_earlier_ops, replay.in_a_loop)
-            )
+            reproduced = replay.in_any_way(shrink=shrink)
             if not reproduced and program.draft.run.settings.save_inputs:
                 reproduced = replay_on_saved_inputs(program, traced, replay.runner) is not None
     program.amend(reproduced=reproduced)

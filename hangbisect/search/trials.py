@@ -4,7 +4,6 @@ A group is tried all at once, so that "nothing helps" costs one failure. Each tr
 was cut short could be a cure that is only slow.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -23,6 +22,8 @@ Group = list[Change]
 
 # Even the first remedy that is tried is one of several: had it failed, the next would have had its chance.
 _LEAST_POSSIBLE_CURES = 5
+# After so many in a row, a group is run again: if its pass was luck, each member would seem needed, at a failure each.
+_FAILURES_THAT_RAISE_DOUBT = 3
 
 
 @dataclass(frozen=True)
@@ -97,11 +98,24 @@ class Trials:
         def expect(groups: list[Group]) -> None:
             self.prober.effort.expect([changed(subject, merged(group)) for group in groups])
 
-        passes = functools.partial(self.passes, subject, risk=risk)
+        passing, failures_before = _joined(blocks), self.prober.failure_count
+
+        def passes(group: Group) -> bool:
+            nonlocal passing, failures_before
+            if self.prober.failure_count - failures_before >= _FAILURES_THAT_RAISE_DOUBT and self.can_spare_a_run():
+                failures_before = self.prober.failure_count
+                self._run_again(subject, merged(passing))
+            if has_passed := self.passes(subject, group, risk):
+                passing, failures_before = group, self.prober.failure_count
+            return has_passed
+
         needed = least_subset(blocks, lambda some: passes(_joined(some)), cost, by_removal=True)
         cure = least_subset(_joined(needed), passes, cost, by_removal=True, expect=expect)
         expect([])
         return cure
+
+    def _run_again(self, subject: Case, change: Change) -> None:
+        self.prober.run_again(self.prober.space.apply(subject, change), FULL_TIMEOUT)
 
     def passes(self, subject: Case, group: Group, risk: float = RISK_ON_THE_WAY) -> bool:
         """Whether the subject passes with this group. It is not tried if no run can be spared."""

@@ -69,21 +69,33 @@ class Replays:
             steps = [step for step in steps if step != steps[result.step - 1]]
         return False
 
+    def in_any_way(self, *, shrink: bool) -> bool:
+        """Replay the op in each way, until one fails as in the program."""
+        replays = recorded_cases.replays_of(self._call, self._recording)
+        # A sequence that holds the op many times is a loop written out, which is slow to shrink and long to read.
+        is_repeated = any(case in replays for case in recorded_cases.leading_up_to(self._call, self._recording))
+        later = (
+            (self.in_a_loop, self.after_earlier_ops) if is_repeated else (self.after_earlier_ops, self.in_a_loop)
+        )
+        return any(way(shrink=shrink) for way in (self.alone, *later, self._cycle_in_a_loop))
+
     def in_a_loop(self, *, shrink: bool) -> bool:
-        """Repeat the op, and then the ops around it if those were replayed. Return whether that failed alike."""
-        failure, passed = self._failure, self._passed
+        """Repeat the op, if it has passed alone, and return whether that failed as in the program."""
+        alone = [result for result in self._passed if not result.case.steps]
+        return bool(alone) and self._fails_in_a_loop(alone[-1], shrink=shrink)
+
+    def _cycle_in_a_loop(self, *, shrink: bool) -> bool:
+        sequences = [result for result in self._passed if result.case.steps and self._call.passed_before]
+        return bool(sequences) and self._fails_in_a_loop(_last_cycle(sequences[-1]), shrink=shrink)
+
+    def _fails_in_a_loop(self, passed: CaseResult, *, shrink: bool) -> bool:
+        failure = self._failure
         may_come_late = failure.verdict in ("hang", "crash") or messages.is_gpu_error(failure.message)
-        if not passed or not (may_come_late or (self._call.passed_before and failure.verdict == "error")):
+        if not (may_come_late or (self._call.passed_before and failure.verdict == "error")):
             return False
-        subjects = [result for result in passed if not result.case.steps][-1:]
-        if passed[-1].case.steps and self._call.passed_before:
-            subjects.append(_last_cycle(passed[-1]))
-        for subject in subjects:
-            row, subject = self._draft.next_row, replace(subject, name=f"{subject.name}, in a loop")
-            exam = examine_in_loops(self._draft, self.runner, row, subject, self._first_loop(), shrink=shrink)
-            if self._shows_the_failure(row, exam):
-                return True
-        return False
+        row, subject = self._draft.next_row, replace(passed, name=f"{passed.name}, in a loop")
+        exam = examine_in_loops(self._draft, self.runner, row, subject, self._first_loop(), shrink=shrink)
+        return self._shows_the_failure(row, exam)
 
     def _first_loop(self) -> Loop:
         job, trace = self._draft.run.job, self._draft.trace
