@@ -22,7 +22,7 @@ Group = list[Change]
 
 # Even the first remedy that is tried is one of several: had it failed, the next would have had its chance.
 _LEAST_POSSIBLE_CURES = 5
-# After so many in a row, a group is run again: if its pass was luck, each member would seem needed, at a failure each.
+# After so many in a row a group runs again: had it passed by luck, each member would cost a failure.
 _FAILURES_THAT_RAISE_DOUBT = 3
 
 
