@@ -40,6 +40,7 @@ __all__ = [
     "Target",
     "Trace",
     "UsageError",
+    "attach",
     "bisect",
     "bisect_command",
     "bisect_function",
@@ -53,6 +54,7 @@ __all__ = [
     "to_json",
     "trace_program",
     "versions",
+    "watch",
     "write_report",
 ]
 
@@ -133,6 +135,24 @@ def trace_program(
 def fix_program(program: Sequence[str], settings: Settings = _DEFAULTS, *, observer: Observer = _SILENT) -> Result:
     """`hangbisect fix`: work around what fails in a program, which is run again until it ends well."""
     return _start(requests.program_job("fix", program, settings), observer, Result)
+
+
+def attach(
+    pids: Sequence[int] = (),
+    settings: Settings = _DEFAULTS,
+    *,
+    job: str | int | None = None,
+    observer: Observer = _SILENT,
+) -> Result:
+    """Say what is stuck in running processes, and leave them running. `job` is a Slurm job's number."""
+    return _start(requests.attach_job(pids, None if job is None else str(job), settings), observer, Result)
+
+
+def watch(
+    program: Sequence[str], settings: Settings = _DEFAULTS, *, kill: bool = False, observer: Observer = _SILENT
+) -> Result:
+    """Run a program untraced, and diagnose it when it sticks. Meanwhile, signals to us are passed on to it."""
+    return _start(requests.watch_job(program, settings, kill=kill), observer, Result)
 
 
 def versions(

@@ -91,6 +91,37 @@ _FIX = Command(
     "-- python app.py",
     (*_OF_A_PROGRAM, options.MAX_RUNS),
 )
+_ATTACH = Command(
+    "attach",
+    "Say what is stuck in running processes, and leave them running. Exit 1: something is stuck.",
+    "4120",
+    (
+        argument(
+            "pids", list[str] | None, "[PID]...", "Default: all of yours that have loaded torch, HIP or CUDA."
+        ).replace(default=None),
+        option("job", str, "--job", "Look at this Slurm job, on all its nodes.", "SLURM_ID"),
+        option("launchers", list[str], "--launcher", "One for each machine, such as 'ssh node1'.", "PREFIX"),
+        option(
+            "python", str, "--python", "Any Python from 3.8 on those machines. Default: ours, or python3.", "PATH"
+        ),
+        option("timeout", float, "--timeout", "Seconds to look for. Default: 10.", "S"),
+        option("startup_timeout", float, "--startup-timeout", "Seconds for a machine to answer. Default: 40.", "S"),
+        options.OUT,
+        *options.OUTPUT[:3],
+    ),
+)
+_WATCH = Command(
+    "watch",
+    "Run a program at full speed, and diagnose it when it sticks. It exits with the program's status.",
+    "--kill --timeout 600 -- torchrun --nproc-per-node 8 train.py",
+    (
+        argument("program", list[str], "PROGRAM", "After --, the program and its arguments."),
+        option("timeout", float, "--timeout", "Seconds for which it has to be stuck. Default: 120.", "S"),
+        option("kill", bool, "--kill", "End a stuck program, and exit with 1."),
+        options.OUT,
+        *options.OUTPUT[:3],
+    ),
+)
 _VERSIONS = Command(
     "versions",
     "Run one case, list or program in several environments, oldest first, and shrink in the first that fails.",
@@ -129,4 +160,4 @@ _REPORT = Command(
 
 # These can follow the `--` of `versions`.
 COMPARABLE = (*map(_op_command, catalogue.COMMANDS), _SCAN, _DOCTOR, _RUN_COMMAND, _TRACE)
-ALL = (_FIX, *COMPARABLE, _VERSIONS, _RESUME, _REPORT)
+ALL = (_FIX, _ATTACH, _WATCH, *COMPARABLE, _VERSIONS, _RESUME, _REPORT)

@@ -19,6 +19,7 @@ from hangbisect.report import formatting, terminal
 from hangbisect.report.junit import junit_xml
 from hangbisect.report.next_step import why_stopped
 from hangbisect.report.plot import require_matplotlib
+from hangbisect.report.traced import is_for_a_vendor
 from hangbisect.store import folder, result_files
 from hangbisect.under_test.os import this_process
 from hangbisect.under_test.os.interface import STDERR
@@ -126,10 +127,18 @@ class Display:
         finally:
             # `doctor` has its facts even where nothing could be tested, and any command may have a cure for that.
             has_more = isinstance(result, Comparison) or result.findings or result.command == "doctor"
-            if as_json or result.status != "untestable" or has_more:
+            if isinstance(result, Result) and result.command == "watch" and not as_json:
+                self._after_a_watched_program(result)
+            elif as_json or result.status != "untestable" or has_more:
                 self._write("" if as_json or not sys.stderr.isatty() else "\n", live=False)
                 self._show(_json_for_stdout(result) if as_json else terminal.render(result), result)
         return result.exit_code
+
+    def _after_a_watched_program(self, result: Result) -> None:
+        """Stdout is the program's, and an error of its own needs no word of ours."""
+        is_its_own = result.verdict in (None, "pass", "error", "unsupported") and not is_for_a_vendor(result)
+        if result.known_issues or not is_its_own:
+            self.note(terminal.render(result))
 
     def _show(self, text: str, result: Result | Comparison) -> None:
         """The exit code stays the result's, since its folder has all of it."""

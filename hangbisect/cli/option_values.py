@@ -22,6 +22,10 @@ def job_of(command: str, values: Values, observer: Observer) -> Job:
             return requests.doctor_job(settings)
         case "trace" | "fix":
             return requests.program_job(command, values["program"], settings)
+        case "attach":
+            return requests.attach_job(values["pids"] or (), values["job"], settings)
+        case "watch":
+            return requests.watch_job(values["program"], settings, kill=bool(values["kill"]))
         case "run":
             dims = {name: _range(name, text) for name, text in _named_once("--dim", values["dims"]).items()}
             choices = {name: text.split(",") for name, text in _named_once("--choice", values["choices"]).items()}

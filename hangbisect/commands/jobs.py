@@ -14,11 +14,13 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from hangbisect.commands import sealing
+from hangbisect.commands.attach import attach
 from hangbisect.commands.fix import fix
 from hangbisect.commands.scan import scan
 from hangbisect.commands.steps.draft import ResultDraft
 from hangbisect.commands.trace import trace
 from hangbisect.commands.versions import Versions
+from hangbisect.commands.watch import watch
 from hangbisect.execution.context import RunContext
 from hangbisect.execution.link import LinkOpener, open_link
 from hangbisect.model import flags
@@ -47,8 +49,12 @@ def start(job: Job, observer: Observer, opener: LinkOpener = open_link) -> Resul
     sealing.require_secrets(job, secrets)  # its command may have been copied from a report
     path = folder.create(job.settings.out, job.name)
     with contextlib.closing(Journal(path, job)) as journal:
-        observer.note(f"If this run is cut short, even by a reboot: {resume_command(str(path))}")
-        return _execute(RunContext(job, path, journal, observer, opener, secrets=secrets))
+        run = RunContext(job, path, journal, observer, opener, secrets=secrets)
+        if job.kind == "watch":  # its signals are the program's
+            return watch(ResultDraft(run, path))
+        if job.kind != "attach":
+            observer.note(f"If this run is cut short, even by a reboot: {resume_command(str(path))}")
+        return _execute(run)
 
 
 def resume(
@@ -57,6 +63,8 @@ def resume(
     """`changes` are settings that may differ from the first time, such as a budget."""
     with contextlib.closing(Journal(path)) as journal:
         history = journal.history
+        if history.job.kind in ("attach", "watch"):
+            raise UsageError(f"a run of {history.job.kind} cannot be resumed: run the command again")
         given = {name: value for name, value in changes.items() if value is not None}
         job = replace(history.job, settings=Settings(**asdict(history.job.settings) | given))
         if not os.path.isdir(job.cwd):
@@ -73,8 +81,8 @@ def resume(
 def _completed(job: Job) -> Job:
     """The job with all that it takes from this shell, so that another shell can resume it."""
     settings = job.settings
-    if not job.compare and job.kind != "scan" and len(settings.launchers) > 1:
-        raise UsageError("only scan and versions take more than one --launcher")
+    if not job.compare and job.kind not in ("scan", "attach") and len(settings.launchers) > 1:
+        raise UsageError("only scan, attach and versions take more than one --launcher")
     environments = job.environments or [
         Environment(python=settings.python, launcher=each) for each in settings.launchers or [None]
     ]
@@ -157,6 +165,8 @@ def _workflow(run: RunContext) -> tuple[Callable[[], None], Callable[[Status, st
         versions = Versions(run)
         return versions.compare, versions.save
     draft = ResultDraft(run, run.folder)
+    if job.kind == "attach":
+        return functools.partial(attach, draft), draft.save
     if job.kind == "fix":
         return functools.partial(fix, draft, 0, job.environments[0]), draft.save
     if job.kind == "trace":

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 
 from hangbisect.codegen import user_code
 from hangbisect.codegen.kinds import label
+from hangbisect.execution import slurm
 from hangbisect.model.case import Case
 from hangbisect.model.errors import UsageError
 from hangbisect.model.observer import Observer
@@ -20,6 +22,9 @@ from hangbisect.readers.load import load
 from hangbisect.readers.shipped import shipped
 
 Dims = Mapping[str, int | tuple[int, int]]
+
+_SECONDS_OF_A_LOOK = 10.0
+_SECONDS_UNTIL_STUCK = 120.0
 
 
 def case_job(case: Case, settings: Settings) -> Job:
@@ -86,10 +91,38 @@ def doctor_job(settings: Settings) -> Job:
     return replace(job, kind="doctor", name="doctor")
 
 
-def program_job(kind: Literal["trace", "fix"], program: Sequence[str], settings: Settings) -> Job:
+def program_job(kind: Literal["trace", "fix", "watch"], program: Sequence[str], settings: Settings) -> Job:
     if not program or isinstance(program, str):
         raise UsageError("give the program as a list of words, after --")
     return Job(kind=kind, name=kind, entries=(), settings=settings, program=tuple(program))
+
+
+def attach_job(pids: Sequence[int | str], slurm_job: str | None, settings: Settings) -> Job:
+    if bad := [pid for pid in pids if not re.fullmatch(r"[1-9][0-9]{0,9}", str(pid))]:
+        raise UsageError(f"{bad[0]!r} is not a process id")
+    nodes: list[Environment] = []
+    if slurm_job is not None:
+        slurm.require_a_job_id(slurm_job)
+        if pids:
+            raise UsageError("give either PIDs or --job")
+        if not settings.launchers:
+            slurm_job, nodes = slurm.nodes_of(slurm_job, settings.python)
+    return Job(
+        kind="attach",
+        name="attach",
+        entries=(),
+        settings=replace(settings, timeout=settings.timeout or _SECONDS_OF_A_LOOK),
+        environments=tuple(nodes),
+        pids=tuple(dict.fromkeys(map(int, pids))),
+        slurm_job=slurm_job,
+    )
+
+
+def watch_job(program: Sequence[str], settings: Settings, *, kill: bool) -> Job:
+    if settings.launchers:
+        raise UsageError("watch runs its program here: to watch one elsewhere, put `hangbisect watch` behind ssh")
+    settings = replace(settings, timeout=settings.timeout or _SECONDS_UNTIL_STUCK)
+    return replace(program_job("watch", program, settings), kill=kill)
 
 
 def versions_job(job: Job, environments: Sequence[Environment], *, test_all: bool) -> Job:

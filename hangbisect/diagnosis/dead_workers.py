@@ -63,7 +63,8 @@ def _of_workers(alive: set[int], recording: Recording, *, has_seen_all: bool) ->
 def _missing_pool_thread(processes: Sequence[ProcessStacks]) -> Death | None:
     """Notice a pool without its result thread from the stacks alone, where no tracer saw the exception."""
     for process in processes:
-        pool_frames = [f for thread in process.threads for f in thread.python if "multiprocessing/pool.py:" in f]
+        own = (frame for thread in process.threads for frame in frames.of_its_own(thread.python))
+        pool_frames = [frame for frame in own if "multiprocessing/pool.py:" in frame]
         functions = [frame.rpartition(" in ")[2] for frame in pool_frames]
         if functions.count("_handle_results") < functions.count("_handle_workers"):
             return Death("the pool's result thread has died", None, 0.0)

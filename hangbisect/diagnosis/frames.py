@@ -9,7 +9,9 @@ _OURS = re.compile(
     r"/hangbisect_remote/|/hangbisect-\w+/probe/shared\.py|/workaround\w*\.py\.startup/|/hangbisect_workaround_"
 )
 _START_OF_A_CHILD = re.compile(r"multiprocessing/process\.py:\d+ in _bootstrap$")
-_PLUMBING = re.compile(r"-packages/torch/|/(?:lib(?:64)?/python[\d.]+t?|Lib)/(?!(?:site|dist)-packages/)|^<frozen")
+_PLUMBING = re.compile(
+    r"-packages/(?:torch|filelock)/|/(?:lib(?:64)?/python[\d.]+t?|Lib)/(?!(?:site|dist)-packages/)|^<frozen"
+)
 _NOT_THE_USERS = re.compile(r"^<(?:frozen|eval_with_key)|/bin/[^/.]+:|/torchinductor_")
 
 
@@ -31,8 +33,12 @@ def is_users(frame: str) -> bool:
     return not (_INSTALLED.match(frame) or _OURS.search(frame) or _NOT_THE_USERS.search(frame))
 
 
+def is_the_supervisors(frame: str) -> bool:
+    return "/hangbisect_remote/supervisor/server.py:" in frame
+
+
 def is_plumbing(frame: str) -> bool:
-    """Return whether the frame is torch's or Python's own, which says how a thread waits but not what for."""
+    """Return whether it is torch's, Python's or filelock's, which says how a thread waits but not what for."""
     return bool(_PLUMBING.search(frame))
 
 

@@ -24,9 +24,6 @@ def likely_issues(result: Result) -> tuple[KnownIssue, ...]:
     kinds: list[FailureKind | None] = list(dict.fromkeys(_KINDS[one] for one in verdicts if one in _KINDS))
     if not kinds and result.command not in _LOOK_AT_THE_MACHINE and result.status != "wedged":
         return ()
-    # A card's faults cannot explain a run that did not use it.
-    if result.machine.device == "cpu":
-        return ()
     gpu = result.trace.stall.gpu if result.trace and result.trace.stall else None
     text = list(dict.fromkeys(_texts(result)))
     found = {
@@ -43,7 +40,7 @@ def _texts(result: Result) -> Iterator[str]:
     for finding in result.findings:
         yield from (finding.message, finding.stack, *_evidence(finding.kernel_log, finding.processes))
     if trace := result.trace:
-        yield from (trace.message, *trace.notes, *(op.error or "" for op in trace.caught))
+        yield from (trace.message, *trace.notes, *trace.stderr, *(op.error or "" for op in trace.caught))
         yield from _evidence(trace.kernel_log, trace.stall.processes if trace.stall else ())
 
 

@@ -1,6 +1,7 @@
 """Where the ranks of a distributed program are, told from their stacks alone."""
 
 import itertools
+import re
 from collections.abc import Sequence
 
 from hangbisect.diagnosis import frames, waits
@@ -8,6 +9,7 @@ from hangbisect.under_test.common.protocol import ProcessStacks
 
 _MOST_GROUPS = 3
 _MOST_NAMED = 4
+_THREAD_OF_A_RANK = re.compile(r"pt_gloo|pt_nccl|gloo_tcp_loop")
 
 Stack = tuple[str, ...]  # outermost first
 
@@ -35,14 +37,46 @@ def difference(processes: Sequence[ProcessStacks]) -> tuple[str, str | None] | N
         return None
     levels = zip(*groups, strict=False)
     shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
-    by_size = sorted(groups.items(), key=lambda group: len(group[1]))
+    by_size = _odd_ones_first(groups)
     # The largest group is where the others should have been.
     shown = [*by_size[:-1][: _MOST_GROUPS - 1], by_size[-1]]
-    places = [f"{_names(ranks)} {_path(stack[shared:] or stack[-1:])}" for stack, ranks in shown]
+    parts = [f"{_names(ranks)} {_path(stack[shared:] or stack[-1:])}" for stack, ranks in shown]
     if len(by_size) > len(shown):
-        places.append(f"others are in {len(by_size) - len(shown)} more places")
+        parts.append(f"others are in {len(by_size) - len(shown)} more places")
     line = waits.doing(by_size[0][1][0].threads[0], is_main=True).line
-    return f"the ranks' stacks differ: {'; '.join(places)}", line
+    return f"the ranks' stacks differ: {'; '.join(parts)}", line
+
+
+def places(processes: Sequence[ProcessStacks]) -> list[list[ProcessStacks]]:
+    """Return the ranks that stand in each place, the odd ones first."""
+    return [ranks for _, ranks in _odd_ones_first(_by_stack(processes))]
+
+
+def _odd_ones_first(groups: dict[Stack, list[ProcessStacks]]) -> list[tuple[Stack, list[ProcessStacks]]]:
+    """Sort by size. Of two equal groups, the one that is in a collective waits for the other."""
+
+    def is_in_a_collective(rank: ProcessStacks) -> bool:
+        return any("torch/distributed/" in frame for frame in rank.threads[0].python[:3])
+
+    return sorted(groups.items(), key=lambda group: (len(group[1]), is_in_a_collective(group[1][0])))
+
+
+def is_a_rank(process: ProcessStacks) -> bool:
+    """Return whether it is one. Seen from outside, a rank that `mp.spawn` started has its threads but no number."""
+    has_their_threads = any(_THREAD_OF_A_RANK.match(thread.name) for thread in process.threads)
+    return process.rank is not None or (process.host is not None and has_their_threads)
+
+
+def name_of(rank: ProcessStacks) -> str:
+    name = f"process {rank.pid}" if rank.rank is None else f"rank {rank.rank}"
+    return f"{name} on {rank.host}" if rank.host else name
+
+
+def ranges(numbers: Sequence[int]) -> str:
+    """Return ascending numbers as in "0-2, 4, 6-7", cut short if there are many such parts."""
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ", ".join([*parts[:_MOST_NAMED], "…"] if len(parts) > _MOST_NAMED else parts)
 
 
 def share_the_users_line(processes: Sequence[ProcessStacks]) -> bool:
@@ -56,7 +90,7 @@ def _by_stack(processes: Sequence[ProcessStacks]) -> dict[Stack, list[ProcessSta
     groups: dict[Stack, list[ProcessStacks]] = {}
     for process in processes:
         stack = frames.of_its_own(process.threads[0].python)
-        if process.rank is not None and stack:
+        if is_a_rank(process) and stack:
             groups.setdefault(tuple(f for f in reversed(stack) if not frames.is_plumbing(f)), []).append(process)
     return groups
 
@@ -70,9 +104,8 @@ def _path(stack: Stack) -> str:
 
 
 def _names(ranks: Sequence[ProcessStacks]) -> str:
-    numbers = sorted(process.rank or 0 for process in ranks)
-    if len(numbers) == 1:
-        return f"rank {numbers[0]} is"
-    if len(numbers) > _MOST_NAMED:
-        return f"{len(numbers)} ranks are"
-    return f"ranks {', '.join(map(str, numbers))} are"
+    if len(ranks) == 1:
+        return f"{name_of(ranks[0])} is"
+    numbers, hosts = sorted(rank.rank for rank in ranks if rank.rank is not None), {rank.host for rank in ranks}
+    who = f"ranks {', '.join(map(str, numbers))}" if 0 < len(numbers) <= _MOST_NAMED else f"{len(ranks)} ranks"
+    return f"{who} on {ranks[0].host} are" if len(hosts) == 1 and ranks[0].host else f"{who} are"

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hangbisect.diagnosis import dead_workers, frames, rank_stacks, rank_table, suspect, waits
@@ -42,7 +42,7 @@ class _Candidate(NamedTuple):
 def diagnose(snapshot: Snapshot, recording: Recording | None = None, stuck_op: Call | None = None) -> Stall:
     """Say what a stalled program is waiting for. Without a recording, the stacks are all that is used."""
     recording = recording or Recording()
-    processes = tuple(_with_role(process, recording, snapshot) for process in snapshot.processes)
+    processes = tuple(map(_without_our_threads, with_roles(snapshot.processes, recording)))
     summary, line = (
         (stuck_op and _of_an_op(stuck_op, processes, recording))
         or _of_collectives(processes, recording)
@@ -59,22 +59,41 @@ def _of_collectives(processes: tuple[ProcessStacks, ...], recording: Recording) 
     return found
 
 
-def _with_role(process: ProcessStacks, recording: Recording, snapshot: Snapshot) -> ProcessStacks:
+def of_one(process: ProcessStacks, thread: int) -> tuple[str, str | None]:
+    """Return a sentence on what one thread does, given by its index, and the line."""
+    candidate = _Candidate(
+        process, process.threads[thread], waits.doing(process.threads[thread], is_main=not thread)
+    )
+    return f"{_name_of(candidate)} {_activity(candidate.doing)}", candidate.doing.line
+
+
+def with_roles(processes: Sequence[ProcessStacks], recording: Recording | None = None) -> list[ProcessStacks]:
+    """Return the processes of one program with their ranks and roles."""
+    recording = recording or Recording()
+    return [_with_role(process, recording, is_first=process is processes[0]) for process in processes]
+
+
+def _with_role(process: ProcessStacks, recording: Recording, *, is_first: bool) -> ProcessStacks:
     rank = process.rank if process.rank is not None else recording.rank_of(process.pid)
     stack = frames.of_its_own(process.threads[0].python)
     known = (role for pattern, role in _ROLES if any(re.search(pattern, frame) for frame in stack))
-    plain = "program" if process is snapshot.processes[0] else "child"
+    plain = "program" if is_first else "child"
     plain = "compiler" if _COMPILERS.search(process.name) else plain
     role = f"rank {rank}" if rank is not None else next(known, plain)
-    threads = (t for t in process.threads if not t.name.startswith("hangbisect"))
+    return dataclasses.replace(process, rank=rank, role=role)
+
+
+def _without_our_threads(process: ProcessStacks) -> ProcessStacks:
+    main, *others = process.threads
+    threads = (main, *(thread for thread in others if not thread.name.startswith("hangbisect")))
     own = tuple(dataclasses.replace(thread, python=frames.without_ours(thread.python)) for thread in threads)
-    return dataclasses.replace(process, rank=rank, role=role, threads=own)
+    return dataclasses.replace(process, threads=own)
 
 
-def _who(process: ProcessStacks) -> str:
+def who(process: ProcessStacks) -> str:
     if process.role == "program":
         return "the program"
-    return process.role if process.rank is not None else f"{process.role} {process.pid}"
+    return rank_stacks.name_of(process) if process.rank is not None else f"{process.role} {process.pid}"
 
 
 def _main_activity(process: ProcessStacks) -> tuple[str, str | None]:
@@ -91,14 +110,14 @@ def _of_an_op(
     call: Call, processes: tuple[ProcessStacks, ...], recording: Recording
 ) -> tuple[str, str | None] | None:
     process = next((process for process in processes if process.pid == call.pid), None)
-    who = _who(process) if process else "the program"
+    subject = who(process) if process else "the program"
     if call.op == trace_files.IMPORT:
         line = _main_activity(process)[1] if process else None
-        return f"{who} is stuck at import of torch{frames.at(line)}", line
+        return f"{subject} is stuck at import of torch{frames.at(line)}", line
     if call.op == trace_files.UNSEEN:
-        return f"{who} waits for {unseen_work(call)}", call.own_line
+        return f"{subject} waits for {unseen_work(call)}", call.own_line
     return (
-        f"{who} is stuck in {spelled_call(call)}{frames.at(call.own_line)}{_fork_note(call.pid, recording)}",
+        f"{subject} is stuck in {spelled_call(call)}{frames.at(call.own_line)}{_fork_note(call.pid, recording)}",
         call.own_line,
     )
 
@@ -129,12 +148,12 @@ def _of_a_loop(
     running, line = _running(calls)
     side_thread = next((t for t in process.threads[1:] if t.ident and t.ident == calls[-1].thread), None)
     if side_thread is None:
-        return f"{_who(process)} {running}", line
+        return f"{who(process)} {running}", line
     # It may be a mere monitor, beside a main thread that is stuck.
     main, (activity, main_line) = waits.doing(process.threads[0], is_main=True), _main_activity(process)
     if main.interest >= Interest.LOCKED:
-        return f"{_who(process)} {activity}; its thread {side_thread.name} {running}", main_line
-    return f"thread {side_thread.name} of {_who(process)} {running}; the main thread {activity}", line
+        return f"{who(process)} {activity}; its thread {side_thread.name} {running}", main_line
+    return f"thread {side_thread.name} of {who(process)} {running}; the main thread {activity}", line
 
 
 def _running(calls: tuple[Call, ...]) -> tuple[str, str | None]:
@@ -179,8 +198,8 @@ def _of_threads(processes: tuple[ProcessStacks, ...], recording: Recording) -> t
 
 
 def _name_of(candidate: _Candidate) -> str:
-    who = _who(candidate.process)
-    return who if candidate.is_main_thread else f"thread {candidate.thread.name} of {who}"
+    owner = who(candidate.process)
+    return owner if candidate.is_main_thread else f"thread {candidate.thread.name} of {owner}"
 
 
 def _of_one_thread(
@@ -197,5 +216,5 @@ def _of_one_thread(
     if doing.interest == Interest.IN_THE_DRIVER and not op and calls and calls[-1].own_line:
         summary += f"; its last op had ended{frames.at(calls[-1].own_line)}"
     if main is not first and main not in alike and main.is_main_thread:
-        summary += f"; {_who(main.process)} {_activity(main.doing)}"
+        summary += f"; {who(main.process)} {_activity(main.doing)}"
     return summary, doing.line if doing.is_users_line else main.doing.line or doing.line

@@ -1,6 +1,7 @@
 """What a look at ROCm's queues shows: the work that does not end, and the case that would run it again."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 
 from hangbisect.codegen.kinds import describe as describe_case
 from hangbisect.model.errors import UsageError
@@ -17,15 +18,15 @@ _LABELS = {
     "barrier": "Oldest unfinished packet",
     "other": "Oldest unfinished packet",
 }
-_MOST_SHOWN = 4
+_COLLECTIVE_KERNEL = re.compile(r"[nr]ccl|msccl", re.IGNORECASE)
+_MOST_SHOWN = 2
 _LONGEST_NAME = 72
 
 
-def describe(state: GpuState) -> list[Row]:
+def describe(state: GpuState, *, with_the_stuck: bool = True) -> list[Row]:
     """Return rows for the stuck queues, the cards, and what could not be read."""
-    stuck = _most_telling(state)
-    names_pids = len({queue.pid for queue in state.queues}) > 1
-    rows = [row for queue in stuck[:_MOST_SHOWN] for row in _rows_of(queue, names_pid=names_pids)]
+    stuck = most_telling(state.queues) if with_the_stuck else []
+    rows = [row for queue in stuck[:_MOST_SHOWN] for row in _rows_of(queue, _owner(queue, state))]
     if len(stuck) > _MOST_SHOWN:
         rows.append(("Other stuck queues", str(len(stuck) - _MOST_SHOWN)))
     rows += [("Card", f"{card.name}: {text}") for card in state.cards if (text := _card_text(card))]
@@ -34,24 +35,33 @@ def describe(state: GpuState) -> list[Row]:
         for pid, time in state.evicted_ms.items()
         if time
     ]
-    return rows + [("Not read", problem) for problem in state.problems]
+    return rows + [("Not read", problem) for problem in state.problems[:_MOST_SHOWN]]
 
 
 def entries(state: GpuState) -> list[Entry]:
     """Return a case for each distinct product that is the oldest unfinished kernel of a stuck queue."""
     shapes = ShapeList()
-    for queue in _most_telling(state):
+    for queue in most_telling(state.queues):
         if queue.oldest:
             _add_product(shapes, queue.oldest)
     return shapes.entries
 
 
-def _most_telling(state: GpuState) -> list[GpuQueue]:
-    """Return the stuck queues, less those that only wait for another that is shown."""
-    stuck = [queue for queue in state.queues if queue.is_stuck]
+def most_telling(queues: Sequence[GpuQueue]) -> list[GpuQueue]:
+    """Return the stuck queues, less those that only wait for another that is shown. Collectives come last."""
+    stuck = sorted((queue for queue in queues if queue.is_stuck), key=_is_in_a_collective)
     working = [queue for queue in stuck if _is_working(queue)]
-    explained = {queue.pid for queue in working}
-    return working + [queue for queue in stuck if queue.pid not in explained]
+    explained = {(queue.host, queue.pid) for queue in working}
+    return working + [queue for queue in stuck if (queue.host, queue.pid) not in explained]
+
+
+def needs_no_peer(queue: GpuQueue) -> bool:
+    """Return whether the queue stands at a kernel or a copy that other ranks have no part in."""
+    return _is_working(queue) and not _is_in_a_collective(queue)
+
+
+def _is_in_a_collective(queue: GpuQueue) -> bool:
+    return bool(queue.oldest and _COLLECTIVE_KERNEL.search(queue.oldest.kernel or ""))
 
 
 def _is_working(queue: GpuQueue) -> bool:
@@ -59,8 +69,13 @@ def _is_working(queue: GpuQueue) -> bool:
     return queue.oldest is not None and queue.oldest.kind == own_work
 
 
-def _rows_of(queue: GpuQueue, *, names_pid: bool) -> Iterator[Row]:
-    owner = f"pid {queue.pid}: " if names_pid else ""
+def _owner(queue: GpuQueue, state: GpuState) -> str:
+    if any(other.host != queue.host for other in state.queues):
+        return f"pid {queue.pid} on {queue.host}: "
+    return f"pid {queue.pid}: " if any(other.pid != queue.pid for other in state.queues) else ""
+
+
+def _rows_of(queue: GpuQueue, owner: str) -> Iterator[Row]:
     oldest = queue.oldest
     assert oldest is not None
     behind = queue.write - queue.read - 1 if queue.engine == "compute" else 0

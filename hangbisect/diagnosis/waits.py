@@ -7,6 +7,23 @@ from dataclasses import dataclass
 from hangbisect.diagnosis import frames
 from hangbisect.under_test.common.protocol import ThreadStack
 
+FOR_THE_GPU = "waits for the GPU"
+IN_THE_RUNTIME = "is inside the GPU's runtime"
+FOR_A_BATCH = "waits for a DataLoader's batch"
+TO_JOIN = "waits for other ranks to join"
+FOR_A_CHILD = "waits for a child process"
+FOR_A_THREAD = "waits for a thread"
+FOR_A_RESULT = "waits for a worker's result"
+ON_A_QUEUE = "waits on a queue"
+FOR_AN_EVENT = "waits for an event or a condition"
+FOR_INPUT = "waits for input or a connection"
+TO_WRITE = "waits to write to a full pipe"
+ON_A_LOCK = "is blocked on a lock"
+SLEEPS = "sleeps"
+BUSY = "is busy"
+PLAINLY = "waits"
+COMPILING = "is compiling, and "  # before another of these
+
 
 class Interest(enum.IntEnum):
     """How likely a thread is to be the cause of a stall, and not one that waits for the cause."""
@@ -28,43 +45,51 @@ class Doing:
     line: str | None = None
     is_users_line: bool = False
 
+    @property
+    def is_compiling(self) -> bool:
+        return self.verb.startswith(COMPILING)
+
+    @property
+    def is_for_a_lock_file(self) -> bool:
+        return "lock file" in self.verb
+
 
 # The first pattern that matches the innermost frames says what the thread does.
 _BY_FRAME = (
-    (r"torch/cuda/\w+\.py:\d+ in synchronize", "waits for the GPU", Interest.IN_THE_DRIVER),
+    (r"torch/cuda/\w+\.py:\d+ in synchronize", FOR_THE_GPU, Interest.IN_THE_DRIVER),
     (
         r"dataloader\.py:\d+ in (_try_get_data|_get_data)",
-        "waits for a DataLoader's batch",
+        FOR_A_BATCH,
         Interest.WAITS_FOR_ANOTHER,
     ),
     (
         r"rendezvous\.py:|in (init_process_group|_new_process_group_helper)",
-        "waits for other ranks to join",
+        TO_JOIN,
         Interest.WAITS,
     ),
     (
         r"subprocess\.py:|popen_\w+\.py:|spawn\.py:\d+ in join|distributed/elastic/",
-        "waits for a child process",
+        FOR_A_CHILD,
         Interest.WAITS_FOR_ANOTHER,
     ),
-    (r"threading\.py:\d+ in (join|_shutdown)", "waits for a thread", Interest.WAITS_FOR_ANOTHER),
+    (r"threading\.py:\d+ in (join|_shutdown)", FOR_A_THREAD, Interest.WAITS_FOR_ANOTHER),
     (
         r"futures/_base\.py:|multiprocessing/pool\.py:\d+ in (get|wait|next)",
-        "waits for a worker's result",
+        FOR_A_RESULT,
         Interest.WAITS_FOR_ANOTHER,
     ),
-    (r"/queues?\.py:\d+ in (get|put|join)", "waits on a queue", Interest.WAITS),
-    (r"(threading|synchronize)\.py:\d+ in wait", "waits for an event or a condition", Interest.WAITS),
-    (r"/(selectors|socket|ssl|connection)\.py:", "waits for input or a connection", Interest.WAITS),
+    (r"/queues?\.py:\d+ in (get|put|join)", ON_A_QUEUE, Interest.WAITS),
+    (r"(threading|synchronize)\.py:\d+ in wait", FOR_AN_EVENT, Interest.WAITS),
+    (r"/(selectors|socket|ssl|connection)\.py:", FOR_INPUT, Interest.WAITS),
 )
 _BY_WAIT_CHANNEL = (
-    (r"do_wait|kernel_wait", "waits for a child process", Interest.WAITS_FOR_ANOTHER),
-    (r"nanosleep", "sleeps", Interest.WAITS),
-    (r"kfd_|amdgpu|dma_fence|nv_|os_acquire", "waits for the GPU", Interest.IN_THE_DRIVER),
-    (r"pipe_write", "waits to write to a full pipe", Interest.WAITS),
+    (r"do_wait|kernel_wait", FOR_A_CHILD, Interest.WAITS_FOR_ANOTHER),
+    (r"nanosleep", SLEEPS, Interest.WAITS),
+    (r"kfd_|amdgpu|dma_fence|nv_|os_acquire", FOR_THE_GPU, Interest.IN_THE_DRIVER),
+    (r"pipe_write", TO_WRITE, Interest.WAITS),
     (
         r"pipe_read|tty_read|wait_woken|inet_csk_accept|skb_wait|sk_wait|unix_stream|wait_for_partner",
-        "waits for input or a connection",
+        FOR_INPUT,
         Interest.WAITS,
     ),
 )
@@ -73,7 +98,9 @@ _BLOCKED_ON_A_LOCK_FILE = re.compile(r"locks_|flock|fcntl_setlk")
 # It looks at the pool's workers all the time, and so may seem to be busy.
 _POOL_SUPERVISOR = re.compile(r"multiprocessing/pool\.py:\d+ in _handle_workers")
 _NATIVE_LOCK = re.compile(r"acquire|sem_(timed|clock)?wait|mutex_lock|PyMutex|semlock", re.IGNORECASE)
-_NATIVE_GPU_WAIT = re.compile(r"(cuda|hip)\w*Synchronize|libhsa-runtime|amdhip|libcuda\.|nvcuda")
+_NATIVE_GPU_WAIT = re.compile(r"\b(cu|cuda|hip)\w*Synchronize|\b(cu|cuda|hip)Memcpy|hsa_signal_wait")
+_NATIVE_GPU_RUNTIME = re.compile(r"libhsa-runtime|amdhip|libcuda\.|nvcuda")
+_NATIVE_QUEUE = re.compile(r"\(_queue\.")
 _COMPILER = re.compile(
     r"/_inductor/(compile_fx|codecache|async_compile|cpp_builder)|/_dynamo/convert_frame|triton/compiler/|cpp_extension\.py"
 )
@@ -95,10 +122,10 @@ def doing(thread: ThreadStack, *, is_main: bool) -> Doing:
     ):
         verb, interest = _lock_file_wait(thread), Interest.LOCKED
     elif any(_COMPILER.search(frame) and not frame.endswith("<module>") for frame in stack):
-        verb, interest = f"is compiling, and {verb}", max(interest, Interest.COMPILES)
+        verb, interest = COMPILING + verb, max(interest, Interest.COMPILES)
     elif any(map(_POOL_SUPERVISOR.search, stack)):
         interest = Interest.IDLE
-    elif not users and not stage and interest in (Interest.WAITS, Interest.LOCKED):
+    elif not users and not stage and interest in (Interest.WAITS, Interest.LOCKED) and verb != TO_WRITE:
         interest = Interest.IDLE  # a library's thread that has nothing to do
     line = users or next(iter(stack), None)
     return Doing(verb, interest, stage, line and frames.line_of(line), users is not None)
@@ -118,20 +145,24 @@ def _verb(thread: ThreadStack, library_frames: tuple[str, ...]) -> tuple[str, In
     if thread.state == "T":
         return "has been stopped by a signal", Interest.IN_THE_DRIVER
     if _NATIVE_GPU_WAIT.search(native):
-        return "is inside the GPU's runtime", Interest.IN_THE_DRIVER
+        return FOR_THE_GPU, Interest.IN_THE_DRIVER
+    if _NATIVE_GPU_RUNTIME.search(native):
+        return IN_THE_RUNTIME, Interest.IN_THE_DRIVER
     innermost = "\n".join(library_frames[:_FRAMES_OF_A_WAIT])
     for patterns, text in ((_BY_FRAME, innermost), (_BY_WAIT_CHANNEL, thread.wchan or "")):
         for pattern, verb, interest in patterns:
             if re.search(pattern, text) and (thread.state != "R" or interest == Interest.IN_THE_DRIVER):
                 return verb, interest
     if thread.state == "R":
-        return "is busy", Interest.RUNS
+        return BUSY, Interest.RUNS
+    if _NATIVE_QUEUE.search(native):
+        return ON_A_QUEUE, Interest.WAITS
     in_a_library = any(
         re.search(r"\((?!libc[.-]|libpthread|(lib)?python|_multiproc)", frame) for frame in thread.native[:3]
     )
     if _NATIVE_LOCK.search(native) or ("futex" in (thread.wchan or "") and not in_a_library):
-        return "is blocked on a lock", Interest.LOCKED
-    return "waits", Interest.WAITS
+        return ON_A_LOCK, Interest.LOCKED
+    return PLAINLY, Interest.WAITS
 
 
 def _stage(thread: ThreadStack, stack: tuple[str, ...], *, is_main: bool) -> str:

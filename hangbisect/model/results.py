@@ -218,6 +218,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     seconds: float | None = None  # for which the program had run
     exit_status: int | None = None  # of a watched program that ended by itself, as a shell gives it
     killed: bool = False  # by `watch --kill`
+    stderr: tuple[str, ...] = ()  # the last lines of a watched program that failed
 
 
 class Result(msgspec.Struct, frozen=True, kw_only=True):

@@ -129,14 +129,17 @@ class Entry(msgspec.Struct, frozen=True):
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    kind: Literal["case", "scan", "doctor", "trace", "fix"]
+    kind: Literal["case", "scan", "doctor", "trace", "fix", "attach", "watch"]
     name: str
     id: str = ""  # tells its files on another machine from those of other runs
     entries: tuple[Entry, ...]
     settings: Settings
     environments: tuple[Environment, ...] = msgspec.field(default=(), name="stacks")
     compare: Literal["bisect", "all"] | None = None  # the environments are versions, not workers
-    program: tuple[str, ...] = ()  # to trace
+    program: tuple[str, ...] = ()  # to trace, or to watch
+    kill: bool = False  # a watched program, once it is stuck
+    pids: tuple[int, ...] = ()  # to attach to
+    slurm_job: str | None = None  # to attach to
     function: str | None = None  # pickled
     setup: str | None = None  # the file's text
     # Of the shell that started the run:

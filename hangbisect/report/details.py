@@ -2,7 +2,7 @@
 
 from hangbisect.codegen.kinds import describe
 from hangbisect.model.results import Finding, Result, Trace
-from hangbisect.report import findings, fix_result, formatting, stacks, summary, traced
+from hangbisect.report import findings, fix_result, formatting, live, stacks, summary, traced
 from hangbisect.report.markup import bullets, escaped, fenced, folded, table
 from hangbisect.under_test.os import shell
 
@@ -17,6 +17,10 @@ def folds(result: Result) -> list[str]:
     seen = [block for finding in result.findings for block in _stacks_and_log(finding, result)]
     if trace and trace.stall:
         seen += ["The program's stacks, innermost first:", fenced(stacks.as_text(trace.stall.processes))]
+    if trace and trace.stall and (queues := live.queues_text(trace.stall)):
+        seen += ["The GPU's queues that did not move:", fenced(queues)]
+    if trace and trace.stderr:
+        seen += ["The last that the program wrote to stderr:", fenced("\n".join(trace.stderr))]
     if trace and trace.kernel_log and not result.findings:
         seen += [f"{_log_name(result)}:", fenced(formatting.kernel_text(trace.kernel_log))]
     log = "event log" if result.machine.is_windows else "kernel's log"

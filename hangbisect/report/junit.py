@@ -20,7 +20,9 @@ def junit_xml(found: Result | Comparison) -> str:
 
 
 def _add_program(suite: ElementTree.Element, name: str, result: Result, trace: Trace) -> None:
-    test = ElementTree.SubElement(suite, "testcase", classname=name, name=shlex.join(trace.program), time="0")
+    test = ElementTree.SubElement(
+        suite, "testcase", classname=name, name=shlex.join(trace.program) or "running", time="0"
+    )
     if result.fix and result.fix.works:
         return
     if trace.verdict in FAILURES:

@@ -118,6 +118,8 @@ def _steps_of_the_program(result: Result) -> list[str]:
     """Return the steps for a result that has no repro script."""
     if not result.trace or result.trace.verdict not in FAILURES:
         return ["Nothing to reproduce."]
+    if not result.trace.program:
+        return ["Not known: the program was already running when it was looked at."]
     return ["No shorter script is known to fail. The program was run as:", fenced(shell.join(result.trace.program))]
 
 

@@ -7,6 +7,7 @@ from hangbisect.codegen.kinds import kind_of
 from hangbisect.model.messages import is_gpu_error
 from hangbisect.model.outcome import FAILURES
 from hangbisect.model.results import Comparison, Fix, Result, Trace
+from hangbisect.report import live
 from hangbisect.report.traced import is_for_a_vendor, may_be_a_bad_index
 from hangbisect.under_test.os import shell
 
@@ -37,6 +38,8 @@ def why_stopped(result: Result | Comparison) -> str:
 def _after_a_stop(result: Result | Comparison) -> Step | None:
     if result.status == "finished":
         return None
+    if isinstance(result, Result) and result.command in live.COMMANDS:
+        return Step(f"Nothing could be read: {result.reason}" if result.status == "untestable" else "Stopped.")
     if result.status == "untestable":
         return Step(f"Nothing could be tested: {result.reason}")
     more = " (with a larger --max-hangs or --max-time)" if result.status == "budget" else ""
@@ -51,6 +54,8 @@ def next_step(found: Result | Comparison) -> Step | None:
         return Step("Run it with:", result.fix.command)
     if result is None or found.status not in ("finished", "untestable"):
         return _after_a_stop(found)
+    if result.command in live.COMMANDS:
+        return _after_a_look(result)
     if result.fix and result.trace:
         return _after_a_fix(result.fix, result)
     if workaround := next((finding.workaround for finding in result.findings if finding.workaround), None):
@@ -63,6 +68,20 @@ def next_step(found: Result | Comparison) -> Step | None:
             return Step("To get it running:", _again("fix", result.trace))
         return _filing(result, found.run)
     return _advice(result) or _after_a_stop(found)
+
+
+def _after_a_look(result: Result) -> Step | None:
+    trace = result.trace
+    if trace is None or trace.verdict not in FAILURES:
+        return Step("Nothing was seen to be stuck.") if trace and result.command == "attach" else None
+    if trace.shapes:
+        when = "Now" if trace.killed or trace.exit_status is not None else "Once the GPU is free"
+        step = Step(f"{when}, search that case:", f"hangbisect scan {_as_argument(trace.shapes)} --soak 60")
+    elif is_for_a_vendor(result):
+        step = _filing(result, result.run)
+    else:
+        step = Step("The report has the details:", f"hangbisect report {_as_argument(result.run)}")
+    return step._replace(advice=f"{live.fate(result)} {step.advice}".strip())
 
 
 def _filing(result: Result, run: str) -> Step:

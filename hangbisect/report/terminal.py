@@ -5,7 +5,7 @@ from pathlib import Path
 from hangbisect.codegen.kinds import describe
 from hangbisect.model.outcome import FAILURES
 from hangbisect.model.results import Comparison, Finding, Fix, Result, Trace
-from hangbisect.report import findings, fix_result, formatting, screen, traced
+from hangbisect.report import findings, fix_result, formatting, live, screen, traced
 from hangbisect.report.formatting import Lines
 from hangbisect.report.machine_facts import environment_name, facts
 from hangbisect.report.next_step import next_step
@@ -92,7 +92,7 @@ def _program(trace: Trace, result: Result) -> list[Block]:
         lines += _finding(replayed, result)
     lines += [("Note", note) for finding in result.findings if not finding.repro for note in finding.notes]
     return [
-        screen.headline((trace.verdict or "stopped").upper(), traced.headline(trace)),
+        screen.headline(live.word(trace) or (trace.verdict or "stopped").upper(), traced.headline(trace)),
         screen.table(*traced.ranks_or_threads(trace)),
         _labelled(lines, result),
     ]

@@ -5,7 +5,7 @@ import textwrap
 from hangbisect.diagnosis import frames
 from hangbisect.model import messages
 from hangbisect.model.results import Checked, Finding, Result, Stall, Trace, TracedOp
-from hangbisect.report import stacks
+from hangbisect.report import live, stacks
 from hangbisect.report.formatting import Table, counted
 
 _MOST_CAUGHT = 3
@@ -24,6 +24,8 @@ def is_for_a_vendor(result: Result) -> bool:
         return False
     if trace is None or result.findings:
         return True
+    if trace.stall and trace.stall.state == "stuck" and any(queue.is_stuck for queue in trace.stall.queues):
+        return True
     if trace.suspect and trace.verdict in ("hang", "slow", "crash", "wrong"):
         return True
     in_the_runtime = (
@@ -31,6 +33,8 @@ def is_for_a_vendor(result: Result) -> bool:
         and trace.verdict == "hang"
         and (stacks.rocm_components(trace.stall.processes) or "GPU" in trace.stall.summary)
     )
+    if result.command == "watch" and trace.verdict == "crash":  # no op is known, so it could be any library's
+        return messages.is_gpu_error(trace.message) or bool(trace.kernel_log and trace.kernel_log.lines)
     return bool(in_the_runtime) or trace.verdict == "crash" or messages.is_gpu_error(trace.message)
 
 
@@ -63,6 +67,8 @@ def place(module: str | None, line: str | None) -> str:
 
 
 def headline(trace: Trace) -> str:
+    if look := live.look_of(trace):
+        return f"{look.summary} ({trace.message})" if trace.message else look.summary
     if trace.verdict == "pass":
         return "the program ended well"
     if trace.verdict is None:
@@ -78,8 +84,8 @@ def headline(trace: Trace) -> str:
 
 def details(trace: Trace) -> list[tuple[str, str]]:
     """Return the labelled lines under the headline, the user's own first."""
-    lines = _of_the_suspect(trace.suspect) if trace.suspect else []
-    if trace.stall and trace.verdict not in ("hang", "slow", None):
+    lines = _of_the_suspect(trace.suspect) if trace.suspect else live.details(trace)
+    if trace.stall and not trace.stall.state and trace.verdict not in ("hang", "slow", None):
         lines.append(("Last silence", trace.stall.summary))
     caught = [op for op in trace.caught if op != trace.suspect]
     lines += [("Caught", f"{op.error} in {op_line(op)}") for op in caught[:_MOST_CAUGHT]]
@@ -129,6 +135,8 @@ def ranks_or_threads(trace: Trace) -> Table:
     """Return the table that says where the program stands. It is empty where one op says all."""
     if trace.ranks and trace.verdict != "pass":
         return ranks(trace)
+    if (look := live.look_of(trace)) and (places := live.places(look))[1]:
+        return places
     return (
         threads(trace.stall) if trace.stall and trace.verdict in ("hang", None) and not trace.suspect else ([], [])
     )

@@ -102,5 +102,4 @@ def graph(count):
 if __name__ == "__main__":
     calls = {call.__name__: call for call in (copy, scale, multiply, products, graph, copy_then_scale)}
     calls[sys.argv[1]](*sys.argv[2:])
-    print("launched", flush=True)
     check(hip.hipDeviceSynchronize())

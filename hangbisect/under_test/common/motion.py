@@ -26,3 +26,4 @@ class ProcessMotion:
     has_a_gpu: bool = False
     is_new: bool = False  # it began meanwhile
     world_size: int | None = None  # the number of ranks, if it is one
+    job: str = ""  # the same for all the ranks of one job

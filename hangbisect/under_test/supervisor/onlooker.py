@@ -69,8 +69,8 @@ class Onlooker:
                 threads.append(replace(sampled, id=tid, waits_without_limit=tid in unlimited))
             if pid not in found:
                 return ProcessMotion(pid, tuple(threads), is_new=True)
-            size = ranks[pid].world_size if pid in ranks else None
-            return ProcessMotion(pid, tuple(threads), found[pid].is_readable, found[pid].has_a_gpu, world_size=size)
+            plain = ProcessMotion(pid, tuple(threads), found[pid].is_readable, found[pid].has_a_gpu)
+            return replace(plain, world_size=ranks[pid].world_size, job=ranks[pid].job) if pid in ranks else plain
 
         snapshot = sampling.snapshot()
         placed = tuple(

@@ -18,12 +18,15 @@ _RANK_VARIABLES = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+_JOB_VARIABLES = ("MASTER_PORT", "PMIX_NAMESPACE", "SLURM_JOB_ID")
+_NUMBER = re.compile("[0-9]{1,6}")
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers a batch script and an interactive shell from here up
 
 
 class Rank(NamedTuple):
     number: int
     world_size: int | None
+    job: str
 
 
 class Process(NamedTuple):
@@ -58,20 +61,26 @@ def chosen(candidates: Sequence[Process], job: str | None, own_step: str | None)
 
 
 def ranks(pythons: Sequence[Process]) -> dict[int, Rank]:
-    """Return the rank of each pid that is one. A rank's workers inherit its variables, and so may a launcher."""
+    """Return the rank of each pid that is one, given the oldest first.
+
+    A rank's workers inherit its variables, and a wrapper has them too. Of those, the rank is the first with torch.
+    """
     started = [process for process in pythons if "LOCAL_RANK" in process.environment] or pythons
-    parents = {process.task.id: process.task.parent for process in started}
     for names in _RANK_VARIABLES:
-        found = {process.task.id: rank for process in started if (rank := _rank(process.environment, *names))}
-        if found:
-            return {pid: rank for pid, rank in found.items() if found.get(parents[pid]) != rank}
+        pids: dict[Rank, int] = {}
+        for process in sorted(started, key=lambda process: not process.has_gpu_software):
+            if rank := _rank(process.environment, *names):
+                pids.setdefault(rank, process.task.id)
+        if pids:
+            return {pid: rank for rank, pid in pids.items()}
     return {}
 
 
 def _rank(environment: Mapping[str, str], number_name: str, size_name: str) -> Rank | None:
     number, size = environment.get(number_name, ""), environment.get(size_name, "")
-    if not re.fullmatch("[0-9]{1,7}", number) or size == "1":
+    if not _NUMBER.fullmatch(number) or size == "1":
         return None
-    if re.fullmatch("[0-9]{1,7}", size):
-        return Rank(int(number), int(size))
-    return None if number_name == "SLURM_PROCID" else Rank(int(number), None)  # a batch script has a number too
+    job = next(filter(None, map(environment.get, _JOB_VARIABLES)), "")
+    if _NUMBER.fullmatch(size):
+        return Rank(int(number), int(size), job)
+    return None if number_name == "SLURM_PROCID" else Rank(int(number), None, job)  # a batch script has one too

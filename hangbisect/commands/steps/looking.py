@@ -1,0 +1,45 @@
+"""What `attach` and `watch` share: asking for a look at running processes, and making a result of it."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from hangbisect.commands.steps.draft import ResultDraft
+from hangbisect.diagnosis import stuck_queues
+from hangbisect.diagnosis.live_verdict import LiveVerdict
+from hangbisect.model.machine import Machine
+from hangbisect.model.results import Trace
+from hangbisect.readers import toml_list
+from hangbisect.store import folder
+from hangbisect.under_test.common.protocol import Observed
+
+_OF_TORCH = ("torch", "torch_git", "rocm", "rocm_release", "cuda")
+
+
+def as_the_processes_have_it(system: Machine, look: Observed | None) -> Machine:
+    """Return the facts with the observed torch and flags. The supervisor's own Python says nothing of theirs."""
+    theirs = {name: look.torch.get(name) if look else None for name in _OF_TORCH}
+    machine = replace(system, **theirs, python=None, flags=look.env if look else system.flags)
+    if look and look.motion:
+        has_a_gpu = any(one.has_a_gpu for one in look.motion) or (look.snapshot.gpu and look.snapshot.gpu.queues)
+        machine = replace(machine, device="cuda" if has_a_gpu else "cpu")
+    if machine.torch == system.torch:
+        return machine
+    return replace(machine, packages={}, rocblas_targets=(), installation=None)
+
+
+def show(draft: ResultDraft, verdict: LiveVerdict, look: Observed, notes: Sequence[str] = ()) -> None:
+    """Make the verdict the draft's trace, and write the cases of the stuck kernels. `look` is of its machine."""
+    stall, is_stuck = verdict.stall, verdict.stall.state == "stuck"
+    draft.trace = trace = Trace(
+        program=draft.run.job.program,
+        verdict="hang" if is_stuck else "pass",
+        message=f"no progress in {stall.silent_for:.0f} s" if is_stuck else f"seen for {look.seconds:.0f} s",
+        stall=stall,
+        kernel_log=look.kernel_log,
+        notes=(*verdict.notes, *notes),
+    )
+    if is_stuck and (entries := stuck_queues.entries(stall.gpu)):
+        shapes = draft.path / "shapes.toml"
+        folder.write(shapes, toml_list.render(entries, "The products that were the oldest unfinished kernels."))
+        draft.trace = replace(trace, shapes=str(shapes), distinct_cases=len(entries))
