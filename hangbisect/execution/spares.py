@@ -79,7 +79,7 @@ class Spares:
             self._note_other_flags(case.env)
         wanted: dict[SpareKind, int] = {}
         if self._is_slow_to_start(forked=can_fork):
-            wanted[self._started_kind(can_fork)] = most
+            wanted[self._started_kind(can_fork)] = most if can_fork else min(most, self._connection.cores)
         if self._is_slow_to_start(forked=False):
             recurring = [self._recurring] * _FOR_FLAGS_THAT_RECUR if self._recurring is not None else []
             again = [case.env] if has_other_flags else []  # flags that pass are often run once more
@@ -139,7 +139,7 @@ class Spares:
     def _most(self, case: Case) -> int:
         """Return how many of one kind may be alive beside this case. The supervisor minds the host's memory."""
         machine = self._connection.machine
-        most = min(_MOST_ON_ROCM if machine.backend == "rocm" else _MOST_SPARES, self._connection.cores + 1)
+        most = _MOST_ON_ROCM if machine.backend == "rocm" else _MOST_SPARES
         if machine.gpu_memory and machine.backend != "cpu":
             most = min(most, (machine.gpu_memory - catalogue.memory(case)[0]) // _GPU_BYTES_FOR_A_SPARE - 1)
         return max(0, most)
