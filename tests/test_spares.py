@@ -93,7 +93,8 @@ def test_a_kill_leaves_no_spare_and_a_reboot_is_blamed_on_the_case_alone():
     wait_until(lambda: not any(map(alive, started_pids())))
     simulate_reboot()
     as_json("resume", "out", "--max-time", 0.01)
-    assert [case["dims"]["n"] for case, outcome in probes() if outcome.get("fatal")] == [calls()[4][0]]
+    ((case, outcome),) = [probe for probe in probes() if probe[1].get("fatal")]
+    assert case["dims"]["n"] == calls()[4][0] and outcome["message"].endswith("ran beside spare processes")
 
 
 # The rest run against a SIMULATED supervisor.
@@ -142,6 +143,15 @@ def test_a_listed_case_that_fails_only_beside_spares_passes(failure):
     result = fake.cases("softmax", *map(str, range(1, 9)))
     assert (result.verdict, sum("without spares" in note for note in fake.notes)) == ("pass", 1)
     assert most_spares(fake) and not fake.runs[-2][1].spares
+
+
+@pytest.mark.parametrize("confirm", [True, False])
+def test_the_report_says_how_its_cases_ran(confirm):
+    result = FakeSupervisor(failing_above(700)).cases("softmax", "3000", confirm=confirm)
+    beside = sum(not outcome.get("alone", True) for case, outcome in probes() if case["op"] != "control")
+    assert 0 < beside == result.isolation.beside_spares < result.probes.total
+    report = Path("out/report.md").read_text()
+    assert f"{beside} ran beside spare processes" in report and ("was not confirmed alone" in report) != confirm
 
 
 def test_a_spare_that_will_not_die_stops_the_run_and_no_case_is_blamed():

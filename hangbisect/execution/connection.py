@@ -38,6 +38,7 @@ class Attempt(msgspec.Struct, frozen=True):
     entry: int | None
     script: str | None
     deadline: float
+    alone: bool = True
 
 
 class Connection:
@@ -113,9 +114,9 @@ class Connection:
                 self._abandon(probe.id, "lost")
                 continue
             log = self.ask(protocol.ReadOldLog(probe.time, probe.boot_id))
-            message = "the machine went down while it ran"
-            count = journal.history.count(probe.id)
-            journal.append(End(probe.id, Outcome("hang", message=message, count=count, fatal=True, kernel_log=log)))
+            message = f"the machine went down while it ran{'' if probe.alone else ' beside spare processes'}"
+            outcome = Outcome("hang", message=message, alone=probe.alone, fatal=True, kernel_log=log)
+            journal.append(End(probe.id, replace(outcome, count=journal.history.count(probe.id))))
             self.run.observer.note("The machine went down during the last probe: that counts as a hang.")
 
     def _abandon(self, probe: int, why: str) -> None:
@@ -197,6 +198,7 @@ class Connection:
             round(attempt.deadline, 3),
             self.placement.boot_id,
             round(time.time(), 3),
+            attempt.alone,
         )
 
     def _send_file(self, digest: str) -> None:

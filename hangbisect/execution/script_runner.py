@@ -66,7 +66,7 @@ def launch(connection: Connection, case: Case, script: Script, terms: Terms) -> 
         errors_of_its_own=kind.errors_of_its_own(case),
     )
     run.progress(running)
-    attempt = Attempt(case, terms.role, terms.entry, script_digest(script), terms.deadline)
+    attempt = Attempt(case, terms.role, terms.entry, script_digest(script), terms.deadline, not request.spares)
     return connection.run_probe(attempt, request, listen, lambda seen: judge(seen, expected))
 
 

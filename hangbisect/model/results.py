@@ -22,6 +22,13 @@ class Counts(msgspec.Struct, frozen=True):
     failing: int = 0
 
 
+class Isolation(msgspec.Struct, frozen=True):
+    """How many probes had less than the device to themselves, or less than a process of their own."""
+
+    beside_spares: int = 0
+    shared: int = 0
+
+
 class CaseResult(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     case: Case
@@ -232,6 +239,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()
     timeout: float | None = None
     probes: Counts = Counts()
+    isolation: Isolation = Isolation()
     seconds: float = 0.0
     cases: tuple[CaseResult, ...] = ()
     together: CaseResult | None = None  # a scan's cases, in order in one process

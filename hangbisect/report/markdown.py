@@ -5,7 +5,7 @@ from typing import Literal
 
 from hangbisect.model.machine import Machine
 from hangbisect.model.outcome import FAILURES
-from hangbisect.model.results import Comparison, Finding, Result
+from hangbisect.model.results import Comparison, Finding, Isolation, Result
 from hangbisect.ops import catalogue
 from hangbisect.report import details, formatting, stacks, summary, traced
 from hangbisect.report.machine_facts import facts, operating_system, rocm_version
@@ -47,7 +47,8 @@ def bug_report(found: Result | Comparison, form: Form = "rocm", *, has_saved_inp
     machine = [
         fenced("\n".join(f"{name}: {text}" for name, text in facts(result.machine))),
         f"Written by hangbisect {VERSION}"
-        + (f" from {probes}, {result.probes.failing} failing." if result.probes.total else "."),
+        + (f" from {probes}, {result.probes.failing} failing." if result.probes.total else ".")
+        + _how_they_ran(result.isolation),
     ]
     whole_repro, whole_machine = folded("repro.py", scripts), folded("The machine", machine)
     if why_not := _why_no_bug_report(result):
@@ -89,6 +90,12 @@ def _other_fields_for_rocm(result: Result, scripts: list[str], more: list[str]) 
         "(Optional for Linux users) Output of /opt/rocm/bin/rocminfo --support": ["Not collected."],
         "Additional Information": more,
     }
+
+
+def _how_they_ran(isolation: Isolation) -> str:
+    beside = f" {isolation.beside_spares} ran beside spare processes, which a confirmation never does."
+    shared = f" {isolation.shared} ran in a process that cases shared."
+    return (beside if isolation.beside_spares else "") + (shared if isolation.shared else "")
 
 
 def _why_no_bug_report(result: Result) -> str | None:

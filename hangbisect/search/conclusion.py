@@ -184,6 +184,7 @@ def _caveats(evidence: Evidence, failure: Outcome, stages: Stages, complete: boo
         ),
         "It timed out at a short deadline, and was never given the whole timeout.": failure.cut_short,
         f"It failed {_SHARED}, and was never run in one of its own.": failure.shared,
+        "It failed beside spare processes, and was not confirmed alone.": not (failure.alone or failure.shared),
         "The smallest case took the machine down, so it was not run again.": failure.fatal,
         "A larger case took the machine down.": not failure.fatal and any(o.fatal for o in seen),
         "The device was unusable for a time after a failure.": any(o.wedged for o in seen),

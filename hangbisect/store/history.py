@@ -21,6 +21,7 @@ class Probe:
     script: str | None
     boot_id: str
     time: float
+    alone: bool
 
     def ran(self, script: str) -> bool:
         """Whether its outcome holds for the script with this digest."""
@@ -69,7 +70,14 @@ class History:
 
     def _add_start(self, start: Start) -> None:
         self._probes[start.id] = Probe(
-            start.id, start.environment, start.role, start.entry, start.script, start.boot_id, start.time
+            start.id,
+            start.environment,
+            start.role,
+            start.entry,
+            start.script,
+            start.boot_id,
+            start.time,
+            start.alone,
         )
         self._in_flight.add(start.id)
         if start.role != "health":

@@ -44,6 +44,7 @@ class Start(_Record, frozen=True):
     deadline: float
     boot_id: str
     time: float
+    alone: bool = True  # no spare was to be alive beside it
 
 
 class Counted(_Record, frozen=True):

@@ -13,7 +13,7 @@ from hangbisect.execution.context import RunContext
 from hangbisect.model.errors import Status
 from hangbisect.model.machine import Machine
 from hangbisect.model.outcome import Outcome
-from hangbisect.model.results import CaseResult, Counts, Finding, Fix, Result, Trace
+from hangbisect.model.results import CaseResult, Counts, Finding, Fix, Isolation, Result, Trace
 from hangbisect.search.conclusion import Conclusion
 from hangbisect.store.repros import Repros
 from hangbisect.store.result_files import write_result
@@ -115,6 +115,7 @@ class ResultDraft:
         with self._lock:
             rows = {row: self._case_result(*known) for row, known in self._rows.items()}
             together = rows.pop("together", None)
+            served = self._served.values()
             result = Result(
                 run=str(self.path),
                 command=self.run.job.kind,
@@ -123,7 +124,8 @@ class ResultDraft:
                 machine=self.machine,
                 warnings=tuple(self.machine.warnings()),
                 timeout=self.run.settings.full_timeout,
-                probes=Counts(len(self._served), sum(outcome.failed for outcome in self._served.values())),
+                probes=Counts(len(served), sum(outcome.failed for outcome in served)),
+                isolation=Isolation(sum(not one.alone for one in served), sum(one.shared for one in served)),
                 seconds=round(self.run.meter.seconds, 1),
                 cases=tuple(rows.values()),
                 together=together,
