@@ -69,7 +69,7 @@ class Display:
     @property
     def observer(self) -> Observer:
         # With --json, stdout must hold nothing else.
-        return Observer(self.note, self._progress, program_stdout=2 if self._values.get("json") else 1)
+        return Observer(self.note, self._progress, 2 if self._values.get("json") else 1, self._show_on_stderr)
 
     def note(self, text: str) -> None:
         prefix = f"[hangbisect {self._clock()}] " if self._shares_the_terminal else ""
@@ -138,7 +138,10 @@ class Display:
         """Stdout is the program's, and an error of its own needs no word of ours."""
         is_its_own = result.verdict in (None, "pass", "error", "unsupported") and not is_for_a_vendor(result)
         if result.known_issues or not is_its_own:
-            self.note(terminal.render(result))
+            self._show_on_stderr(result)
+
+    def _show_on_stderr(self, result: Result) -> None:
+        self._write(f"\n[hangbisect {self._clock()}]\n{terminal.render(result)}\n", live=False)
 
     def _show(self, text: str, result: Result | Comparison) -> None:
         """The exit code stays the result's, since its folder has all of it."""

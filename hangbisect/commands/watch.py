@@ -33,7 +33,7 @@ def watch(draft: ResultDraft) -> Result:
     run = draft.run
     argv = [run.secrets.reveal(word) for word in run.job.program]
     if os.path.basename(argv[0]) in _START_ELSEWHERE:
-        run.observer.note(f"hangbisect: what {argv[0]} starts cannot be seen. Put `hangbisect watch` behind it.")
+        run.observer.note(f"What {argv[0]} starts cannot be seen. Put `hangbisect watch` behind it.")
     system = msgspec.convert({**hardware.describe(), "flags": run.job.shell_flags}, Machine)
     draft.machine = looking.as_the_processes_have_it(system, None)
     draft.trace = Trace(program=run.job.program, verdict=None)
@@ -58,7 +58,7 @@ def watch(draft: ResultDraft) -> Result:
         try:
             return draft.save("finished")
         except UsageError as error:  # the exit status is the program's all the same
-            run.observer.note(f"hangbisect: {error}")
+            run.observer.note(str(error))
             return draft.result("finished")
 
 

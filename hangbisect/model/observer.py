@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hangbisect.model.results import Result
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -23,3 +25,4 @@ class Observer:
     note: Callable[[str], None] = lambda text: None
     progress: Callable[[Progress], None] = lambda progress: None
     program_stdout: int = 1  # the file descriptor that a traced program writes to
+    stuck: Callable[[Result], None] = lambda result: None  # gets the diagnosis of a watched program that is left on

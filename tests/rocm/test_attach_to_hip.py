@@ -39,7 +39,16 @@ def running(machine, *calls):
 def attach(machine, faults, *calls):
     with running([*machine, *faults], *calls) as process:
         return as_json(
-            "attach", "--launcher", shlex.join(machine), "--python", "python3", "--out", "out", process.pid
+            "attach",
+            "--launcher",
+            shlex.join(machine),
+            "--python",
+            "python3",
+            "--out",
+            "out",
+            "--timeout",
+            3,
+            process.pid,
         )
 
 

@@ -14,7 +14,6 @@ from hangbisect.diagnosis.suspicion import Suspicion
 from hangbisect.execution.connection import Connection
 from hangbisect.model.errors import Interrupted, UsageError
 from hangbisect.model.settings import Environment
-from hangbisect.report import terminal
 from hangbisect.under_test.common.protocol import Observe, Observed
 
 _GLANCE_SECONDS = 1.0
@@ -45,7 +44,7 @@ class Lookout:
                     raise
                 except Exception as error:
                     self._suspicion = Suspicion(self._suspicion.timeout)
-                    self._run.note_once(f"hangbisect: a look failed, and will be tried again: {error}", "look")
+                    self._run.note_once(f"A look failed, and will be tried again: {error}", "look")
                 self._run.stop.sleep(pause)
 
     def _look_until_sure(self) -> None:
@@ -68,9 +67,7 @@ class Lookout:
     def _time_the_suspects(self, look: Observed) -> None:
         processes = look.snapshot.processes
         if look.snapshot.problem and not any(thread.python for one in processes for thread in one.threads):
-            blind = (
-                f"hangbisect: the program's stacks cannot be read, so a hang may be missed: {look.snapshot.problem}"
-            )
+            blind = f"The program's stacks cannot be read, so a hang may be missed: {look.snapshot.problem}"
             self._run.note_once(blind, "stacks")
         is_suspended = bool(processes) and processes[0].state == "T"  # by Ctrl-Z, or by a scheduler
         suspects = set() if is_suspended else live_verdict.suspects(look)
@@ -93,10 +90,10 @@ class Lookout:
             looking.show(self._draft, verdict._replace(stall=replace(verdict.stall, silent_for=silent_for)), look)
             self._draft.save("running")
         except UsageError as error:
-            self._run.observer.note(f"hangbisect: {error}")
+            self._run.observer.note(str(error))
         self.stuck.set()
         if not self._run.job.kill:
-            self._run.observer.note(terminal.render(self._draft.result("finished")))
+            self._run.observer.stuck(self._draft.result("finished"))
 
     def _withdraw(self) -> None:
         trace = self._draft.trace
@@ -105,5 +102,5 @@ class Lookout:
         self.stuck.clear()
         note = f"It had seemed stuck, and went on: {trace.stall.summary} ({trace.message})."
         self._draft.trace = replace(trace, verdict=None, message="", notes=(note,))
-        self._run.observer.note("hangbisect: the program has gone on.")
+        self._run.observer.note("The program has gone on.")
         self._draft.save("running")

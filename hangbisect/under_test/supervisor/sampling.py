@@ -142,6 +142,8 @@ class Sampling:
             if options == _NATIVE:
                 self._waiting.append((pid, _PYTHON_ONLY))
             return
+        for frame in (frame for thread in dump for frame in thread["frames"] if frame["filename"] == "?"):
+            frame["module"] = frame["module"] or "?"  # native, in a file that py-spy could not open
         if options == _NO_PAUSE and dump and dump[-1]["os_thread_id"] is None:  # before Python 3.11
             if pid not in self._unpausable:
                 self._waiting.append((pid, _PYTHON_ONLY))

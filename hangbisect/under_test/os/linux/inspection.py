@@ -48,8 +48,10 @@ class _Memory:
         return os.pread(_STDIN, size, address)
 
     def read_file(self, path: str, offset: int, size: int) -> bytes:
-        # A region's path begins at our root if the process is in a chroot, and at its own if it is in a container.
-        path = self._root + path if os.path.exists(self._root + path) else path
+        # A region's path begins with the process's root if that is a chroot, and below it if it is a container's.
+        root = os.readlink(self._root).rstrip("/")
+        places = (self._root + path, self._root + path[len(root) :] if path.startswith(f"{root}/") else path)
+        path = next(filter(os.path.exists, places), path)
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise OSError(f"{path} is not a regular file")
         with open(path, "rb") as file:
