@@ -120,6 +120,10 @@ def _after_a_fix(fix: Fix, result: Result) -> Step | None:
         )
     if fix.state == "unverified" and fix.command:
         return Step("To try it yourself:", fix.command)
+    trace = result.trace
+    is_own_test = trace and trace.verdict == "error" and not trace.suspect and not is_gpu_error(trace.message)
+    if trace and is_own_test and fix.tried and "--check" not in trace.options:
+        return Step("If a wrong result is the cause, this looks for its op:", _again("fix", trace, "--check"))
     if fix.state != "unverified" and result.verdict in FAILURES and is_for_a_vendor(result):
         return _filing(result, result.run)
     return Step("The report has the details:", _on_a_run("report", result.run))

@@ -121,7 +121,7 @@ class Places:
                 seen.add(id(module))
                 self._name(module, path or type(module).__name__)
                 inside = vars(module).get("_modules", {}).items()
-                waiting += reversed([(f"{path}.{name}" if path else name, child) for name, child in inside])
+                waiting += reversed([(_joined(path, name), child) for name, child in inside])
         return self._module_paths[id(root)]
 
     def _name(self, module: Any, path: str) -> None:
@@ -152,6 +152,11 @@ class Places:
         place = self.of_frame(frame)
         main = threading.main_thread().ident or 0
         return self.of_frame(sys._current_frames().get(main)) if place == _NOWHERE else place
+
+
+def _joined(path: str, name: str) -> str:
+    """Return a child's path. torch.compile's wrapper, which the program never named, adds nothing to it."""
+    return path if name == "_orig_mod" else f"{path}.{name}" if path else name
 
 
 def lines_of(place: Place) -> list[str]:
