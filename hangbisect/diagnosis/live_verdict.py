@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from hangbisect.diagnosis import frames, holdups, rank_stacks, stall, stuck_queues
+from hangbisect.diagnosis import frames, holdups, rank_stacks, stall, stuck_queues, waits
 from hangbisect.diagnosis.holdups import Holdups, SeenProcess
 from hangbisect.diagnosis.thread_status import SeenThread, Status
 from hangbisect.model.results import Stall, StallState
@@ -123,8 +123,11 @@ def _stuck(program: Sequence[SeenProcess], found: Holdups) -> _OfAProgram:
     held = frozen or [seen for seen in found.threads if seen.process is owner or owner is None]
     if not held:
         assert owner is not None
-        summary = f"a GPU queue of {stall.who(owner)} has work and finishes none"
-        return _OfAProgram("stuck", "; ".join([summary, *(ranks or ())[:1]]), None, owner, notes)
+        line = waits.doing(owner.threads[0], is_main=True).line
+        summary = f"the GPU finishes none of the work of {stall.who(owner)}" + (
+            f", which is{frames.at(line)}" if line else ""
+        )
+        return _OfAProgram("stuck", "; ".join([summary, *(ranks or ())[:1]]), line, owner, notes)
     if any(seen.status in (Status.FROZEN, Status.ON_THE_GPU) for seen in held):
         summary, line = stall.of_one(*_most_telling(held))
     else:

@@ -137,6 +137,8 @@ def ranks_or_threads(trace: Trace) -> Table:
         return ranks(trace)
     if (look := live.look_of(trace)) and (places := live.places(look))[1]:
         return places
+    if look and len(stacks.folded(look.processes)) == 1:
+        return [], []
     return (
         threads(trace.stall) if trace.stall and trace.verdict in ("hang", None) and not trace.suspect else ([], [])
     )
