@@ -1,0 +1,111 @@
+"""Programs that use torch, started as people start them on Windows."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from windows_harness import (
+    EXAMPLES,
+    NO_CPU_FLAGS,
+    TOOL,
+    alive,
+    as_json,
+    calls,
+    embedded_python,
+    hangbisect,
+    program,
+    run,
+    started,
+    wait_until,
+    write,
+)
+
+FAULTY = ("--timeout=3", "--startup-timeout=300", "--device=cpu", f"--setup={EXAMPLES / 'simulated_driver.py'}")
+# As ComfyUI's run_amd_gpu.bat is.
+BATCH_FILE = ".\\python_embeded\\python.exe -s app\\main.py\npause\n"
+
+
+def files_in(python):
+    return [path.name for path in (python / "Lib/site-packages").iterdir() if path.is_file()]
+
+
+def test_a_portable_program_is_fixed_and_its_workaround_can_be_installed():
+    python = embedded_python()
+    write("app/main.py", (EXAMPLES / "small_model.py").read_text() + "\nprint('Café')\n")
+    done = hangbisect("fix", "--json", "--out=out", *FAULTY, "--", write("run.bat", BATCH_FILE).name)
+    fix = json.loads(done.stdout)["fix"]
+    assert fix["works"] and fix["confirmed"] and "the model's answer: 155.375" in done.stderr
+    assert "hangbisect_run.pth is there until this run ends" in done.stderr and files_in(python) == []
+
+    pasted = run(fix["command"], shell=True)
+    assert "workaround.py: active" in pasted.stderr and "155.375" in pasted.stdout and files_in(python) == []
+
+    run([python / "python.exe", "out/workaround.py", "--install"], check=True)
+    assert "installed as" in run("run.bat", shell=True).stderr
+    run([python / "python.exe", "out/workaround.py", "--uninstall"], check=True)
+    assert files_in(python) == []
+
+
+def test_what_was_put_into_an_embedded_python_goes_after_a_kill():
+    python = embedded_python()
+    program("time.sleep(3600)", "app/main.py")
+    with started(*TOOL, "trace", "--", write("run.bat", BATCH_FILE)):
+        wait_until(calls)
+        assert files_in(python) == ["hangbisect_run.pth"]
+    wait_until(lambda: not files_in(python) and not alive(calls()[0][1]), 60)
+
+
+def test_an_embedded_python_that_cannot_be_reached_is_named():
+    embedded_python(imports_site=False)
+    program("", "app/main.py")
+    done = hangbisect("trace", "--", write("run.bat", BATCH_FILE))
+    assert done.returncode != 0 and "add the line `import site`" in done.stderr
+
+
+def test_an_op_is_shrunk_and_its_repro_hangs_by_itself():
+    case = ("linear", "3840x8", "--dtype=fp16", "--tokens=1", "--flag=HSA_ENABLE_SDMA=0")
+    (finding,) = as_json(*case, *FAULTY, *NO_CPU_FLAGS, "--reuse-process")["findings"]
+    assert finding["verdict"] == "hang" and finding["smallest"]["dims"]["out"] == 2049
+    assert {"HSA_ENABLE_SDMA": "0"} in [cure["env"] for cure in finding["cures"]]
+    with open("output", "w") as output, started(sys.executable, finding["repro"], stdout=output) as repro:
+        wait_until(lambda: "[phase] op" in Path("output").read_text() or repro.poll() is not None)
+        assert repro.poll() is None
+
+
+def test_scan_and_doctor_pass_on_a_healthy_machine():
+    options = ("--device=cpu", "--startup-timeout=300", "--reuse-process")
+    assert as_json("scan", write("list.txt", "8x4\n16x4\n"), *options)["verdict"] == "pass"
+    result = as_json("doctor", *options)
+    assert result["verdict"] == "pass" and result["machine"]["os"].startswith("Windows")
+    assert "smoke" in hangbisect("scan", "--help").stdout + hangbisect("scan", "no-such-list").stderr
+
+
+DEADLOCK = """
+    import threading
+    lock = threading.Lock()
+    lock.acquire()
+    lock.acquire()
+"""
+
+
+def test_attach_names_the_stuck_line_and_leaves_the_process_running():
+    with started(sys.executable, program(DEADLOCK)):
+        wait_until(calls)
+        ((_, pid),) = calls()
+        done = hangbisect("attach", pid)
+        assert done.returncode == 1 and "fault.py:9" in done.stdout and alive(pid)
+
+
+def test_watch_gives_the_programs_status_or_ends_one_that_is_stuck():
+    assert hangbisect("watch", "--", program("sys.exit(300)")).returncode == 300
+    done = hangbisect("watch", "--timeout=3", "--kill", "--", program(DEADLOCK))
+    assert done.returncode == 1 and "fault.py:9" in done.stdout + done.stderr and not alive(calls()[-1][1])
+
+
+def test_a_crash_in_a_traced_op_is_found_with_its_line():
+    crash = "import faulthandler, torch\nlibrary = torch.library.Library('aten', 'IMPL')\n"
+    crash += "library.impl('cumsum', lambda *_, **__: faulthandler._read_null(), 'CPU')\ntorch.ones(3).cumsum(0)\n"
+    script = write(os.path.join("ünï", "app.py"), crash)
+    done = hangbisect("trace", "--no-shrink", "--startup-timeout=300", "--device=cpu", "--", sys.executable, script)
+    assert done.returncode == 1 and "access violation" in done.stdout and "ünï/app.py:4" in done.stdout
