@@ -49,5 +49,5 @@ def main() -> None:
     # Declaring the options of all the commands would take a third of the time that --help may take.
     chosen = [command for command in declarations.ALL if [command.name] == sys.argv[1:2]]
     parser(chosen or declarations.ALL, _act, callback=_root, no_args_is_help=True, context_settings=layout)(
-        prog_name="hangbisect"
+        prog_name="hangbisect", windows_expand_args=False
     )

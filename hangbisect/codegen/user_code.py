@@ -37,7 +37,8 @@ import ctypes, os, subprocess, sys
 command = {argv}
 print("[phase] op", flush=True)
 try:
-    status = subprocess.call(windows_command_line(command, os.environ), close_fds=False)
+    line = windows_command_line(command, os.environ)
+    status = subprocess.run(line, input=keys_for(command), close_fds=False).returncode
 except OSError as error:
     print("cannot start", command[0] + ":", error.strerror, file=sys.stderr)
     sys.exit(125)
@@ -141,7 +142,7 @@ def render_command(case: Case, context: ScriptContext) -> Script:
     """Return the script that runs the user's command or `.py` file."""
     argv = literal(command_line(case))
     if context.is_windows and not is_python(case):
-        imports, definitions = needed_by("windows_command_line")
+        imports, definitions = needed_by("windows_command_line, keys_for")
         work = "\n\n".join(["\n".join(imports), *definitions, _COMMAND_ON_WINDOWS.format(argv=argv)])
     else:
         work = (_FILE if is_python(case) else _COMMAND).format(argv=argv)

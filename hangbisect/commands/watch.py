@@ -85,7 +85,7 @@ def _killed(trace: Trace, program: ForegroundProgram) -> Trace:
 def _ended(trace: Trace, seen: Observation, machine: Machine) -> Trace:
     """Return the trace with the verdict on a program that ended by itself, or by somebody else's signal."""
     status = seen.status or 0
-    trace = replace(trace, exit_status=status if status >= 0 else 128 - status, kernel_log=seen.kernel_log)
+    trace = replace(trace, exit_status=exits.as_exit_code(status), kernel_log=seen.kernel_log)
     expected = case_verdict.Expectation(0, judged_by_exit_code=True)
     outcome = case_verdict.on_this_machine(case_verdict.judge(seen, expected), machine)
     if trace.verdict == "hang":

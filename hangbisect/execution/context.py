@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -96,6 +96,8 @@ class RunContext:
 
         waiting = list(tasks)
         with ThreadPoolExecutor(max(1, len(waiting))) as pool:
-            list(pool.map(guarded, waiting))
+            running = [pool.submit(guarded, task) for task in waiting]
+            while wait(running, 0.1).not_done:  # on Windows no signal is handled during a wait
+                pass
         if raised:
             raise next((error for error in raised if not isinstance(error, BudgetSpent)), raised[0])

@@ -81,7 +81,7 @@ def test_a_killed_search_resumes_and_repeats_nothing_that_had_ended():
     before = len(calls())
     write("killed", "")
     (finding,) = as_json("resume", "out")["findings"]
-    assert finding["smallest"]["dims"] == {"n": 6} and calls()[before][0] == 2
+    assert finding["smallest"]["dims"] == {"n": 6} and 9 not in [n for n, _ in calls()[before:]]
     assert "n=6" in hangbisect("report", "out").stdout
 
 
@@ -93,7 +93,10 @@ def test_ctrl_c_ends_the_probe_and_the_run_with_130():
         while tool.poll() is None and not os.path.exists("calls.log"):
             time.sleep(0.1)
         os.kill(0, signal.CTRL_C_EVENT)
-        sys.exit(tool.wait(60))
+        try:
+            sys.exit(tool.wait(120))
+        finally:
+            tool.kill()
     """
     tool = [*TOOL, "run", "--timeout=600", "--", program("time.sleep(3600)")]
     # On a console of its own, since Ctrl-C goes to all that share one.

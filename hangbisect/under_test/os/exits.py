@@ -36,6 +36,11 @@ def crash_name(status: int) -> str | None:
     return f"{_EXCEPTIONS.get(status + 2**32, 'exception')} (0x{status + 2**32:08X})"
 
 
+def as_exit_code(status: int) -> int:
+    """Return the exit code with which a shell would pass the status on."""
+    return 128 - status if -_HIGHEST_SIGNAL <= status < 0 else status
+
+
 def is_segfault(status: int | None) -> bool:
     """Return whether the process, or the one that its shell ran, died of a bad memory access."""
     return status in (-11, 128 + 11, _ACCESS_VIOLATION - 2**32)

@@ -51,6 +51,11 @@ def windows_command_line(command: Sequence[str], env: MutableMapping[str, str]) 
     return windows_command_line([*CMD, line], env)
 
 
+def keys_for(command: Sequence[str]) -> bytes:
+    """Return the input that gets a batch file past its `pause`. With none, its status would be 1."""
+    return b"\r\n" if any(word.lower().endswith((".bat", ".cmd")) for word in command) else b""
+
+
 def embedded_pythons(command: list[str]) -> list[str]:
     """Return the ._pth files of the Pythons that the command may start. Such a Python ignores PYTHONPATH."""
     import shutil

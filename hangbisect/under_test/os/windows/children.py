@@ -9,10 +9,11 @@ import os
 import signal
 import subprocess
 import sys
-from typing import Collection, Mapping, Sequence
+import tempfile
+from typing import IO, Collection, Iterator, Mapping, Sequence
 
 from ...common.protocol import ProcessState
-from ...workaround.on_windows import FOR_A_CONSOLE, startup_for_embedded_pythons
+from ...workaround.on_windows import FOR_A_CONSOLE, keys_for, startup_for_embedded_pythons
 from ..interface import STDERR, STDOUT, Task, Wakeup
 from . import win32
 from .jobs import JobObject, exit_status, handle_of
@@ -20,6 +21,7 @@ from .threaded_pipes import Reader
 
 KILL_SECONDS = 5.0
 CONSOLE = 0  # in place of the handle of a stream that is the user's console, which the supervisor's cannot share
+_CONSOLE_OR_NUL = 2  # FILE_TYPE_CHAR
 _LAST_OUTPUT_SECONDS = 0.5
 open_children: set[WindowsChild] = set()
 
@@ -107,9 +109,22 @@ def start(argv: list[str], env: Mapping[str, str], streams: Sequence[int] | None
     if argv[0] == sys.executable != real_python:
         # A venv's python.exe only starts the real one, whose pid we need. This is how multiprocessing avoids it.
         argv, env = [real_python, *argv[1:]], {**env, "__PYVENV_LAUNCHER__": sys.executable}
-    if stdin == CONSOLE:  # with no input, the `pause` of a batch file does not wait
+    if not streams:
         return WindowsChild(argv, dict(env), subprocess.DEVNULL)
-    us = _winapi.GetCurrentProcess()
-    copy = _winapi.DuplicateHandle(us, stdin, us, 0, False, _winapi.DUPLICATE_SAME_ACCESS)
-    with open(msvcrt.open_osfhandle(copy, os.O_NOINHERIT), "rb", buffering=0) as file:
+    with _input_for(argv, stdin) as file:
         return WindowsChild(argv, dict(env), file.fileno())
+
+
+@contextlib.contextmanager
+def _input_for(argv: list[str], stdin: int) -> Iterator[IO[bytes]]:
+    """Yield the user's own input if it is a file or a pipe, or else what stands for the keyboard."""
+    if stdin != CONSOLE and win32.GetFileType(stdin) != _CONSOLE_OR_NUL:
+        us = _winapi.GetCurrentProcess()
+        copy = _winapi.DuplicateHandle(us, stdin, us, 0, False, _winapi.DUPLICATE_SAME_ACCESS)
+        with open(msvcrt.open_osfhandle(copy, os.O_NOINHERIT), "rb", buffering=0) as file:
+            yield file
+    else:
+        with tempfile.TemporaryFile(buffering=0) as keys:
+            keys.write(keys_for(argv))
+            keys.seek(0)
+            yield keys

@@ -29,6 +29,7 @@ EnumProcessModules = _declare("K32EnumProcessModules", c_int, c_void_p, c_void_p
 GenerateConsoleCtrlEvent = _declare("GenerateConsoleCtrlEvent", c_int, c_ulong, c_ulong)
 GetConsoleMode = _declare("GetConsoleMode", c_int, c_void_p, c_void_p)
 GetConsoleOutputCP = _declare("GetConsoleOutputCP", c_ulong)
+GetFileType = _declare("GetFileType", c_ulong, c_void_p)
 GetModuleFileNameEx = _declare("K32GetModuleFileNameExW", c_ulong, c_void_p, c_void_p, c_void_p, c_ulong)
 GetProcessId = _declare("GetProcessId", c_ulong, c_void_p)
 GetProcessIoCounters = _declare("GetProcessIoCounters", c_int, c_void_p, c_void_p)
