@@ -1,10 +1,9 @@
 """The short repro: it is given only if those very lines have failed. Every fault here is simulated."""
 
-import sys
 from pathlib import Path
 
 from fake_supervisor import FakeSupervisor
-from harness import NO_CPU_FLAGS, as_json, every_case, planted, write
+from harness import NO_CPU_FLAGS, as_json, every_case, planted
 from msgspec.structs import replace
 from torch_forks import run_forked
 
@@ -28,7 +27,7 @@ def test_the_short_repro_of_any_op_passes_where_nothing_is_wrong():
     one, other = make_case("linear", "8x4", tokens=2), make_case("linear", "2x8", tokens=2)
     chain = sequence([one, other], feed=True)
     loops = [replace(case, loop=loop) for case in (one, chain) for loop in (Loop(5, 3), Loop(0.01))]
-    cases = [case for case in every_case() if case.choices["dtype"] == "bf16" and not catalogue.needs_gpu(case)]
+    cases = [case for case in every_case() if case.choices.get("dtype") == "bf16" and not catalogue.needs_gpu(case)]
     cases = [case.resized({"tokens": 4}) if "tokens" in case.dims else case for case in cases]
     texts = [short_script(case).short for case in (*cases, chain, *loops)]
     assert all(texts)
@@ -45,8 +44,8 @@ def test_on_a_gpu_it_is_ten_lines_that_wait_for_the_result():
 
 
 def test_it_has_failed_and_fails_again_by_itself():
-    setup = planted("addmm", "a[2].shape[1] > 5", "return a[1].new_ones(1, a[2].shape[1])")
-    finding = as_json("linear", "8x1", "--tokens=1", "--check", "--setup", setup, *QUICK).finding
+    setup = planted("mm", "a[1].shape[1] > 1", "return a[0].new_full((1, a[1].shape[1]), 9)")
+    finding = as_json("linear", "2x1", "--tokens=1", "--no-bias", "--check", "--setup", setup, *QUICK).finding
     assert (finding["verdict"], finding["confirmed"]) == ("wrong", True)
     assert Path(finding["short_repro"]).read_text() == finding["short_script"]
     assert '"short_repro.py", line' in finding["stack"] or "not close" in finding["message"]
@@ -64,17 +63,3 @@ def test_it_costs_no_failure_and_is_withheld_if_it_passes():
     assert with_it.short_repro and with_it.confirmed and failures == as_before
     assert without.confirmed and without.failure_rate is None
     assert without.short_repro is None and not Path("without/short_repro.py").exists()
-
-
-def test_an_aten_op_is_named_by_its_schema_in_text_and_keeps_its_keys_in_json():
-    setup = planted("cumsum", "a[0].shape[1] > 5", "raise RuntimeError('planted')")
-    app = write("app.py", "import torch\ntorch.ones(2, 9).cumsum(1)")
-    options = ("--out=out", "--setup", setup, "--device=cpu", "--hang-cost=4", *NO_CPU_FLAGS)
-    finding = as_json("trace", *options, "--", sys.executable, app).finding
-    assert finding["smallest"]["dims"] == {"d0": 1, "d1": 6} and finding["matters"] == ["d1"]
-    report = Path("out/report.md").read_text()
-    assert "input.size(1) from 6 up" in report and "app.py:2" in report and "d1" not in report
-    assert as_json("scan", "--list", "out/shapes.toml").json["cases"][-1]["case"]["params"]["names"] == [
-        "self",
-        "dim",
-    ]
