@@ -149,8 +149,7 @@ class Connection:
 
     def variables_for(self, env: Mapping[str, str]) -> dict[str, str | None]:
         """Return a probe's variables: the case's flags set, the others unset, the choice of GPU left alone."""
-        names = filter(flags.is_name, {*self.flag_names, *self.system.flags})
-        unset = {name: None for name in names if not flags.is_selector(name)}
+        unset = {name: None for name in self.system.flags if not flags.is_selector(name)}
         return unset | self._outgoing.for_a_probe(env)
 
     def run_probe(
