@@ -97,7 +97,7 @@ _ATTACH = Command(
     "4120",
     (
         argument(
-            "pids", list[str] | None, "[PID]...", "Default: all of yours that have loaded torch, HIP or CUDA."
+            "pids", list[str] | None, "PID", "Default: all of yours that have loaded torch, HIP or CUDA."
         ).replace(default=None),
         option("job", str, "--job", "Look at this Slurm job, on all its nodes.", "SLURM_ID"),
         option("launchers", list[str], "--launcher", "One for each machine, such as 'ssh node1'.", "PREFIX"),

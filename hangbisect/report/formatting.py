@@ -55,7 +55,8 @@ def notes_last(lines: Lines) -> Lines:
 
 
 def known_issues(result: Result) -> Lines:
-    return [("Known issue", f"(likely) {issue.line}") for issue in result.known_issues]
+    """Return a line for each. Its address has no scheme, which the report would have to break up."""
+    return [("Known issue", f"(likely) {issue.line.replace('https://', '')}") for issue in result.known_issues]
 
 
 def passed(result: Result) -> str:

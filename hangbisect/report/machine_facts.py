@@ -14,13 +14,15 @@ def environment_name(machine: Machine) -> str:
 
 def card_and_versions(machine: Machine) -> str:
     """Return in one line what a maintainer asks first."""
-    card = " ".join(filter(None, (machine.gpu, machine.true_target and f"({machine.true_target})")))
+    card = ", ".join(filter(None, (machine.gpu, machine.true_target)))
+    mes = machine.card and machine.card.firmware.get("mes_fw_version")
     is_overridden = machine.true_target and machine.arch and machine.arch.partition(":")[0] != machine.true_target
     parts = (
         card or ", ".join(machine.targets) or "no GPU was identified",
         is_overridden and f"run as {machine.arch}",
         machine.runtime,
         machine.driver and f"driver {machine.driver}",
+        mes and f"MES firmware {mes}",
         machine.torch and f"torch {machine.torch}",
         machine.python and f"Python {machine.python}",
         operating_system(machine),

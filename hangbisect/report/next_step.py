@@ -76,7 +76,7 @@ def _after_a_look(result: Result) -> Step | None:
         return Step("Nothing was seen to be stuck.") if trace and result.command == "attach" else None
     if trace.shapes:
         when = "Now" if trace.killed or trace.exit_status is not None else "Once the GPU is free"
-        step = Step(f"{when}, search that case:", f"hangbisect scan {_as_argument(trace.shapes)} --soak 60")
+        step = Step(f"{when}, search that case:", _on_a_run("scan", trace.shapes, "--soak", "60"))
     elif is_for_a_vendor(result):
         step = _filing(result, result.run)
     else:

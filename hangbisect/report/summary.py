@@ -4,6 +4,7 @@ import re
 
 from hangbisect.codegen import short_repro, user_code
 from hangbisect.codegen.kinds import describe
+from hangbisect.diagnosis import frames
 from hangbisect.model.outcome import FAILURES
 from hangbisect.model.results import Finding, Result, Trace
 from hangbisect.report import findings, fix_result, formatting, traced
@@ -34,10 +35,14 @@ def title(result: Result) -> str:
     if finding := first_replayed(result):
         verdict, subject = finding.verdict, describe(finding.smallest)
     elif trace and trace.verdict and trace.verdict in FAILURES:
-        verdict, subject = trace.verdict, trace.suspect.call if trace.suspect else traced.subject(result)
+        verdict, subject = trace.verdict, trace.suspect.call if trace.suspect else _program_at(trace, result)
     else:
         return escaped(f"{'No failure found' if result.exit_code == 0 else 'No repro'} on {on}")
     return escaped(f"{_NOUNS.get(verdict, verdict.capitalize())} in {subject[:_LONGEST_SUBJECT]} on {on}")
+
+
+def _program_at(trace: Trace, result: Result) -> str:
+    return f"{traced.subject(result)}{frames.at(trace.stall.line) if trace.stall else ''}"
 
 
 def first_replayed(result: Result) -> Finding | None:
@@ -145,8 +150,11 @@ def _ranks_or_threads(trace: Trace) -> list[str]:
 
 
 def _command(trace: Trace, result: Result) -> list[str]:
-    if trace.verdict not in FAILURES or not trace.program:
+    if trace.verdict not in FAILURES:
         return []
+    if not trace.program:
+        replay = "The call below has not been replayed: `hangbisect scan shapes.toml --soak 60` tries it."
+        return ["No repro is known: the program was looked at while it ran.", replay if trace.shapes else ""]
     return [
         "No shorter repro is known. The program was run as:",
         fenced(" ".join(shell.join(trace.program).split("\n"))),
