@@ -114,9 +114,9 @@ def test_a_failed_test_of_pytest_is_cured_and_a_typo_in_one_is_not_tried():
     assert "a workaround is active" in typo["warnings"][0] and "SAFE=1" in typo["warnings"][0]
 
 
-def test_a_program_that_fails_every_other_time_is_intermittent_and_keeps_to_its_runs():
+def test_a_program_that_fails_now_and_then_is_intermittent_and_keeps_to_its_runs():
     app = write(
-        "app.py", "import os\nwith open('n', 'a') as f: n = f.tell(); f.write('x')\nif n % 3 != 2: os.abort()"
+        "app.py", "import os\nwith open('n', 'a') as f: n = f.tell(); f.write('x')\nif n % 3 == 0: os.abort()"
     )
     flags = ("--flag", "A=1", "--flag", "B=1", "--flag", "C=1")
     ran = as_json(*FIX, *flags, "--max-runs", 9, "--", "python", app)

@@ -61,7 +61,7 @@ def test_a_trace_says_how_often_the_op_had_passed_and_its_repro_loops_until_it_f
     late_fault = ran.finding["late"]
     assert (late_fault["pattern"], set(late_fault["failed_at"]), ran.finding["confirmed"]) == ("count", {300}, True)
     repro = subprocess.run([sys.executable, "out/repro.py"], capture_output=True, text=True, timeout=120)
-    assert "HIP error" in repro.stderr and repro.stdout.rstrip().endswith("[repeat] 300")
+    assert "HIP error" in repro.stderr and repro.stdout.count("[repeat]") == 300
 
 
 def test_soak_repeats_what_passes_and_each_repeat_has_the_deadline():

@@ -8,8 +8,11 @@ from hypothesis import strategies as st
 from searching import FLAGS, case, prepared
 
 from benchmarks import luck
+from hangbisect.model.case import Change
 from hangbisect.model.outcome import Outcome
 from hangbisect.search.luck import Tally, chance_of_luck, runs_needed
+from hangbisect.search.search import Search
+from hangbisect.search.space import Space, effort_for_a_program
 
 
 @pytest.mark.parametrize(
@@ -72,3 +75,15 @@ def test_a_machine_that_went_down_does_not_go_down_twice():
 def test_no_remedy_is_tried_on_a_start_that_passes():
     remedy, searched = remedy_for(lambda _: False)
     assert (remedy.change, len(searched.log)) == (None, 1)
+
+
+def test_a_group_too_large_to_narrow_in_the_runs_that_are_left_is_confirmed_whole():
+    group, runs = [Change({f"F{n}": "1"}, {}) for n in range(60)], []
+
+    def probe(case, strictness):
+        runs.append(case)
+        return Outcome("pass" if "F7" in case.env else "crash")
+
+    effort = effort_for_a_program(lambda: 11 - len(runs), confirm=True, earlier=Tally())
+    remedy = Search(case(), Space(), probe, effort).find_workaround(lambda _: [group])
+    assert (remedy.is_confirmed, remedy.is_narrowed, len(remedy.change.env)) == (True, False, 60)

@@ -80,7 +80,7 @@ class Effort:
     loop_seconds: float = DEFAULT_SOAK  # for all the loops of a looped case together
     expect: Callable[[Sequence[Case]], None] = lambda cases: None  # is told of those that are likely to run next
     # What it takes to confirm a remedy:
-    risk: float = 0.003  # the greatest chance of luck
+    risk: float = 0.0024  # the greatest chance of luck
     clean_runs: int = 3  # passes with that remedy and no other
     earlier: Tally = field(default_factory=Tally)  # runs that were made before this search, and count too
 
@@ -90,4 +90,4 @@ def effort_for_a_program(runs_left: Callable[[], float], *, confirm: bool, earli
 
     So it accepts more risk than a case does. The untraced run that follows is one more pass on top of these.
     """
-    return Effort(lambda: 2, confirm=confirm, runs_left=runs_left, risk=0.05, clean_runs=1, earlier=earlier)
+    return Effort(lambda: 2, confirm=confirm, runs_left=runs_left, risk=0.04, clean_runs=1, earlier=earlier)

@@ -21,7 +21,7 @@ from hangbisect.search.split import first_failing, least_subset
 Group = list[Change]
 
 # Even the first remedy that is tried is one of several: had it failed, the next would have had its chance.
-_LEAST_POSSIBLE_CURES = 5
+_LEAST_POSSIBLE_CURES = 4
 # After so many in a row a group runs again: had it passed by luck, each member would cost a failure.
 _FAILURES_THAT_RAISE_DOUBT = 3
 
@@ -74,8 +74,11 @@ class Trials:
         The group is given in blocks, which are taken out whole before single members are. Members go from the
         end, so of two that would each do, the earlier one stays.
         """
-        size = len(_joined(blocks))
-        self._possible_cures = max(self._possible_cures, size)
+        size, possible_before = len(_joined(blocks)), self._possible_cures
+        self._possible_cures = max(possible_before, size)
+        if not self.can_spare_a_run():  # kept whole, the group is one cure, which fewer runs confirm
+            self._possible_cures = possible_before
+            return _joined(blocks) if self.passes(subject, _joined(blocks), RISK_AT_THE_END) else []
         # A flaky fault may let a needed member go. The second round takes far more passes, so it comes only then.
         for risk in (RISK_ON_THE_WAY, RISK_AT_THE_END):
             if not self.passes(subject, _joined(blocks), risk):
@@ -86,10 +89,14 @@ class Trials:
                 return cure
         return []
 
+    def members_shown_needed(self, cure: Group) -> Group:
+        """Return the members without which the cure has been seen to fail."""
+        return [member for member in cure if self.is_ruled_out([other for other in cure if other != member])]
+
     def _parts_needed(self, cure: Group) -> int:
-        """Count the members that were shown to be needed. Any that were never tested count as one."""
-        needed = sum(self.is_ruled_out([other for other in cure if other != member]) for member in cure)
-        return min(len(cure), needed + 1)
+        """Count the members that were shown to be needed, and one more if those alone were shown not to do."""
+        needed = self.members_shown_needed(cure)
+        return len(needed) + (needed != cure and self.is_ruled_out(needed))
 
     def _least_part(self, subject: Case, blocks: Sequence[Group], risk: float) -> Group:
         def cost() -> float:

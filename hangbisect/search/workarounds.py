@@ -98,7 +98,7 @@ class WorkaroundSearch:
             return group
         self._see_that_the_failure_repeats()
         cure = self._trials.narrowed(self._prober.start, [group])
-        self.is_narrowed = len(cure) < 2 or self._trials.can_spare_a_run()
+        self.is_narrowed = len(cure) < 2 or self._trials.members_shown_needed(cure) == cure
         return cure
 
     def _see_that_the_failure_repeats(self) -> None:
