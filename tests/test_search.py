@@ -195,6 +195,15 @@ def test_the_least_subset(needed):
     assert least_subset(range(30), lambda kept: needed <= set(kept), lambda: 75) == sorted(needed)
 
 
+def test_a_step_may_turn_out_to_be_needless_only_at_the_smallest_size():
+    def fault(chain):
+        n = chain.steps[-1].dims.get("n", 0)
+        return n >= 5 if len(chain.steps) == 2 else n == 5
+
+    finding = search(sequence([case(rows=4), case(n=40)]), fault).finding
+    assert finding.smallest.axes == {"1.n": 5} and finding.confirmed
+
+
 def test_a_sequence_shrinks_to_its_steps_and_then_to_their_dims():
     steps = [Case(f"op{n}", {"n": 500}, {}, {}) for n in range(8)]
 

@@ -13,10 +13,11 @@ from hangbisect.report.formatting import Lines, Table, counted, where, with_text
 
 _MOST_ROWS = 24
 _MOST_SIZES = 5
+_TROUBLE = re.compile(r"fault|timeout|reset|\bhang|Xid|wedged|lost", re.IGNORECASE)  # a driver also logs routine
 
 
 def what_happened(finding: Finding) -> str:
-    return f"{finding.message}{where(finding.phase)}"
+    return f"{finding.message.removeprefix('wrong values: ')}{where(finding.phase)}"
 
 
 def certainty(finding: Finding) -> str:
@@ -35,19 +36,20 @@ def main_lines(finding: Finding, place: str = "") -> Lines:
     """Return what a reader needs first. `place` is the user's layer and line, where the finding has one."""
     rate = f"{finding.failure_rate or 0:.0%}: {finding.failures} of {finding.runs} runs of failing cases"
     late = _merged(finding.late.sentences) if finding.late else []
+    logged = list(filter(_TROUBLE.search, finding.kernel_log.lines if finding.kernel_log else ()))
     cures = "; ".join(map(str, finding.cures))
     workaround = finding.workaround_words and f"run {place or 'the op'} {finding.workaround_words}"
     lines = [
         ("Data", finding.data),
         ("Cause", "a mistake of the program's, and no fault of the driver's" if finding.programs_mistake else ""),
-        *(("In a loop", with_named_sizes(sentence, finding)) for sentence in late[:2]),
+        *(("In a loop", with_named_sizes(sentence, finding)) for sentence in late[:1]),
         ("Failure rate", rate if finding.failure_rate else ""),
         ("Passes", "; ".join(_difference(finding.smallest, case) for case in finding.boundary)),
         ("Works with", cures and (cures if finding.cures_confirmed else f"{cures} (luck is not ruled out)")),
         ("Workaround", workaround),
         *_rule(finding, place),
-        *(("In a loop", with_named_sizes(sentence, finding)) for sentence in late[2:]),
-        *(("Kernel log", line) for line in (finding.kernel_log.lines[:1] if finding.kernel_log else ())),
+        *(("Loops", with_named_sizes(sentence, finding)) for sentence in late[1:]),
+        *(("Kernel log", line) for line in logged[:1]),
         *(("Note", with_named_sizes(note, finding)) for note in finding.notes),
     ]
     return with_text(lines)

@@ -5,6 +5,8 @@ This is the only place where a remedy is confirmed, on a case or on a program.
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from hangbisect.model.case import Case, Change
 from hangbisect.model.outcome import Outcome
 from hangbisect.search.contradictions import Gone, fails_again
@@ -41,7 +43,9 @@ def confirm_by_the_short_repro(prober: Prober, case: Case) -> tuple[Case, Outcom
     if has_failed or outcomes[-1].fatal:
         for outcome in outcomes:
             prober.record(case, outcome)
-    return (short, outcomes[-1]) if has_failed else None
+    # The full check says more exactly what is wrong.
+    quoted = replace(outcomes[-1], message=failure.message) if failure.verdict == "wrong" else outcomes[-1]
+    return (short, quoted) if has_failed else None
 
 
 def confirm_remedies(trials: Trials, cures: Sequence[Change], subject: Case) -> bool:

@@ -246,6 +246,8 @@ class Search:
             subject = smallest.case
             if not self._evidence.runs_of(subject).failures and not self.reproduce().failed:
                 return  # the failure was assumed, and nothing has shown it
+            if len(subject.steps) < len(origin.steps):  # at the smallest sizes, one more step was needless
+                origin = max(self._evidence.family(subject, Answer.FAILS), key=order, default=subject)
             validator = (
                 Validator(Points(smallest, origin)) if prober.thorough and not prober.after_a_wedge else None
             )
