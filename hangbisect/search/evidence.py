@@ -123,4 +123,4 @@ class Evidence:
 
 
 def _without_sizes(case: Case) -> Case:
-    return replace(case, dims={}, steps=tuple(map(_without_sizes, case.steps)))
+    return replace(case, dims=dict.fromkeys(case.dims, 0), steps=tuple(map(_without_sizes, case.steps)))
