@@ -11,32 +11,32 @@ from hangbisect.under_test.common import ring
 
 
 class Region(msgspec.Struct, frozen=True):
-    """One call of a graph that torch.compile has made."""
+    """One call of a graph that torch.compile has compiled."""
 
     function: str  # such as "Block.forward in model.py"
-    size: int = 0  # how many values its inputs had, parameters apart
+    size: int = 0  # the number of elements in its inputs, not counting parameters
     backward: bool = False
 
 
 class Call(msgspec.Struct, frozen=True):
-    """One recorded op. `args` is None if they did not fit in the record."""
+    """One recorded call of an op. `args` is None if the arguments did not fit in the record."""
 
     op: str
     launches: bool = False
-    lines: tuple[str, ...] = ()  # that called it, innermost first
+    lines: tuple[str, ...] = ()  # the source lines that called it, innermost first
     args: list[Any] | None = None
     kwargs: dict[str, Any] = {}
-    names: list[str] = []  # of its `args`, by the op's schema
-    backends: list[str] = []  # of attention, that were switched on
+    names: list[str] = []  # the names of `args` in the op's schema
+    backends: list[str] = []  # the attention backends that were enabled
     switches: dict[str, SwitchValue] = {}
     module: str | None = None
     forward_lines: tuple[str, ...] = ()
     region: Region | None = None  # the compiled code that it is part of
-    after: tuple[str, ...] = ()  # for unseen work: the line of the last op before it
+    after: tuple[str, ...] = ()  # for GPU work that the tracer did not see: the line of the last op before it
     behind: bool = False  # it was queued behind a collective, and not waited for
     thread: int | None = None  # as threading.get_ident() gives it
-    tid: int | None = None  # the kernel's number for that thread, which for the main one is the pid
-    passed_before: int | None = None  # how often the same case had ended well in its process
+    tid: int | None = None  # the thread's id in the OS, which for the main thread is the pid
+    passed_before: int | None = None  # how often the same case had already succeeded in its process
     # Not in the record itself:
     pid: int = 0
     number: int = 0
@@ -46,7 +46,10 @@ class Call(msgspec.Struct, frozen=True):
 
     @property
     def line(self) -> str | None:
-        """The innermost line that called it. An op of a GPU's backward pass has that of its forward call."""
+        """The innermost line that called the op.
+
+        For an op in a GPU's backward pass, the line of its forward call.
+        """
         return next(iter(self.lines or self.forward_lines), None)
 
     @property
@@ -70,13 +73,13 @@ def device_of(call: Call) -> str:
 
 
 def spelled_op(op: str) -> str:
-    """Return an op's name for a reader. One that is not aten's is spelled as its author did: `sage::attn`."""
+    """Return an op's name for display. A custom op is spelled as its author spelled it: `sage::attn`."""
     recorded = re.fullmatch(r"(?!aten\.)(\w+)\.(\w+\.\w+)", op)
     return f"{recorded[1]}::{recorded[2].removesuffix('.default')}" if recorded else op
 
 
 def spelled_call(call: Call) -> str:
-    """Return the call for a reader, such as `aten.cumsum.default(float32[4, 300], 1)`."""
+    """Return the call for display, such as `aten.cumsum.default(float32[4, 300], 1)`."""
     if call.args is None:
         return spelled_op(call.op)
     named = (f"{name}={_spelled(value)}" for name, value in call.kwargs.items())

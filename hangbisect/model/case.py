@@ -11,14 +11,14 @@ from msgspec.structs import replace
 
 SEQUENCE = "sequence"
 ARGUMENT_NAMES = "names"  # a key of an `aten` case's params: what the op's schema calls its `args`
-# Params that say where a search may go, or what a case is called. Cases that differ only in these are one case.
+# Params that only limit the search or name the case. Cases that differ only in these are the same case.
 _NOT_IDENTITY = ("floors", "alternatives", "name", ARGUMENT_NAMES)
 
 SwitchValue = bool | int | str
 
 
 class Harm(enum.IntEnum):
-    """From the least: what a method may cost a program in speed, memory and digits."""
+    """How much a kind of workaround may cost a program in speed, memory and precision, from least to most."""
 
     FLAG = enum.auto()
     BACKEND = enum.auto()
@@ -32,7 +32,10 @@ class Harm(enum.IntEnum):
 
 
 class Hook(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A method that these aten ops go through. `method` and `when` are Python, over the names in workaround.py."""
+    """Sends calls of these aten ops through a workaround.
+
+    `method` (the workaround) and `when` (the condition for it) are Python expressions, evaluated in workaround.py.
+    """
 
     ops: tuple[str, ...]
     method: str
@@ -42,36 +45,36 @@ class Hook(msgspec.Struct, frozen=True, omit_defaults=True):
 class Patch(msgspec.Struct, frozen=True):
     """A workaround for one op."""
 
-    name: str  # of its method, such as "pieces". Two patches with one name are alternatives
-    description: str  # what it does, to follow "now"
+    name: str  # the kind of workaround, such as "pieces". Patches with the same name are alternatives
+    description: str  # what it does, worded to follow "now"
     harm: Harm
     hooks: tuple[Hook, ...]  # the outermost first
 
 
 class Loop(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Repeat a case in its process, until either limit is reached."""
+    """Says to repeat a case in one process, until the limit on seconds or on repeats is reached."""
 
     seconds: float
     times: int = 10**12
-    wait_every: int = 1  # repeats are queued on the GPU so many at a time
+    wait_every: int = 1  # how many repeats are queued on the GPU between syncs
 
 
 class Case(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One thing to run. Its kind declares its `params`: fixed facts, such as a stride, that no search varies."""
+    """One op, sequence or command to run. `params` are fixed facts, such as a stride, that no search varies."""
 
     op: str
     dims: dict[str, int]
     choices: dict[str, str]
     env: dict[str, str]
     params: dict[str, Any] = {}
-    steps: "tuple[Case, ...]" = ()  # quoted whole, or Python 3.10 leaves the name unresolved
+    steps: "tuple[Case, ...]" = ()  # quoted as a whole, or Python 3.10 leaves the name unresolved
     switches: dict[str, SwitchValue] = {}  # torch's global settings, by their names in switches.py
-    files: dict[str, str] = {}  # that lie beside its script: each name, and the digest under which it is stored
+    files: dict[str, str] = {}  # the files beside its script: each name, and the digest under which it is stored
     loop: Loop | None = None
 
     @property
     def key(self) -> bytes:
-        """Equal for equal cases, and hashable."""
+        """A digest that identifies the case, for use as a dictionary key."""
         params = {name: value for name, value in self.params.items() if name not in _NOT_IDENTITY}
         fields = (self.op, self.dims, self.choices, self.env, params, self.switches, self.files, self.loop)
         own = msgspec.json.encode(fields, order="deterministic")
@@ -79,12 +82,12 @@ class Case(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def floors(self) -> dict[str, int]:
-        """The least size of each dim whose least size is not 1."""
+        """The minimum size of each dim whose minimum is not 1."""
         return dict(self.params.get("floors", {}))
 
     @property
     def alternatives(self) -> dict[str, list[str]]:
-        """The values of each choice that the user declared."""
+        """For each choice that the user declared, the values that it may take."""
         return dict(self.params.get("alternatives", {}))
 
     @property
@@ -94,7 +97,7 @@ class Case(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def axes(self) -> dict[str, int]:
-        """Every dim by name. In a sequence, `2.out` is the `out` of the second step."""
+        """The size of every dim, by name. In a sequence, `2.out` is the `out` of the second step."""
         if not self.steps:
             return self.dims
         return {f"{n}.{dim}": size for n, step in enumerate(self.steps, 1) for dim, size in step.dims.items()}
@@ -142,7 +145,10 @@ def merged(changes: Iterable[Change]) -> Change:
 
 
 def changed(case: Case, change: Change) -> Case:
-    """Apply all of the change but its patches, which need a file. A sequence makes the choices in every step."""
+    """Return the case with the change applied, except for its patches, which need a file.
+
+    In a sequence, the choices are applied to every step.
+    """
     return replace(
         case,
         env={name: value for name, value in {**case.env, **change.env}.items() if value is not None},
@@ -154,12 +160,14 @@ def changed(case: Case, change: Change) -> Case:
 
 
 def sequence(steps: Iterable[Case], **params: Any) -> Case:
-    """Cases run in order in one process, which has the flags and switches of the first."""
+    """Return a case that runs these steps in order in one process, with the flags and switches of the first."""
     parts = [part for step in steps for part in step.parts]
     bare = tuple(replace(part, env={}, switches={}) for part in parts)
     return Case(SEQUENCE, {}, {}, parts[0].env, params, bare, parts[0].switches)
 
 
 def order(case: Case) -> tuple[int, int, int]:
-    """Smaller sorts first. A step is harder to read than a big dim, and a big dim than a flag."""
+    """Return a sort key that puts smaller cases first: by number of steps, then by size, then by
+    number of flags.
+    """
     return len(case.steps), case.size, len(case.env) + len(case.switches)

@@ -1,4 +1,4 @@
-"""Why work ends early. Every message is written for the user."""
+"""The exceptions that end a run early. Every message is written for the user."""
 
 from typing import ClassVar, Literal
 
@@ -10,7 +10,7 @@ class UsageError(Exception):
 
 
 class Stop(Exception):
-    """No more probes can run. What was found so far is still the result."""
+    """Raised when no more probes can run. What was found so far is still the result."""
 
     status: ClassVar[Status]
 

@@ -1,4 +1,6 @@
-"""The catalogue: every flag that is recorded, inherited from the shell, or may be set by a shape list."""
+"""The catalogue of flags: environment variables that are recorded, inherited from the shell, or set by a shape
+list.
+"""
 
 import fnmatch
 import re
@@ -21,21 +23,21 @@ _COLLECTIVES = "c10d"
 _NO_SINGLE_OP = "(?!)"
 _READ_BY_PAL = re.compile(r"PAL_|GPU_CP_DMA_")
 _READ_BY_ROCR = re.compile(r"HSA_|ROC_(AQL|SIGNAL)_")
-_READ_BY_NCCL = re.compile(r"[NR]CCL_")  # which torch for Windows lacks
+_READ_BY_NCCL = re.compile(r"[NR]CCL_")  # torch for Windows has no NCCL
 
 
 @dataclass(frozen=True)
 class Flag:
     name: str
     backends: tuple[Backend, ...]
-    # Values that differ from the default. With none, the flag is only ever tried unset.
+    # The values to try as cures. If there are none, the flag is only ever tried unset.
     cures: tuple[str, ...] = ()
-    # It makes streams take turns, so code in which one stream waits for another deadlocks under it.
+    # Whether it serialises streams, so that code in which one stream waits for another deadlocks under it.
     serialises: bool = False
-    # It turns to kernels that are less tried, so it may bring a failure of its own.
+    # Whether it selects less well tested kernels, which may cause a failure of their own.
     experimental: bool = False
     bears_on: str = ""  # a pattern for the names of the ops that read it
-    older_names: tuple[str, ...] = ()  # which are set with it, since the library's version is not known
+    older_names: tuple[str, ...] = ()  # set along with it, since the library's version is not known
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -104,7 +106,7 @@ CATALOGUE = (
     Flag("TORCHDYNAMO_DISABLE", _GPU),
     Flag("PYTORCH_CUDA_ALLOC_CONF", _CUDA, ("expandable_segments:True",)),  # for ROCm, see `last_resorts`
     Flag("CUDA_LAUNCH_BLOCKING", _CUDA, ("1",), serialises=True),
-    Flag("CUDA_MODULE_LOADING", _CUDA, ("EAGER",), bears_on=_NO_SINGLE_OP),  # it slows a start by seconds
+    Flag("CUDA_MODULE_LOADING", _CUDA, ("EAGER",), bears_on=_NO_SINGLE_OP),  # it slows start-up by seconds
     Flag("OMP_NUM_THREADS", _CPU, ("1",)),
     Flag("OMP_THREAD_LIMIT", _CPU),
     Flag("MKL_NUM_THREADS", _CPU),
@@ -120,12 +122,14 @@ EXPERIMENTAL = frozenset(flag.name for flag in CATALOGUE if flag.experimental)
 
 
 def recorded(named: Iterable[str]) -> frozenset[str]:
-    """Return names and patterns for all that a run reads of the environment, the user's own flags included."""
+    """Return the names and glob patterns of the environment variables that a run records, including the `named`
+    ones.
+    """
     return NAMES.union(_FAMILIES, named)
 
 
 def is_among(name: str, patterns: Iterable[str]) -> bool:
-    """Whether this variable is one of those that `recorded` returns."""
+    """Return whether the variable's name matches one of the patterns, such as those that `recorded` returns."""
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
@@ -138,7 +142,10 @@ def is_name(text: str) -> bool:
 
 
 def does_nothing(name: str, machine: Machine) -> bool:
-    """Whether the library that reads this flag is known not to run there, so that to vary it would waste a hang."""
+    """Return whether the library that reads this flag is known not to run on the machine.
+
+    Trying it would waste a hang.
+    """
     if machine.is_windows and _READ_BY_NCCL.match(name):
         return True
     return machine.backend == "rocm" and bool((_READ_BY_ROCR if machine.uses_pal else _READ_BY_PAL).match(name))
@@ -149,7 +156,7 @@ def worth_unsetting(names: Iterable[str], machine: Machine) -> list[str]:
 
 
 def remedies(machine: Machine, op_names: str | None = None) -> list[Change]:
-    """The settings worth trying as a cure for these ops. Without their names, for any that a program may run."""
+    """Return the flags worth trying as a cure for these ops or, if `op_names` is None, for any op."""
     catalogued = [
         change
         for flag in CATALOGUE
@@ -164,7 +171,7 @@ def remedies(machine: Machine, op_names: str | None = None) -> list[Change]:
 
 
 def remedies_just_for(backend: Backend, op_name: str) -> list[Change]:
-    """The harmless settings that act on this kind of op and on no other."""
+    """Return the flag settings that are specific to this kind of op, except experimental ones."""
     return [
         change
         for flag in CATALOGUE
@@ -177,16 +184,16 @@ def remedies_just_for(backend: Backend, op_name: str) -> list[Change]:
 
 
 def last_resorts(machine: Machine, op_names: str = "") -> list[Change]:
-    """The settings that have cured some and harmed others."""
+    """Return the flag settings to try last, since they have cured some machines and harmed others."""
     if machine.backend != "rocm":
         return []
     target = machine.true_target or ""
     overrides = [] if machine.torch_has_code_for(target) else gfx.risky_overrides(target)
-    # With the other solvers off as well, MIOpen would have none.
+    # Not tried earlier, because with the other solvers off as well MIOpen would have none.
     solvers = [Change({"MIOPEN_DEBUG_CONV_DIRECT": "0"}, {})] if "conv" in op_names else []
     # Expandable segments hang on ROCm 7.2 and 7.14. ROCm reads CUDA's spelling before its own.
     hangs = re.match(r"7\.(2|14)\b", machine.rocm_version or machine.rocm or machine.system_rocm or "")
-    is_of_use = not hangs and not machine.is_windows  # which lacks them
+    is_of_use = not hangs and not machine.is_windows  # Windows lacks expandable segments
     allocator = [Change({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, {})] if is_of_use else []
     return [*_overriding(machine, overrides), *solvers, *allocator]
 

@@ -1,15 +1,15 @@
-"""AMD's GFX targets, and which overrides suit one."""
+"""AMD's GFX targets, and the values of HSA_OVERRIDE_GFX_VERSION that suit each."""
 
 import re
 from collections.abc import Mapping, Sequence
 
 OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 _MOST_NODES = 128
-# Each is for one node of the kernel's topology, where it wins over the general one.
+# Each of these applies to one node of the kernel's GPU topology, where it wins over the general override.
 NODE_OVERRIDES = tuple(f"{OVERRIDE}_{node}" for node in range(_MOST_NODES))
 
-# Community practice, not AMD's advice. An override changes only the label, so across these lines the GPU
-# would run another instruction set.
+# The overrides that suit each target: community practice, not AMD's advice. An override changes only the reported
+# target, so one from another row would give the GPU code for another instruction set.
 _SUITABLE = {
     r"gfx90[29c]": ("9.0.0",),
     r"gfx101[1-3]": ("10.1.0",),
@@ -17,7 +17,7 @@ _SUITABLE = {
     r"gfx1101": ("11.0.0",),
     r"gfx1103": ("11.0.2",),
 }
-# Kernels of these may need more registers than the card has, or are reported to hang it.
+# With these overrides, kernels may need more registers than the card has, or are reported to hang it.
 _RISKY = {
     r"gfx110[23]": ("11.0.0",),
     r"gfx115[0-3]": ("11.5.1", "11.0.0"),

@@ -23,7 +23,10 @@ _Version = Annotated[str, msgspec.Meta(pattern=r"^\d+(\.\d+)*$")]
 
 
 class KnownIssue(msgspec.Struct, frozen=True):
-    """An issue that the facts match. That makes it likely, and no more: distributions backport fixes."""
+    """A known issue that matches the machine and the failure.
+
+    It is only likely, since distributions backport fixes.
+    """
 
     title: str
     because: str
@@ -48,7 +51,7 @@ class _Range(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Signature(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """One entry of the file."""
+    """One entry of known_issues.toml: an issue, and the conditions under which it matches."""
 
     title: _Sentence
     advice: _Sentence
@@ -118,7 +121,7 @@ def matching(
 
 
 def _on_the_machine(issue: Signature, machine: Machine) -> Iterator[tuple[bool, str]]:
-    """Yield whether each of these conditions holds, and how to say that it does."""
+    """For each of the issue's conditions on the machine, yield whether it holds and the phrase that says so."""
     target = machine.true_target or ""
     if issue.targets:
         yield any(fnmatch.fnmatchcase(target, wanted) for wanted in issue.targets), f"the card is a {target}"

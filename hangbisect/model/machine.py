@@ -26,14 +26,17 @@ class Card(msgspec.Struct, frozen=True):
 
 
 class Machine(msgspec.Struct, frozen=True):
-    """The system, GPU and torch that a run tested. What could not be learnt, as after a hang at import, is None."""
+    """The system, GPU and torch that a run tested.
+
+    A fact that could not be read, as after a hang at import, is None.
+    """
 
     os: str | None = None
     kernel: str | None = None
     cpu: str | None = None
     memory: int | None = None
     python: str | None = None
-    vendor: str | None = None  # of the GPU that the kernel shows
+    vendor: str | None = None  # the vendor of the GPU that the kernel shows
     targets: tuple[str, ...] = ()  # AMD's true targets, from sysfs: no override changes them
     driver: str | None = None
     system_rocm: str | None = None
@@ -49,16 +52,16 @@ class Machine(msgspec.Struct, frozen=True):
     arch: str | None = None  # as the runtime reports it, so after any override
     blas: str | None = None
     flags: dict[str, str] = {}
-    rocm_release: str | None = None  # that torch was built for, if it says
+    rocm_release: str | None = None  # the ROCm version that torch was built for, if torch says
     cards: tuple[Card, ...] = ()  # one for each of `targets`
-    rocblas_targets: tuple[str, ...] = ()  # that it has kernels for
-    other_driver: str | None = None  # on a machine with both vendors' cards
-    boot_parameters: tuple[str, ...] = ()  # those of amdgpu and the IOMMU
-    installation: str | None = None  # how ROCm came to be there
-    packages: dict[str, str] = {}  # ROCm's and torch's, with their versions
+    rocblas_targets: tuple[str, ...] = ()  # the targets that rocBLAS has kernels for
+    other_driver: str | None = None  # the other vendor's driver, on a machine with both vendors' cards
+    boot_parameters: tuple[str, ...] = ()  # only those for amdgpu and the IOMMU
+    installation: str | None = None  # how ROCm was installed
+    packages: dict[str, str] = {}  # ROCm's and torch's packages, with their versions
     wsl: bool = False
     tdr: dict[str, int] = {}  # the settings by which Windows resets a GPU that does not answer
-    workarounds: tuple[str, ...] = ()  # those of ours that were active, each with its file
+    workarounds: tuple[str, ...] = ()  # hangbisect's workarounds that were active, each with its file
 
     @property
     def is_windows(self) -> bool:
@@ -66,7 +69,7 @@ class Machine(msgspec.Struct, frozen=True):
 
     @property
     def uses_pal(self) -> bool:
-        """Whether HIP runs on PAL, as it does on Windows by default, and so not on ROCr."""
+        """Whether HIP runs on AMD's PAL layer, as it does on Windows by default, instead of on ROCr."""
         return self.is_windows and self.backend == "rocm" and self.flags.get(PAL_SWITCH) != "0"
 
     def with_facts(self, printed: str) -> "Machine":
@@ -144,7 +147,7 @@ class Machine(msgspec.Struct, frozen=True):
 
     @property
     def rocm_version(self) -> str | None:
-        """The version of the ROCm that torch was built for. An older torch gives it only in its own version."""
+        """The version of ROCm that torch was built for. An older torch gives it only in its version string."""
         named = re.search(r"\+rocm(\d+(?:\.\d+)+)", self.torch or "")
         return self.rocm_release or (named[1] if named else None)
 
@@ -180,7 +183,7 @@ class Machine(msgspec.Struct, frozen=True):
         return found
 
     def differences(self, now: "Machine") -> list[str]:
-        """Return a message for each fact that has changed since, and that a resumed run depends on."""
+        """Return a message for each fact that differs in `now`, among those that a resumed run depends on."""
         # amdgpu is part of the kernel, unless it is a module with a version of its own.
         names = (
             [*_MUST_NOT_CHANGE, "kernel"] if self.backend == "rocm" and not self.driver else list(_MUST_NOT_CHANGE)
@@ -191,7 +194,7 @@ class Machine(msgspec.Struct, frozen=True):
 
 def _has_code(arch: str, arch_list: tuple[str, ...]) -> bool:
     if not arch.startswith("sm_"):
-        # A generic target, such as gfx10-3-generic, serves all that begin as it does.
+        # A generic target, such as gfx10-3-generic, covers every target with that prefix.
         families = (built.removesuffix("-generic").replace("-", "") for built in arch_list if "generic" in built)
         return any(built.partition(":")[0] == arch for built in arch_list) or arch.startswith(tuple(families))
     ours = int(arch[3:])

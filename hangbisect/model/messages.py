@@ -1,9 +1,10 @@
-"""What the messages of GPU runtimes, their libraries, their drivers and torch mean."""
+"""Patterns that classify the error messages of GPU runtimes, libraries, drivers and torch."""
 
 import re
 
 FATAL_ERROR = "Fatal Python error: "  # how faulthandler begins its report of a crash
-# On Windows it has another heading, which it also puts before a bare code for exceptions that are then handled.
+# On Windows faulthandler uses another heading. With a bare code after it, the exception was handled and is no
+# crash.
 _FATAL_ON_WINDOWS = re.compile(r"Windows fatal exception: (?!code 0x)")
 _HANDLED_ON_WINDOWS = re.compile(
     r"Windows fatal exception: code 0x.*\n(?:(?:Current thread|Thread|  File) .*\n|\n)*"
@@ -19,10 +20,10 @@ GPU_FAULT = re.compile(
     r"[Mm]emory access fault|Memory Fault Error|HSA_STATUS_ERROR_MEMORY_(?:FAULT|APERTURE_VIOLATION)"
     r"|illegal memory access|ErrorIllegalAddress|(?:error|\]): misaligned address"
 )
-# The runtime's own message about what a kernel did. The exception that may follow is only a launch failure.
+# The runtime's message about what a kernel did. Any exception that follows says only that the launch failed.
 QUEUE_ERROR = re.compile(r"[Aa]borting with error ?: HSA_STATUS_ERROR")
 CORE_DUMP = re.compile(r"GPU core ?dump")
-# In the kernel's log. NVIDIA's are its timeouts, and a card that has left the bus.
+# A reset in the kernel's log. For NVIDIA, the Xid codes are timeouts and a card that has fallen off the bus.
 GPU_RESET = re.compile(
     r"GPU reset begin|ring \S+ timeout(?!, but soft recovered)|Starting \S+ ring reset|device wedged"
     r"|device lost from bus|Xid \([^)]*\): (?:8|79|109|119),|^Windows reset the GPU",
@@ -35,7 +36,7 @@ NO_CODE = re.compile(
     r"|(?:hip|cuda)Error(?:NoBinaryForGpu|InvalidDeviceFunction|InvalidImage|NoKernelImageForDevice)"
     r"|HSA_STATUS_ERROR_INVALID_CODE_OBJECT\b|_STATUS_ARCH_MISMATCH|has no code for gfx"
 )
-# hipBLASLt prints this and goes on, and its caller often has another library to turn to.
+# hipBLASLt prints this and continues, and its caller can often fall back on another library.
 NO_HIPBLASLT_CODE = re.compile(r"rocblaslt error: (?:Cannot read|Could not load)")
 _NOT_SUPPORTED = re.compile(
     r"_STATUS_NOT_SUPPORTED|miopenStatus(?:NotImplemented|UnsupportedOp)|rocblas_status_not_implemented"
@@ -59,7 +60,7 @@ _NAMES_THE_GPU = re.compile(
     r"|\b(?:CU|HIP|HSA|ROC|MIOPEN)[A-Z]*_STATUS_|\bnccl[A-Z]\w+Error|AcceleratorError|device-side assert"
     r"|Triton Error \[|out of resource: (?:shared memory|threads|tensor memory)|HW Exception by GPU"
 )
-# torch's checks of a call's shapes, dtypes and devices, which no kernel has a part in.
+# Errors from torch's checks of a call's shapes, dtypes and devices, in which no kernel is involved.
 WRONG_CALL = re.compile(
     r"shapes cannot be multiplied|must match the (?:existing )?size|Sizes of tensors must match"
     r"|[Ee]xpected size for|is invalid for input of size|expected input\S* .*to have \d+ channels"
@@ -86,17 +87,21 @@ _FROM_THE_GPU = (_NAMES_THE_GPU, GPU_HANG, LAUNCH_FAILURE, GPU_FAULT, NO_CODE, _
 
 
 def with_one_crash_heading(output: str) -> str:
-    """Return the output with faulthandler's reports as they are on Linux."""
+    """Return the output with Windows' faulthandler headings changed to Linux's, and its handled
+    exceptions removed.
+    """
     return _HANDLED_ON_WINDOWS.sub("", _FATAL_ON_WINDOWS.sub(FATAL_ERROR, output))
 
 
 def a_flag_may_cure(message: str) -> bool:
-    """Whether it is a GPU library's "not supported", which another library or an override may get past."""
+    """Return whether the message is a GPU library's "not supported", which another library or an override may
+    avoid.
+    """
     return any(pattern.search(message) for pattern in (NO_CODE, NO_HIPBLASLT_CODE, _NOT_SUPPORTED))
 
 
 def is_gpu_error(message: str) -> bool:
-    """Whether the GPU's software raised it, for another reason than a lack of memory."""
+    """Return whether the message is an error from the GPU's software, other than running out of memory."""
     return any(pattern.search(message) for pattern in _FROM_THE_GPU) and not OUT_OF_MEMORY.search(message)
 
 
@@ -107,12 +112,14 @@ def is_gpu_reset(message: str) -> bool:
 
 
 def is_programs_error(message: str) -> bool:
-    """Whether it is a kind of exception that the GPU's software never raises, such as a ValueError."""
+    """Return whether the message is of an exception type that the GPU's software never raises, such
+    as ValueError.
+    """
     return bool(re.match(r"(?!Runtime|Assertion)\w+Error\b", message)) and not is_gpu_error(message)
 
 
 def is_programs_mistake(message: str) -> bool:
-    """Whether it reports a typo, an import error, a missing file, or tensors that do not match."""
+    """Return whether the message reports a typo, an import error, a missing file, or tensors that do not match."""
     return bool(_MISTAKE.search(message) or WRONG_CALL.search(message)) and not is_gpu_error(message)
 
 

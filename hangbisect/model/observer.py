@@ -1,4 +1,4 @@
-"""How a caller hears of a run as it goes."""
+"""The callbacks through which a caller follows a run's progress."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,14 +15,15 @@ class Progress:
     phase: str | None = None
     spent: float = 0.0
     limit: float | None = None
-    stage: str = ""  # of the search, such as "shrinking"
+    stage: str = ""  # the stage of the search, such as "shrinking"
 
 
 @dataclass(frozen=True)
 class Observer:
-    """`note` gets a line of narration, and `progress` the running probe."""
+    """Callbacks for a run: `note` gets each line of narration, and `progress` the state of the running probe."""
 
     note: Callable[[str], None] = lambda text: None
     progress: Callable[[Progress], None] = lambda progress: None
     program_stdout: int = 1  # the file descriptor that a traced program writes to
-    stuck: Callable[[Result], None] = lambda result: None  # gets the diagnosis of a watched program that is left on
+    # Gets the diagnosis of a watched program that is left running.
+    stuck: Callable[[Result], None] = lambda result: None

@@ -30,25 +30,25 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     verdict: Verdict
     phase: str | None = None
     message: str = ""
-    status: int | None = None  # the exit code, or minus the signal
+    status: int | None = None  # the exit code, or the negated signal number
     step: int | None = None  # the step of a sequence that was running, from 1
-    count: LoopCount | None = None  # of a case that loops
-    seconds: float = 0.0  # under the deadline: start-up and exit are not counted
+    count: LoopCount | None = None  # how far it got, for a case that loops
+    seconds: float = 0.0  # the time that counts towards the deadline, so without start-up and exit
     wall: float = 0.0
     op_seconds: float | None = None  # as the script timed its op and sync, over all steps
     timed_out: bool = False
     cut_short: bool = False  # timed out before the full timeout, so it is only presumed to hang
     forked: bool = False
     shared: bool = False  # it ran in a process that other cases may have used before it
-    spare: bool = False  # its process was started before its case was due
-    alone: bool = True  # it was no spare, and none was alive beside it
+    spare: bool = False  # its process was started ahead of time
+    alone: bool = True  # it was not a spare, and no spare was alive while it ran
     fatal: bool = False  # the machine went down with this probe in flight
     wedged: bool = False  # the device had to be waited for afterwards
     stack: str = ""
-    process: ProcessState | None = None  # as it stood at the deadline
-    survivor: ProcessState | None = None  # still there after SIGKILL
+    process: ProcessState | None = None  # the process's state at the deadline
+    survivor: ProcessState | None = None  # a process that was still there after SIGKILL
     kernel_log: KernelLog | None = None
-    snapshot: Snapshot | None = None  # of every process and thread, at the deadline
+    snapshot: Snapshot | None = None  # every process and thread, at the deadline
     stopped_for: StopCause | None = None
     stuck_op: tuple[int, int] | None = None  # in a traced program: the pid, and the op's number in its ring
     # A GPU error or a crash on the stderr of a command that exited with 0, or that the user stopped.
@@ -75,8 +75,8 @@ class Judged(Protocol):
 def same_failure(one: Judged, other: Judged, *, as_replay: bool = False) -> bool:
     """Return whether both show the same failure, or the same lack of support.
 
-    `as_replay` compares a program with a replay of its op, by their kinds alone: a fault that is an exception in
-    one can be an abort in the other, and a hang that was given more time is `slow`.
+    `as_replay` compares a program with a replay of its op, by kind of verdict alone: a fault that is an exception
+    in one can be an abort in the other, and a hang that was given more time is `slow`.
     """
     verdicts = {one.verdict, other.verdict}
     if not verdicts <= {*FAILURES, "unsupported"}:
@@ -88,8 +88,8 @@ def same_failure(one: Judged, other: Judged, *, as_replay: bool = False) -> bool
         return True
     if len(verdicts) > 1:
         return False
-    # One driver bug shows now as a timeout, now as an abort or a dead machine, and in any phase.
-    # Garbage is likewise now a wrong number and now a NaN.
+    # One driver bug can show as a timeout, an abort or a dead machine, and in any phase. Likewise, garbage output
+    # can be a wrong number or a NaN.
     if one.verdict in ("hang", "wrong"):
         return True
     same_message = _comparable(one.message) == _comparable(other.message)
@@ -103,5 +103,5 @@ def _comparable(message: str) -> str:
 
 
 def without_numbers(message: str) -> str:
-    """Nor the names that differ by chance."""
+    """Return the message in lower case, with `#` for each number and each randomly generated name."""
     return _NUMBERS.sub("#", _RANDOM_NAMES.sub("#", message.lower()))

@@ -23,7 +23,7 @@ class Counts(msgspec.Struct, frozen=True):
 
 
 class Isolation(msgspec.Struct, frozen=True):
-    """How many probes had less than the device to themselves, or less than a process of their own."""
+    """How many probes ran beside spare processes, and how many shared a process with other cases."""
 
     beside_spares: int = 0
     shared: int = 0
@@ -36,14 +36,14 @@ class CaseResult(msgspec.Struct, frozen=True, kw_only=True):
     seconds: float | None = None
     phase: str | None = None
     message: str = ""
-    step: int | None = None  # of a sequence, in which it failed
+    step: int | None = None  # the step of a sequence in which it failed
     op_seconds: float | None = None
     tflops: float | None = None
     gb_per_s: float | None = None
-    assumed: bool = False  # it was not run, to spare a hang: the message says on what grounds
+    assumed: bool = False  # it was not run, to avoid a hang: the message says why it is assumed to fail
     finding: int | None = None  # the index of the finding that covers it
     shared: bool = False  # it ran in a process that other cases may have used before it
-    repeats: int | None = None  # of its loops, if it had any
+    repeats: int | None = None  # how many times it ran in loops, if it was looped
 
 
 class OtherFailure(msgspec.Struct, frozen=True):
@@ -57,23 +57,23 @@ Pattern = Literal["count", "chance", "unknown"]
 
 
 class LateFault(msgspec.Struct, frozen=True):
-    """When the starting case failed in its loops."""
+    """A fault that shows only when a case is repeated in a loop: at which repeats, and in what pattern."""
 
     pattern: Pattern
-    failed_at: tuple[int, ...]  # the repeat, in each loop that failed
-    repeats: int  # in all of its loops
-    interval: tuple[int, int] | None  # for a chance: the repeats that one failure takes, with 90% confidence
-    clean_repeats: dict[str, int]  # with each cure, and with the workaround
+    failed_at: tuple[int, ...]  # for each loop that failed, the repeat at which it did
+    repeats: int  # the total over all loops
+    interval: tuple[int, int] | None  # for a random fault: the 90% confidence interval of the repeats per failure
+    clean_repeats: dict[str, int]  # the repeats that passed with each cure, and with the workaround
     grew: dict[str, tuple[int, int]]  # bytes of memory, and handles: after the first repeat, and at the failure
     sentences: tuple[str, ...]  # all of this in words
 
 
 class RuleEvidence(msgspec.Struct, frozen=True):
-    """The distinct sizes that were run on each side of a rule. Any other size is a guess."""
+    """How many distinct sizes were run on each side of a rule. For any other size, the rule is a guess."""
 
     failing: int
     passing: int
-    failed_at: dict[str, tuple[int, ...]]  # for each dim that the rule names
+    failed_at: dict[str, tuple[int, ...]]  # for each dim that the rule names, the sizes that failed
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
@@ -88,10 +88,10 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     cures_confirmed: bool = False  # luck has been ruled out for the cures and the workaround
     complete: bool = False
     repro: str | None = None
-    short_repro: str | None = None  # None unless those very lines have failed
+    short_repro: str | None = None  # None unless that exact script was run and failed
     workaround: str | None = None
     workaround_words: str | None = None
-    data: str | None = None  # what is left of saved inputs, in words
+    data: str | None = None  # a description of the saved inputs that remain after shrinking
     programs_mistake: bool = False
     rule: str | None = None
     condition: str | None = None  # the rule as a Python expression over `dims`
@@ -102,19 +102,19 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     did_not_help: tuple[Change, ...] = ()
     also_seen: tuple[OtherFailure, ...] = ()
     late: LateFault | None = None  # for a fault that took a loop to show
-    failure_rate: float | None = None  # None unless the fault was seen to come and go
+    failure_rate: float | None = None  # None unless the fault was seen to be intermittent
     failures: int = 0
     runs: int = 0
-    skipped: tuple[str, ...] = ()  # "start" and "confirmation"
+    skipped: tuple[str, ...] = ()  # the steps that were skipped: "start", "confirmation"
     notes: tuple[str, ...] = ()
     stack: str = ""
     process: ProcessState | None = None
-    processes: tuple[ProcessStacks, ...] = ()  # of a hang, at its deadline
+    processes: tuple[ProcessStacks, ...] = ()  # for a hang, their stacks at the deadline
     stacks_problem: str = ""  # why their native stacks are missing
     kernel_log: KernelLog | None = None
     script: str = ""
     short_script: str = ""
-    probe_ids: tuple[int, ...] = ()  # its evidence, in the journal
+    probe_ids: tuple[int, ...] = ()  # the probes in the journal that are its evidence
 
 
 class TracedOp(msgspec.Struct, frozen=True):
@@ -126,7 +126,7 @@ class TracedOp(msgspec.Struct, frozen=True):
     forward_line: str | None = None
     rank: int | None = None
     error: str | None = None
-    passed_before: int = 0  # how often that case had ended well in that process
+    passed_before: int = 0  # how often that case had already succeeded in that process
 
     @property
     def own_line(self) -> str | None:
@@ -164,18 +164,18 @@ class LastCollective(msgspec.Struct, frozen=True):
 
 class RankRow(msgspec.Struct, frozen=True):
     rank: int
-    collectives: int  # that it began
+    collectives: int  # how many it began
     last: LastCollective | None
     last_words: str | None = None
 
 
 class Checked(msgspec.Struct, frozen=True):
-    """The distinct cases of `--check`."""
+    """What `--check` covered, counted in distinct cases."""
 
     compared: int
     without_reference: int
     ops_without_reference: tuple[str, ...]
-    fits: tuple[str, ...] = ()  # the dtypes that would hold an overflow
+    fits: tuple[str, ...] = ()  # the dtypes in which an overflowing value would fit
     not_checked: tuple[str, ...] = ()  # the work that it could not see, such as graph replays
 
 
@@ -201,14 +201,14 @@ class Fix(msgspec.Struct, frozen=True):
     changes: tuple[str, ...]
     confirmed: bool = False  # luck has been ruled out, and the last run was `command` itself
     evidence: FixEvidence = FixEvidence()
-    state: FixState | None = None  # None in a result from before there was one
+    state: FixState | None = None  # None in a result from an older version
     tried: tuple[str, ...] = ()  # the remedies that did not help
     notes: tuple[str, ...] = ()
 
 
 class Trace(msgspec.Struct, frozen=True, kw_only=True):
     program: tuple[str, ...]
-    options: tuple[str, ...] = ()  # those of this run that another `trace` or `fix` of the program needs
+    options: tuple[str, ...] = ()  # this run's options that another `trace` or `fix` of the program would need
     verdict: Verdict | None  # None if it was interrupted
     message: str = ""
     suspect: TracedOp | None = None
@@ -222,7 +222,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     checked: Checked | None = None
     kernel_log: KernelLog | None = None
     notes: tuple[str, ...] = ()
-    seconds: float | None = None  # for which the program had run
+    seconds: float | None = None  # how long the program had run
     exit_status: int | None = None  # of a watched program that ended by itself, as a shell gives it
     killed: bool = False  # by `watch --kill`
     stderr: tuple[str, ...] = ()  # the last lines of a watched program that failed
@@ -242,7 +242,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     isolation: Isolation = Isolation()
     seconds: float = 0.0
     cases: tuple[CaseResult, ...] = ()
-    together: CaseResult | None = None  # a scan's cases, in order in one process
+    together: CaseResult | None = None  # the result of running a scan's cases in order in one process
     findings: tuple[Finding, ...] = ()
     trace: Trace | None = None
     fix: Fix | None = None
@@ -250,7 +250,11 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def verdict(self) -> Verdict | None:
-        """The first failure; else a pass, if something passed and nothing is left; else why nothing could run."""
+        """The run's overall verdict: that of its first failure.
+
+        With no failure it is None if the run is unfinished, "pass" if any case passed, or else why nothing could
+        run.
+        """
         # The cases of a trace are replays, whose passes say nothing of the program.
         own = [self.trace.verdict] if self.trace else [case.verdict for case in self.cases]
         verdicts = [*(finding.verdict for finding in self.findings), *own]
@@ -271,8 +275,8 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
 class Target(msgspec.Struct, frozen=True):
     name: str
     result: Result
-    skipped: bool = False  # the bisection had no need of it
-    shows_the_failure: bool = False  # the one that is followed, and not another
+    skipped: bool = False  # the bisection did not need to run it
+    shows_the_failure: bool = False  # it shows the failure that is being bisected, and not another
 
 
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):
@@ -287,7 +291,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def first_bad_result(self) -> Result | None:
-        """That of the first stack that is known to be bad."""
+        """The result of the first stack that is known to be bad, or None."""
         bad = (target for target in self.targets if target.shows_the_failure or target.name == self.first_bad)
         return next((target.result for target in bad), None)
 
@@ -316,7 +320,10 @@ def to_json(value: object) -> str:
 
 
 def _with_verdicts(value: object) -> object:
-    """A result's verdict and exit code follow from its fields, so they are written and never read back."""
+    """Return the value with `verdict` and `exit_code` added to each result.
+
+    They are derived, so are never read back.
+    """
     if isinstance(value, Target):
         return asdict(value) | {"result": _with_verdicts(value.result)}
     if not isinstance(value, Result | Comparison):

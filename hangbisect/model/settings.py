@@ -80,7 +80,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def options_of_a_trace(self) -> tuple[str, ...]:
-        """As they are typed: those that say how a program is run, and what counts as its failure."""
+        """The command-line options, as typed, that say how a program is run and what counts as its failure."""
         limits = ("timeout", "startup_timeout", "stall_after", "stop_after")
         options = [
             *((name.replace("_", "-"), f"{value:g}") for name in limits if (value := getattr(self, name))),
@@ -101,7 +101,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Environment(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A Python with a torch, and what to start it behind. With no `python` it is ours."""
+    """A Python with a torch, and the launcher to start it behind.
+
+    With no `python`, it is hangbisect's own Python.
+    """
 
     python: str | None = None
     launcher: str | None = None
@@ -131,24 +134,27 @@ class Entry(msgspec.Struct, frozen=True):
 class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     kind: Literal["case", "scan", "doctor", "trace", "fix", "attach", "watch"]
     name: str
-    id: str = ""  # tells its files on another machine from those of other runs
+    id: str = ""  # distinguishes its files on a remote machine from those of other runs
     entries: tuple[Entry, ...]
     settings: Settings
     environments: tuple[Environment, ...] = msgspec.field(default=(), name="stacks")
-    compare: Literal["bisect", "all"] | None = None  # the environments are versions, not workers
-    program: tuple[str, ...] = ()  # to trace, or to watch
-    kill: bool = False  # a watched program, once it is stuck
-    pids: tuple[int, ...] = ()  # to attach to
-    slurm_job: str | None = None  # to attach to
-    function: str | None = None  # pickled
-    setup: str | None = None  # the file's text
-    # Of the shell that started the run:
+    compare: Literal["bisect", "all"] | None = None  # if set, the environments are versions to compare, not workers
+    program: tuple[str, ...] = ()  # the command to trace or to watch
+    kill: bool = False  # kill a watched program once it is stuck
+    pids: tuple[int, ...] = ()  # the processes to attach to
+    slurm_job: str | None = None  # the Slurm job to attach to
+    function: str | None = None  # the user's function, pickled
+    setup: str | None = None  # the text of the --setup file
+    # The rest describes the shell that started the run.
     cwd: str = "."
     interpreter: str = ""
     shell_flags: dict[str, str] = {}
 
     @property
     def loop_seconds(self) -> float:
-        """The time for all the loops of one search. With no program, `--soak` gives only the first of them."""
+        """The time allowed for all the loops of one search.
+
+        With no program, `--soak` limits only the first loop.
+        """
         soak = self.settings.soak
         return (soak or DEFAULT_SOAK) if self.program else (soak or 0) + DEFAULT_SOAK

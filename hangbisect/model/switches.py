@@ -1,4 +1,4 @@
-"""torch's global settings: those that a replay takes over from a program, and those that are tried as cures."""
+"""torch's global settings: those that a replay copies from a program, and those that are tried as cures."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -23,11 +23,12 @@ class Switch:
     bears_on: str  # a pattern for the names of the ops that read it
     # Each function of torch through which a program can set it, with any arguments that select it.
     setters: tuple[str, ...]
-    cures: ByBackend = ()  # to try on a case, and on a program
-    slow_path: ByBackend = ()  # to try on a program alone, whose data may show what a case's does not
-    dtype: str | None = None  # the only one that it acts on
-    neutral: SwitchValue | None = None  # undoes a program's choice, where the default is not known
-    meanings: Mapping[SwitchValue, str] = field(default_factory=dict)  # of its values, to follow "with"
+    cures: ByBackend = ()  # values to try on a case, and on a program
+    slow_path: ByBackend = ()  # values to try only on a program, whose data may show a fault that a case's does not
+    dtype: str | None = None  # the only dtype that it affects, if there is just one
+    neutral: SwitchValue | None = None  # the value that undoes a program's choice, if the default is not known
+    # A description of each value, worded to follow "with".
+    meanings: Mapping[SwitchValue, str] = field(default_factory=dict)
 
 
 def _attribute(name: str, default: bool, bears_on: str, *setters: str, **more: Any) -> Switch:
@@ -42,7 +43,7 @@ def _attention_backend(name: str, title: str, slow_path: ByBackend = ()) -> Swit
         False: f"another attention backend in place of {title}",
         True: f"attention's {name} backend allowed",
     }
-    # These are held together, so that one is always left on.
+    # No setters: the attention backends are fixed as a set, so that one is always left on.
     return Switch(f"{name}_sdp", read, write, True, "attention", (), slow_path=slow_path, meanings=meanings)
 
 
@@ -191,13 +192,14 @@ CATALOGUE = (
     ),
 )
 
-# Programs change these around single calls, so the tracer reads them at every call, and the rest at a new case.
+# Programs change these around single calls, so the tracer reads them at every call. It reads the others only for a
+# call of a new case.
 TOGGLED = {"cudnn.enabled", "mkldnn.enabled", "matmul_precision", "flash_sdp", "mem_efficient_sdp", "math_sdp"}
 BY_NAME = {switch.name: switch for switch in CATALOGUE}
 
 
 def statements(switches: Mapping[str, SwitchValue]) -> list[str]:
-    """Return the lines of Python that set them, once torch is imported."""
+    """Return the lines of Python that set these switches, once torch is imported."""
     return [BY_NAME[name].write.format(ascii(value)) for name, value in switches.items()]
 
 
@@ -208,7 +210,7 @@ def usual_value(name: str) -> SwitchValue | None:
 
 
 def described(name: str, value: SwitchValue | None) -> str:
-    """Return a setting for a reader, to follow "with". None stands for its usual value."""
+    """Describe a switch's value in words that can follow "with". None stands for its usual value."""
     value = usual_value(name) if value is None else value
     if value is None:
         return f"{name} unset"

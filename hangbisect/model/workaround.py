@@ -7,7 +7,8 @@ from hangbisect.model.case import Change, Harm, Hook
 
 # These slow every op of a program, which the time of one op does not show.
 _SLOWING = {*flags.SERIALISING, "OMP_NUM_THREADS", "threads", "ATEN_CPU_CAPABILITY"}
-# Turning these off takes a whole library's kernels away. Past the efficient backend, only math takes every call.
+# Turning these off disables a whole library's kernels. Without the efficient backend, only math supports every
+# call.
 _HARM_WHEN_OFF = {"cudnn.enabled": Harm.BACKEND, "mem_efficient_sdp": Harm.SIMPLER_OPS}
 
 
@@ -17,7 +18,7 @@ class Workaround(msgspec.Struct, frozen=True):
 
     @property
     def description(self) -> str:
-        """What it does, to follow "now"."""
+        """What the workaround does, worded to follow "now"."""
         switched = (switches.described(name, value) for name, value in self.change.switches.items())
         settings = " and ".join(filter(None, [str(Change(self.change.env, {})), *switched]))
         patches = [patch.description for patch in self.change.patches]
@@ -29,7 +30,7 @@ class Workaround(msgspec.Struct, frozen=True):
 
 
 def harm_of(change: Change) -> Harm:
-    """Return the harm of its most harmful part."""
+    """Return the harm of the change's most harmful part."""
     names = {name for name, value in {**change.env, **change.switches}.items() if value is not None}
     of_flags = Harm.SLOWING_FLAG if names & _SLOWING else Harm.FLAG
     of_switches = (harm for name, harm in _HARM_WHEN_OFF.items() if change.switches.get(name) is False)

@@ -1,1 +1,1 @@
-"""Files to cases. A file may come from a stranger, so nothing in one is ever more than data."""
+"""Reads cases from logs, lists and model files. A file may come from a stranger, so it is only ever data."""

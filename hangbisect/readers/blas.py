@@ -1,4 +1,4 @@
-"""A matrix product, in the ways in which BLAS libraries and torch write one down."""
+"""Reads a matrix product from the logs and error messages of BLAS libraries and torch."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _DTYPES = {
 }
 _TYPE_NUMBERS = {"0": "f32_r", "2": "f16_r", "14": "bf16_r"}  # the same in CUDA and HIP
 _PRODUCT = re.compile(r"matmul|gemm(?:_strided)?(?:_batched)?(?:_ex)?")
-# rocblas-bench's options and the keys of a profile line, by the names that hipblaslt-bench has for them.
+# Maps rocblas-bench's options, and the keys of a profile line, to hipblaslt-bench's names for them.
 _LONG_NAMES = {
     spelling: name
     for name, spellings in {
@@ -30,7 +30,7 @@ _LONG_NAMES = {
     for spelling in spellings
 }
 _IN_THE_CASE = ("function", "precision", "m", "n", "k", "batch_count", "transA", "transB", "a_type", "bias_vector")
-# These say how a benchmark runs or counts, or follow from the others.
+# These options say how a benchmark runs or counts, or follow from other options.
 _NO_PART_OF_THE_PRODUCT = (
     *("api_method", "algo_method", "any_stride", "call_count", "device", "flush", "rotating", "initialization"),
     *("i", "iters", "j", "cold_iters", "v", "verify", "norm_check", "print_kernel_info", "use_gpu_timer"),
@@ -69,7 +69,7 @@ def read_command(passage: Passage) -> Reading:
     function = options.get("function", "matmul")
     if not _PRODUCT.fullmatch(function):
         return read_product(options)
-    # These logs give the types late, so a line that lacks them is not one that relies on the default.
+    # These logs give the dtypes late in the line, so a line without them is incomplete, and not using the default.
     has_types = function.endswith("_ex") or "api_method" in options
     last_logged = "batch_count" if "batched" in function else "compute_type" if has_types or is_lt else "ldc"
     ends_in_a_size = command.ending is Ending.CUT and list(options)[-1:] == ["batch_count"]
@@ -133,7 +133,7 @@ def read_error(passage: Passage) -> Reading:
     if not error:
         return GARBLED
     fields = {name: value for name, value in error.groupdict().items() if value}
-    # Its two spellings come from two functions: one adds a bias, and the other is also called for a batch.
+    # torch words this error in two ways: one comes from a function that adds a bias, the other may be for a batch.
     has_bias = fields.pop("first_ld") == "mat1_ld"
     remarks = {} if has_bias else {"batch": "does not give its batch count, which is taken to be 1"}
     if "a_type" not in fields:
@@ -177,7 +177,7 @@ def read_product(fields: Mapping[str, str]) -> Reading:
 
 
 def _is_kept(name: str, value: str, dtype: str, dense: Mapping[str, int], batch: int) -> bool:
-    """Whether the case has this field's value."""
+    """Return whether this field's value survives in the case, and so need not be reported as dropped."""
     if name in dense:
         return value == str(dense[name]) or (batch == 1 and name.startswith("stride"))
     if name in ("b_type", "c_type", "d_type"):

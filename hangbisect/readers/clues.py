@@ -1,4 +1,4 @@
-"""The known issues that a pasted log matches, by what it says of its own machine. Ours may be another."""
+"""Matches a pasted log against the known issues, by what the log says of its machine, which may not be this one."""
 
 import re
 
@@ -16,7 +16,10 @@ _LINES_AT_ONCE = 500  # one search of many lines is much quicker than many searc
 
 
 class Clues:
-    """Keeps only the parts of lines that a signature could use, since a log may have millions."""
+    """Collects the parts of a log that a known issue could match.
+
+    The rest is dropped: a log may have millions of lines.
+    """
 
     def __init__(self) -> None:
         self._lines: list[str] = []

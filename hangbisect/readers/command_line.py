@@ -1,4 +1,4 @@
-"""The command lines of rocblas-bench, hipblaslt-bench and MIOpenDriver, as logged, typed or wrapped."""
+"""Parses the command lines of rocblas-bench, hipblaslt-bench and MIOpenDriver, as logged, typed or wrapped."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -25,7 +25,9 @@ class Command:
     ending: Ending
 
     def may_be_cut(self, logged_openings: Iterable[str]) -> bool:
-        """Whether it may have been cut short. Only a logged line can be, and its first options show it is one."""
+        """Return whether the command may be truncated: its first options show that it was logged, and its line has
+        no end.
+        """
         names = " ".join(self.options)
         opens_so = any(names.startswith(opening) or opening.startswith(names) for opening in logged_openings)
         return opens_so and self.ending is not Ending.LINE
@@ -41,7 +43,7 @@ def parse(passage: Passage, long_names: Mapping[str, str], known: Collection[str
         raise ValueError
     options = dict(zip(names, (value for _, value in pairs), strict=True))
     if ending is Ending.CUT and pairs and not pairs[-1][1] and names[-1] not in known:
-        del options[names[-1]]  # the start of a name
+        del options[names[-1]]  # the truncated start of an option's name
     return Command(head, options, ending)
 
 

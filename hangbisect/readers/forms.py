@@ -1,4 +1,4 @@
-"""The forms of text that are known, and finding them in a file's lines."""
+"""The text formats that the readers recognise, and how to find them in a file's lines."""
 
 import enum
 import functools
@@ -16,25 +16,25 @@ from hangbisect.readers.reading import GARBLED, Ending, Passage, Reading, Skippe
 
 _LONGEST_PASSAGE = 2000
 _MOST_CACHED = 20_000
-# The folder of the next writer's program, as in `--flags 0./rocblas-bench`.
+# The directory of a second command that was logged onto the same line, as in `--flags 0./rocblas-bench`.
 _PROGRAM_PATH = re.compile(r"\.?/[\w./-]*$")
 
 
 class Kind(enum.IntEnum):
-    """A line that seems to hold several kinds is of the first."""
+    """What a recognised text is. A line that matches several kinds counts as the first of them."""
 
-    CALL = enum.auto()  # that a library logged
-    UNREAD = enum.auto()  # its sizes are no weights, or not enough for a case
-    LAYER = enum.auto()  # of a printed module
+    CALL = enum.auto()  # a call that a library logged
+    UNREAD = enum.auto()  # recognised but not read: its sizes are not weights, or too few for a case
+    LAYER = enum.auto()  # a layer of a printed module
 
 
 @dataclass(frozen=True, eq=False)
 class Form:
     kind: Kind
-    mark: str  # a line without it is passed over quickly
+    mark: str  # a substring, by which other lines are skipped quickly
     start: re.Pattern[str]
     read: Callable[[Passage], Reading]  # a KeyError or a ValueError means that the text is garbled
-    # The text so far and the next line, as one text, if that line goes on with it.
+    # Given the text so far and the next line, returns them joined if that line continues the text, else None.
     join: Callable[[str, str], str | None] = lambda text, line: None
 
 
@@ -107,12 +107,12 @@ _BY_KIND = [[form for form in FORMS if form.kind is kind] for kind in Kind]
 
 
 class Found(msgspec.Struct, frozen=True):
-    """A passage in a known form or, where `form` is None, a whole line that has none."""
+    """A passage in a known format or, if `form` is None, a whole line that matched no format."""
 
     form: Form | None
     text: str
     ending: Ending
-    column: int = 0  # of the first passage in its line
+    column: int = 0  # where the first passage of its line starts
 
     def read(self) -> Reading:
         assert self.form
@@ -129,10 +129,10 @@ def _read(form: Form, text: str, ending: Ending) -> Reading:
 
 def find(lines: Iterable[tuple[int, str, Ending]]) -> Iterator[tuple[int, Found]]:
     """Yield each passage with the number of its first line. `lines` have a number, a text and an ending."""
-    held: Found | None = None  # the next line may go on with it
+    held: Found | None = None  # not yielded yet, since the next line may continue it
     held_number = 0
     for number, line, ending in lines:
-        # A log says the same few things over and over.
+        # Cached, since a log repeats the same few lines.
         earlier, last = (_cached_passages if len(line) <= _LONGEST_PASSAGE else _passages)(line, ending)
         if held and not last.form:
             if whole := _joined(held, line):
@@ -145,7 +145,7 @@ def find(lines: Iterable[tuple[int, str, Ending]]) -> Iterator[tuple[int, Found]
             held = None
         for found in earlier:
             yield number, found
-        # Where two writers share a line, the next one may be the rest of either's.
+        # If two writers share a line, the next line could continue either text, so it is joined to neither.
         if last.form and (not earlier or last.form.kind is Kind.LAYER):
             held, held_number = last, number
         else:

@@ -1,4 +1,4 @@
-"""The header of a .gguf file, versions 2 and 3. The weights are never read."""
+"""Reads tensor shapes from the header of a .gguf file, version 2 or 3. The weights are never read."""
 
 import math
 import os
@@ -15,7 +15,8 @@ _VALUE_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12
 _WHOLE_NUMBERS = (4, 5, 10, 11)
 _DTYPES = {0: "fp32", 1: "fp16", 30: "bf16"}
 _INTEGERS_AND_FP64 = range(24, 29)  # every other type is quantised
-# A file for ComfyUI stores some weights in rows of 256, and keeps each one's own shape under this and its name.
+# A file for ComfyUI stores some weights in rows of 256. Each real shape is under this prefix plus the tensor's
+# name.
 _TRUE_SHAPE = "comfy.gguf.orig_shape."
 _MOST_ITEMS = 5_000_000
 _MOST_DIMS = 8
@@ -97,7 +98,7 @@ def tensors(path: Path) -> Iterator[tuple[str, Reading]]:
         true_shapes = header.true_shapes(metadata)
         for _ in header.items(count):
             name = header.name()
-            stored = header.sizes(header.number(4), 8)[::-1]  # GGUF has the innermost first
+            stored = header.sizes(header.number(4), 8)[::-1]  # GGUF lists the innermost dim first
             kind, _offset = header.number(4), header.number(8)
             shape = true_shapes.get(name, stored)
             if math.prod(shape) != math.prod(stored):

@@ -1,10 +1,10 @@
-"""A convolution, as a command line of MIOpenDriver."""
+"""Reads a convolution from a command line of MIOpenDriver."""
 
 from hangbisect.readers import command_line
 from hangbisect.readers.reading import GARBLED, OTHER_DTYPE, Passage, Reading, Skipped, Wanted, dropped
 
 _DTYPES = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16"}
-# Each of the driver's options that a case holds: its letter, and its default.
+# The driver's options that a case can represent, each with its letter and its default.
 _HELD = {
     "batchsize": ("n", "100"),
     "in_channels": ("c", "3"),
@@ -46,7 +46,7 @@ def read_command(passage: Passage) -> Reading:
         return Skipped("is not a convolution", kind[:40])
     if kind not in _DTYPES:
         return OTHER_DTYPE
-    # The log gives the direction after every size.
+    # A logged command gives the direction after all of the sizes, so one without it is incomplete.
     if not given.get("forw") and "Command" in command.head:
         return GARBLED
     if not given.get("forw") and command.may_be_cut(_LOGGED_OPENINGS):

@@ -1,4 +1,4 @@
-"""A model's weights: one file, or a folder of shards or of a pipeline's parts."""
+"""Reads cases from a model's weights: one file, or a folder of shards or of a pipeline's parts."""
 
 import itertools
 import re
@@ -42,7 +42,7 @@ def read_folder(folder: Path) -> ShapeList:
             _add(shapes, folder / file, f"{file.parent.name}/" if file.parent.name else "")
         except (UsageError, OSError) as error:
             raise UsageError(f"{file}: {getattr(error, 'strerror', error)}") from None
-    # Beside a file that was read, one in another format is a copy of it.
+    # A file in another format is taken for a copy if its folder also has weights that were read.
     unread = [file for file in files if file.suffix.lower() in _UNREAD]
     unread = [file for file in unread if file.parent not in {weight.parent for weight in weights}]
     for paths, label in ((unread, "Not read, being in another format"), (_missing(weights), "Missing shards")):

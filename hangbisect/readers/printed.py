@@ -1,4 +1,4 @@
-"""The layers of a module, as `print(model)` shows them."""
+"""Reads linear and convolution layers from the output of `print(model)`."""
 
 import re
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ _DEEPEST_NAME = 16
 
 
 class Paths:
-    """Each layer's dotted name, from the indentation of the lines so far."""
+    """Works out each layer's dotted name from the indentation of the lines so far."""
 
     def __init__(self) -> None:
         self.open: list[tuple[int, str]] = []
@@ -46,7 +46,7 @@ def joined(text: str, line: str) -> str | None:
     if "(" not in text[1:]:
         return text + line if line[0].isalnum() or line[0] == "(" else None
     if text.endswith("(") and (arguments := re.search(_FIRST_ARGUMENTS, line)):
-        line = line[arguments.start() :]  # a launcher may have put its own words before each line
+        line = line[arguments.start() :]  # a launcher may have prefixed each line
     return f"{text}\n{line}" if text.count("(") > text.count(")") else None
 
 

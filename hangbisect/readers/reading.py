@@ -1,4 +1,4 @@
-"""What a reader is given, and what it makes of it."""
+"""The types that the readers share: a passage of text goes in, and a case or a reason to skip it comes out."""
 
 import enum
 import functools
@@ -14,7 +14,7 @@ class Ending(enum.IntEnum):
 
 
 class Passage(NamedTuple):
-    """Text in one known form, with the lines that it was wrapped onto."""
+    """A piece of text in one known format, joined with any lines that it was wrapped onto."""
 
     text: str
     ending: Ending
@@ -22,13 +22,14 @@ class Passage(NamedTuple):
 
 @dataclass(frozen=True)
 class Wanted:
-    """A case, as `catalogue.build` takes it."""
+    """A case that a reader asks for, as the arguments of `catalogue.build`."""
 
     op: str
     shape: tuple[int, ...]
     options: Mapping[str, Any]
     name: str = ""
-    # How the case differs from its source: each subject, and a message that follows the source's place.
+    # How the case differs from its source, by subject. Each message is printed after the location, such as "line
+    # 3".
     remarks: Mapping[str, str] = field(default_factory=dict)
 
     @functools.cached_property
@@ -38,8 +39,8 @@ class Wanted:
 
 
 class Skipped(NamedTuple):
-    reason: str  # a message that follows the source's place
-    name: str = ""  # of its kind, where one reason covers many
+    reason: str  # printed after the location, such as "line 3"
+    name: str = ""  # the kind of thing skipped, if one reason covers many kinds
 
 
 Reading = Wanted | Skipped

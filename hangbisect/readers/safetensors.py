@@ -1,4 +1,4 @@
-"""The header of a .safetensors file. The weights are never read."""
+"""Reads tensor shapes from the header of a .safetensors file. The weights are never read."""
 
 from collections.abc import Iterator
 from pathlib import Path

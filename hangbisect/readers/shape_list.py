@@ -1,4 +1,4 @@
-"""What every reader fills: distinct cases, and an account of what was left out."""
+"""The result of reading a file: its distinct cases, and notes on what was left out."""
 
 from dataclasses import dataclass, field
 
@@ -10,7 +10,7 @@ from hangbisect.readers.reading import Reading, Skipped
 
 MOST_CASES = 20_000
 _LONGEST_NAME = 120
-_MOST_NAMED = 60  # kinds in one note, and subjects of remarks
+_MOST_NAMED = 60  # the most kinds named in one note, and the most subjects of remarks
 
 
 class TooManyCases(UsageError):
@@ -23,9 +23,9 @@ class ShapeList:
     timeout: float | None = None
     slow_after: float | None = None
     unit: str = "line"
-    skipped: dict[str, tuple[int, str]] = field(default_factory=dict)  # reason to count and first place
-    remarks: dict[str, tuple[int, str]] = field(default_factory=dict)  # subject to count and first remark
-    file_notes: list[str] = field(default_factory=list)  # on the files of a folder
+    skipped: dict[str, tuple[int, str]] = field(default_factory=dict)  # by reason: how many, and the first location
+    remarks: dict[str, tuple[int, str]] = field(default_factory=dict)  # by subject: how many, and the first remark
+    file_notes: list[str] = field(default_factory=list)  # about the files of a folder
     _skipped_names: dict[str, list[str]] = field(default_factory=dict)
     _seen: set[str] = field(default_factory=set)
 
@@ -43,7 +43,7 @@ class ShapeList:
         else:
             self.append(Entry(reading.name, build(reading.op, reading.shape, reading.options)))
             self._seen.add(reading.key)
-        # Of a repeat too, which may differ from the earlier case in just what is dropped.
+        # A duplicate's remarks count too: it may differ from the earlier case only in what was dropped.
         for subject, remark in reading.remarks.items():
             if subject not in self.remarks and len(self.remarks) >= _MOST_NAMED:
                 subject = "others"

@@ -1,4 +1,4 @@
-"""Lines that show that a program or its GPU failed, but give no sizes to make a case of."""
+"""Recognises lines that show that a program or its GPU failed, but that give no sizes to make a case from."""
 
 import re
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _WHAT_TO_RUN = (
     "run the program that failed as `hangbisect trace -- python app.py` to find its op, "
     "or as `hangbisect fix -- python app.py` to get it running"
 )
-# The more telling come first, since a file with several is named after one.
+# The most informative kinds come first, since a file with several is described by the first.
 _KINDS: dict[str, Callable[[str], object]] = {
     "the kernel's log": _KERNEL_LOG.search,
     "a GPU's memory fault": messages.GPU_FAULT.search,
@@ -24,7 +24,7 @@ _KINDS: dict[str, Callable[[str], object]] = {
 
 
 class Symptoms:
-    """The first place of each kind of such line in one file."""
+    """Remembers where in one file each kind of failure message first appears."""
 
     def __init__(self) -> None:
         self._places: dict[str, str] = {}

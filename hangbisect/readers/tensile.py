@@ -1,4 +1,4 @@
-"""The matrix product that a kernel of rocBLAS or hipBLASLt computes, by its name and its arguments."""
+"""Works out the matrix product that a rocBLAS or hipBLASLt kernel computes, from its name and its arguments."""
 
 import math
 import re
@@ -10,13 +10,14 @@ from hangbisect.readers.reading import OTHER_DTYPE, Reading, Skipped
 
 # C[i, j, k] sums A and B over l, and k is the batch. A matrix whose indices are swapped is transposed.
 _NAME = re.compile(r"(?:Custom_)?Cijk_A(?P<a>ilk|lik)C?_B(?P<b>ljk|jlk)C?_(?P<rest>.*)")
-# The types of the operands, the result and the sum; or one for all, with H after the B if the sum is in fp32.
+# The dtypes of the operands, the result and the sum; or one dtype for all, with H after the B if the sum is in
+# fp32.
 _TYPES = re.compile(r"(?P<operands>[HBS])(?:(?P<result>[HBS])S_B|(?:_MX)?_?B(?P<wide_sum>H)?_)")
 _TYPE_NAMES = {"H": "f16_r", "B": "bf16_r", "S": "f32_r"}
 _TILE = re.compile(r"_MT([1-9]\d{0,3})x([1-9]\d{0,3})x")
 _SIZES = {"m": "sizefree0", "n": "sizefree1", "batch_count": "sizefree2", "k": "sizesum0"}
 _STRIDES = {f"ld{x}": f"stride{x}0" for x in "dcab"} | {f"stride_{x}": f"stride{x}1" for x in "dcab"}
-# The last arguments of a kernel that was compiled from C++, whose code gives no names.
+# The last arguments of a kernel compiled from C++, whose code object does not name its arguments.
 _UNNAMED = (
     *("alpha", "beta", "strided0", "strided1", "stridec0", "stridec1", "stridea0", "stridea1", "strideb0"),
     *("strideb1", "sizefree0", "sizefree1", "sizefree2", "sizesum0", "stagger", "tiles0", "tiles1"),
@@ -25,7 +26,7 @@ _NO_SIZES = Skipped("has no sizes that could be read")
 
 
 def read_kernel(name: str, arguments: Mapping[str, int]) -> Reading | None:
-    """Return the kernel's product, or None if it is not a product's kernel."""
+    """Return the matrix product that the kernel computes, or None if it is not a GEMM kernel."""
     kernel = _NAME.fullmatch(name)
     if not kernel:
         return None
@@ -62,7 +63,10 @@ def _by_name(arguments: Mapping[str, int]) -> dict[str, int]:
 
 
 def _by_position(name: str, arguments: Mapping[str, int]) -> dict[str, int]:
-    """Return the arguments with names, or none unless the counts of tiles show that the names are right."""
+    """Name unnamed arguments by their position.
+
+    Return {} unless the tile counts confirm that the names are right.
+    """
     values = dict(zip(reversed(_UNNAMED), reversed(list(arguments.values())), strict=False))
     tile = _TILE.search(name)
     if not tile or len(values) < len(_UNNAMED):

@@ -1,4 +1,4 @@
-"""A text file: a log if any library's call is in it, and otherwise printed layers and weights' shapes."""
+"""Reads a text file: as a log if it has any library's call, and otherwise as printed layers and weight shapes."""
 
 import codecs
 import functools
@@ -21,7 +21,7 @@ LARGEST_FILE = 2**31
 _LONGEST_LINE = 2**16
 
 _NULS = re.compile("\0+")
-_UNSEEN = re.compile(r"\x1b\[[\d;]*[A-Za-z]|\ufeff")  # colours, and the mark that joining files leaves
+_UNSEEN = re.compile(r"\x1b\[[\d;]*[A-Za-z]|\ufeff")  # colour codes, and byte order marks left by joining files
 _OF_A_LOG = (Kind.CALL, Kind.UNREAD)
 _NO_CALL = Skipped("is not a logged call")
 _NO_SHAPE = Skipped("has no weight's shape in it")
@@ -67,16 +67,16 @@ def _add(shapes: ShapeList, place: str, reading: Reading) -> None:
 
 
 class _Listing:
-    """A file that is no log, read in two ways until its end shows which is right.
+    """Reads a file that is not a log both as a list and as a program's output, until its end shows which it is.
 
-    In a list, every shape is a weight's. In a program's output, most are those of other things.
+    In a list, every shape is a weight's. In a program's output, most shapes are not.
     """
 
     def __init__(self) -> None:
         self.as_list, self.as_output = ShapeList(), ShapeList()
-        self.broken: UsageError | None = None  # the first line that a list cannot have
+        self.broken: UsageError | None = None  # the error for the first line that is invalid in a list
         self.shape_lines = self.other_lines = 0
-        self.unread: str | None = None  # the first line in a form that is known and not read
+        self.unread: str | None = None  # the message for the first line in a recognised but unsupported format
         self.symptoms = Symptoms()
         self.paths = printed.Paths()
 
@@ -149,7 +149,7 @@ def _lines(file: TextIO) -> Iterator[tuple[int, str, Ending]]:
 
 
 def _whole_line(file: TextIO, line: str, number: int) -> str:
-    """Read on to the line's end, and return all of it. A run of NULs may be of any length, and becomes one."""
+    """Read on to the end of the line and return all of it, with each run of NULs collapsed to one."""
     line = _NULS.sub("\0", line)
     while not line.endswith("\n") and (more := file.readline(_LONGEST_LINE)):
         line = _NULS.sub("\0", line + more)

@@ -1,4 +1,4 @@
-"""Our own list format, read and written. docs/shape-lists.md describes it."""
+"""Reads and writes hangbisect's own TOML list format. docs/shape-lists.md describes it."""
 
 import functools
 import operator
@@ -91,7 +91,9 @@ def read(path: Path) -> ShapeList:
 
 
 def _in_context(message: str, text: str) -> str:
-    """Add to a parser's message the line that it means, or the case's number counted from one."""
+    """Return a parser's error message with the line that it refers to, or with the case's number
+    counted from one.
+    """
     if line := re.search(r"at line (\d+)", message):
         quoted = text.split("\n")[int(line[1]) - 1]
         return f"not valid TOML: {message}: {quoted!a:.80}"

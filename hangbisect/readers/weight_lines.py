@@ -1,4 +1,4 @@
-"""A line of a plain list: a weight's shape with a few words beside it, or a pasted list of shapes."""
+"""Reads a line of a plain list: a weight's shape with a few words beside it, or a pasted list of shapes."""
 
 import re
 from dataclasses import replace
@@ -19,7 +19,7 @@ _CROSSED = re.compile(
 _COLUMNS = re.compile(r'(?<![\w.:/=-])-?\d+(?:"?\s*[,;\t|]\s*"?-?\d+)+(?![\w.:/%])')
 _FEATURES = re.compile(r"in_features=(\d+),? out_features=(\d+)")
 
-# The ways to get one wrong.
+# The ways to write a shape wrongly.
 _UNCLOSED = re.compile(r"[(\[]\s*\d[\d,\s]*$")
 _BROKEN = re.compile(r"(?<![\w.])[1-9]\d*[xX×](?:\d|[^\w\s]|\s*$)|^(?=.*\d[-\s.,]+\d)[-\d\s.,]+$")
 _SPACED_DIGITS = re.compile(r"\d\s0\d\d\s*[xX×*]|\d\s*[xX×*]\s*\d{1,2}\s\d{3}\b")
@@ -31,18 +31,18 @@ _IN_BEFORE_OUT = re.compile(
 )
 _UNDECODED = re.compile(r"\d\s*\ufffd+\s*[\dxX]")
 
-# What may stand beside one.
+# What may stand beside a shape.
 _LABEL = re.compile(r"(?:torch\.Size|\.shape\b|\b(?:shape|size)\s*[=:(\[]).*", re.IGNORECASE)
 _DTYPE = re.compile(r"\b(?:b?float\d+\w*|[bf][fp]\d\d?|b?f(?:16|32)|u?int\d+)\b", re.IGNORECASE)
 _BETWEEN = re.compile(
     r"""[\s\[\](){},;:]*(?:["']([^"']*)["']|(?!torch\.Size)([\w.]+) )?[\s:,]*(?:torch\.Size\()?"""
 )
-_ONE_SIZE = re.compile(r"""(?:["'][\w.]*["'][:,] *)?(?:torch\.Size\()?[(\[]\d*[)\]]""")  # a bias's, in a list
+_ONE_SIZE = re.compile(r"""(?:["'][\w.]*["'][:,] *)?(?:torch\.Size\()?[(\[]\d*[)\]]""")  # a bias's shape, in a list
 _MOST_WORDS = 10
 _MOST_WORDS_BEFORE_COLUMNS = 3
 _LONGEST_NAME = 200
 
-# What shows that it is no weight's.
+# Signs that a shape is not a weight's.
 _MESSAGE = re.compile(
     r"(?:Error|Warning|Exception)\b|\b(?:INFO|DEBUG|WARN\w*|ERROR|[Ee]poch|[Ss]tep|[Ii]ter(?:ation)?)\b|\d:\d\d|\d%"
 )
@@ -53,13 +53,13 @@ _OTHER_SIZES = re.compile(
     r"|kernel_size|stride|padding|total|params|parameters)(?:[\s._]*(?:shape|size))?\W*(?:torch\.Size\W*)?$",
     re.IGNORECASE,
 )
-_SETTING = re.compile(r"""["']: ?(?:[\d.]+|true|false|null),""")  # of a configuration in JSON
+_SETTING = re.compile(r"""["']: ?(?:[\d.]+|true|false|null),""")  # a setting in a JSON configuration
 _CALLED = re.compile(r"(?:\b(?:torch|nn|F|np)\.[\w.]+|= *[\w.]+)(?<!Size)\($")
 
 
 def read_line(line: str) -> list[Reading]:
     """Return a reading for each shape in the line. Raise UsageError if it is meant as a shape, but broken."""
-    line = line.partition("tensor(")[0]  # its values
+    line = line.partition("tensor(")[0]  # drop a printed tensor's values
     if _MESSAGE.search(line) and not NAMES_A_WEIGHT.search(line):
         return []
     found = _shapes_in(line)

@@ -1,4 +1,4 @@
-"""The layer that has a weight of some name and shape."""
+"""Turns a weight's name and shape into the linear or convolution case that would use it."""
 
 import re
 from collections.abc import Sequence
@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from hangbisect.readers.reading import Reading, Skipped, Wanted
 
-# Neither a weight nor a printed layer says how large its input is. By the number of sides:
+# Input sizes by the number of spatial dims, since neither a weight nor a printed layer gives its input's size.
 _INPUT_SIDES = {1: (1024,), 2: (64, 64), 3: (8, 32, 32)}
 _LARGEST_KERNEL = 32
-# A model's other tensors that have two dims or more, by the end of their names.
+# The name endings of a model's tensors that have two dims or more, but are not weights.
 _NO_WEIGHT = re.compile(
     r"(?:^|[._/])(?:bias|bias_table|gamma|beta|alpha|scales|scale_inv|(?:weight|input)_scale|qzeros|mask|ids|index"
     r"|shift_table|modulation|tokens?|pos_embed|position(?:al)?_embeddings?|rel_pos_[hw]|A_log|weight_g|original0)$"

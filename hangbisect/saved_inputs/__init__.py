@@ -1,1 +1,1 @@
-"""The tensors that `trace --save-inputs` kept, read and cut without torch."""
+"""Reads and slices, without torch, the tensors that `trace --save-inputs` saved."""

@@ -1,4 +1,4 @@
-"""The values of a saved tensor, and the file that holds them. values/saving.py describes that file."""
+"""The values of a saved tensor, and the file that holds them. under_test/checks/saving.py describes that file."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ import msgspec
 from hangbisect.model.errors import UsageError
 from hangbisect.ops.definitions.aten import ITEM_BYTES
 
-# For `struct`. A bfloat16 is the upper half of a float32.
+# Each dtype's format code in `struct`. A bfloat16 is the upper half of a float32.
 _CODES = {"float16": "e", "bfloat16": "f", "float32": "f", "float64": "d", "complex64": "f", "complex128": "d"}
 _CODES |= {"bool": "?", "uint8": "B", "int8": "b", "int16": "h", "int32": "i", "int64": "q", "uint64": "Q"}
 _BYTES_AT_ONCE = 2**20
@@ -33,7 +33,7 @@ class Array:
         return self.dtype.startswith("complex")
 
     def numbers(self) -> Iterator[float]:
-        """A complex value gives two."""
+        """Iterate over the values in order. A complex value gives two numbers."""
         return itertools.chain.from_iterable(self._batches())
 
     def _batches(self) -> Iterator[tuple[float, ...]]:
@@ -53,7 +53,9 @@ class Array:
         return Array(self.dtype, self.shape, bytes(data))
 
     def alone(self, place: int, *, among: int | None) -> "Array":
-        """The value at this place, with every other one `among`, or else the same."""
+        """Return an array that keeps the value at flat index `place`, and has `among` (or that value, if None)
+        elsewhere.
+        """
         width = ITEM_BYTES[self.dtype]
         kept = self.data[place * width : (place + 1) * width]
         other = kept if among is None else self.holding([among, 0][: 1 + self.is_complex]).data
@@ -61,7 +63,11 @@ class Array:
 
     @cached_property
     def odd_places(self) -> list[int]:
-        """Of the first value that is not finite. If all are, of the greatest, the least and the nearest to 0."""
+        """The flat indices of the most unusual values.
+
+        That is the first value that is not finite or, if all are finite, the greatest, the least and the nearest to
+        0.
+        """
         candidates: list[tuple[float, int]] = []
         before = 0
         for batch in self._batches():
@@ -84,7 +90,7 @@ class Array:
         rows = math.prod(self.shape[:axis])
         if rows <= width:
             data = b"".join(self.data[n * step + start : n * step + start + width] for n in range(rows))
-        else:  # fewer turns of the loop, a column of bytes at a time
+        else:  # copy a column of bytes at a time, which takes fewer iterations
             columns = bytearray(rows * width)
             for n in range(width):
                 columns[n::width] = self.data[start + n :: step]
@@ -122,7 +128,9 @@ def read_arrays(file: bytes) -> list[Array]:
 
 
 def file_of(op: str, arrays: Sequence[Array]) -> tuple[bytes, list[int]]:
-    """The file, and where each array begins after its first line."""
+    """Return the bytes of a file that holds these arrays, and each array's offset from the end of
+    the header line.
+    """
     starts = list(itertools.accumulate((len(array.data) for array in arrays), initial=0))[:-1]
     listed = [
         _Listed(array.dtype, [*array.shape], [math.prod(array.shape[n + 1 :]) for n in range(len(array.shape))], at)

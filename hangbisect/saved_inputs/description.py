@@ -1,4 +1,4 @@
-"""What is left of the saved values, for a reader."""
+"""Describes in words the saved values that remain after shrinking."""
 
 import math
 

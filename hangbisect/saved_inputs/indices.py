@@ -1,4 +1,4 @@
-"""Finding an index or a label that is out of range, which is a mistake of the program's."""
+"""Finds an index or a label that is out of range in the saved inputs, which is the program's own mistake."""
 
 import copy
 import re
@@ -25,16 +25,17 @@ _IGNORED_LABEL = -100
 @dataclass(frozen=True)
 class _Lookup:
     indices: Table
-    sized: list[tuple[Table, int]]  # the tensor and axis that they choose along, and any other of that size
-    from_the_end: bool = False  # negative ones are allowed
+    # The tensor and axis that are indexed, then any others that must have the same size.
+    sized: list[tuple[Table, int]]
+    from_the_end: bool = False  # negative indices are allowed
     ignored_label: int | None = None
 
 
 @dataclass(frozen=True)
 class BadIndex:
     description: str
-    alone: Inputs  # that one index, in a table of the program's size. Every other size is 1
-    corrected: Inputs  # the same with an index of 0
+    alone: Inputs  # inputs with only that index, into a table of the program's size. Every other size is 1
+    corrected: Inputs  # the same inputs with an index of 0
 
 
 def bad_index(inputs: Inputs) -> BadIndex | None:

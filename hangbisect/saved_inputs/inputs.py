@@ -1,4 +1,6 @@
-"""An aten case with saved values for some of its tensors: cutting it, and making it a case that can run."""
+"""An aten case with saved values for some of its tensors: how to slice it, and how to turn it into
+a runnable case.
+"""
 
 import copy
 import math
@@ -14,21 +16,24 @@ from hangbisect.ops.shapes import dim_in, size_of
 from hangbisect.ops.spec import DTYPES
 from hangbisect.saved_inputs.arrays import Array, file_of
 
-_MOST_VALUES_IN_A_SCRIPT = 256  # of one tensor
+_MOST_VALUES_IN_A_SCRIPT = 256  # per tensor
 
 
 @dataclass(frozen=True)
 class Inputs:
-    case: Case  # on made-up tensors
-    arrays: tuple[Array | None, ...]  # for each of its tensors. None leaves it made up
-    anchor: Mapping[str, int] = field(default_factory=dict)  # where a value that matters lies, along each dim
+    case: Case  # the case as it is with generated tensors
+    arrays: tuple[Array | None, ...]  # one for each of the case's tensors. None means generated values
+    anchor: Mapping[str, int] = field(default_factory=dict)  # by dim, the index of a value that slicing must keep
 
     @property
     def tables(self) -> list[dict[str, Any]]:
         return tensor_tables(self.case)
 
     def fits_its_case(self) -> bool:
-        """A second run of the program may have given the op other tensors."""
+        """Return whether the arrays have the case's shapes and dtypes.
+
+        A second run may have given the op other tensors.
+        """
 
         def fits(table: dict[str, Any], array: Array | None) -> bool:
             shape = [size_of(size, self.case.dims) for size in table["tensor"]]
