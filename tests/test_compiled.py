@@ -5,7 +5,7 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
-from traced_forks import events, run_traced
+from traced_forks import events, line, run_traced
 from workaround_cases import CPU, file_for
 
 from hangbisect.diagnosis.failure import Failure
@@ -55,6 +55,24 @@ def test_a_wrong_decomposition_is_found_in_values_and_in_gradients(wrong, op, na
     (value,) = wrong_values()
     assert value["call"]["op"] == op and named in value["words"]
     assert value["call"]["region"]["function"] == "Block.forward in app.py"
+
+
+def test_a_kernel_of_inductors_is_recorded_and_one_wrong_value_of_it_is_found():
+    app = """
+        import torch
+        from torch._inductor import config, lowering
+        config.fx_graph_cache, config.cpp.vec_isa_ok, config.cpp_cache_precompile_headers = False, False, False
+        lowering.lowerings[torch.ops.aten.abs.default] = lowering.lowerings[torch.ops.aten.relu.default]
+        def size(x): return x.abs() + 1
+        torch.compile(size)(torch.arange(-1.0, 100_000).sign())
+    """
+    ran = run_traced(app, check=True)
+    assert ran.code == 0, ran.err
+    (value,) = wrong_values()
+    assert "element 0 of" in value["words"] and "1 of 100001" in value["words"]
+    cases = map(json.loads, Path("record/cases.jsonl").read_text().splitlines())
+    (kernel,) = (case for case in cases if case["op"].startswith("cpp_fused_abs"))
+    assert kernel["region"]["function"] == "size in app.py" and kernel["lines"][-1] == line(7)
 
 
 def test_a_healthy_function_raises_no_alarm_and_keeps_its_buffers_and_random_numbers(forked):
