@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The API is loaded on first use, so that `--help` and shell completion do not wait for it."""
+        """Load the API on first use, so that `--help` and shell completion do not wait for it."""
         api = importlib.import_module("hangbisect.api")
         if name != "__all__" and name not in api.__all__:
             raise AttributeError(f"module 'hangbisect' has no attribute {name!r}")

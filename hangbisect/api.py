@@ -66,7 +66,7 @@ _SILENT = Observer()
 
 
 def make_case(op: str, shape: str | int | Sequence[int], **options: str | int | bool) -> Case:
-    """A case as its command would make it: `make_case("linear", "3840x2560", dtype="fp16", tokens=77)`."""
+    """Return a case as its command would make it: `make_case("linear", "3840x2560", dtype="fp16", tokens=77)`."""
     return build(op, shape, options)
 
 
@@ -83,7 +83,10 @@ def bisect_command(
     choices: Mapping[str, Sequence[str]] | None = None,
     observer: Observer = _SILENT,
 ) -> Result:
-    """`hangbisect run`. A dim is its start or (floor, start), and `{name}` in the command stands for it."""
+    """`hangbisect run`: run a command and, if it fails, find the smallest dims and choices with which it does.
+
+    A dim is a size or (minimum, size), and `{name}` in the command is replaced by its value.
+    """
     return _start(requests.command_job(command, dims or {}, choices or {}, settings), observer, Result)
 
 
@@ -95,9 +98,10 @@ def bisect_function(
     choices: Mapping[str, Sequence[Any]] | None = None,
     observer: Observer = _SILENT,
 ) -> Result:
-    """Search a function, lambda or closure. Each call has a fresh process, and dims and choices by keyword.
+    """Run a function, lambda or closure and, if it fails, find the smallest dims and choices with which it does.
 
-    It passes if it returns. It must make its own GPU tensors: one that it closes over starts the GPU here.
+    Each call has a fresh process, and gets dims and choices by keyword. It passes if it returns. It must make its
+    own GPU tensors: one that it closes over would start the GPU in the calling process.
     """
     return _start(requests.function_job(function, dims or {}, choices or {}, settings), observer, Result)
 
@@ -121,7 +125,7 @@ def scan(
 
 
 def doctor(settings: Settings = _DEFAULTS, *, observer: Observer = _SILENT) -> Result:
-    """Take the machine's facts and climb the smoke ladder."""
+    """Collect the machine's facts, and run a series of smoke tests from the simplest up."""
     return _start(requests.doctor_job(settings), observer, Result)
 
 
@@ -133,7 +137,7 @@ def trace_program(
 
 
 def fix_program(program: Sequence[str], settings: Settings = _DEFAULTS, *, observer: Observer = _SILENT) -> Result:
-    """`hangbisect fix`: work around what fails in a program, which is run again until it ends well."""
+    """`hangbisect fix`: work around what fails in a program, and rerun it until it succeeds."""
     return _start(requests.program_job("fix", program, settings), observer, Result)
 
 
@@ -151,7 +155,7 @@ def attach(
 def watch(
     program: Sequence[str], settings: Settings = _DEFAULTS, *, kill: bool = False, observer: Observer = _SILENT
 ) -> Result:
-    """Run a program untraced, and diagnose it when it sticks. Meanwhile, signals to us are passed on to it."""
+    """Run a program untraced, and diagnose it if it gets stuck. Signals to this process are passed on to it."""
     return _start(requests.watch_job(program, settings, kill=kill), observer, Result)
 
 
@@ -184,14 +188,14 @@ def resume(
     recover_timeout: float | None = None,
     observer: Observer = _SILENT,
 ) -> Result | Comparison:
-    """Go on with the run in this folder. A keyword that is given replaces the run's own setting."""
+    """Continue the run in this folder. A keyword that is given replaces the run's own setting."""
     budgets = {"max_hangs": max_hangs, "max_time": max_time, "max_runs": max_runs}
     changes = {**budgets, "recover": recover, "recover_timeout": recover_timeout}
     return _unless_interrupted(jobs.resume(Path(run), observer, retry_last=retry_last, changes=changes))
 
 
 def load_result(run: str | os.PathLike[str]) -> Result | Comparison:
-    """The result that is stored in a run's folder."""
+    """Return the result that is stored in a run's folder."""
     return result_files.read_result(Path(run))
 
 

@@ -1,1 +1,4 @@
-"""A case as the script that is run, which is also its repro. `kinds` has one entry for each kind of case."""
+"""Renders a case as the script that is run, which is also its repro.
+
+`kinds` has one entry for each kind of case.
+"""

@@ -32,7 +32,7 @@ class _Source:
 
 
 def needed_by(source: str, packages: tuple[str, ...] = WORKAROUND_CODE) -> tuple[list[str], list[str]]:
-    """Return the imports and the definitions that this source names, and those that they name in turn."""
+    """Return the imports and the definitions that this source needs, directly or indirectly."""
     available = _read(packages)
     needed: set[str] = set()
     unread = [source]
@@ -47,7 +47,7 @@ def needed_by(source: str, packages: tuple[str, ...] = WORKAROUND_CODE) -> tuple
 
 @functools.lru_cache(maxsize=1024)
 def _global_names(source: str) -> frozenset[str]:
-    """Return the names that the source looks up in its module, and so not its functions' own variables."""
+    """Return the global names that the source uses, leaving out its functions' local variables."""
     names: set[str] = set()
     scopes = [symtable.symtable(source, "<bundle>", "exec")]
     while scopes:
@@ -82,7 +82,7 @@ def _read(packages: tuple[str, ...]) -> _Source:
 
 
 def _in_import_order(packages: tuple[str, ...]) -> list[tuple[str, str]]:
-    """Return each module's name and source, after those of the modules that it imports."""
+    """Return each module's name and source, ordered so that a module comes after those that it imports."""
     sources = {
         f"{package}.{file.name.removesuffix('.py')}": file.read_text("utf-8")
         for package in packages

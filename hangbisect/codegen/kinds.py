@@ -1,4 +1,4 @@
-"""Every kind of case, and what sets it apart. Other code asks a case's kind, and never tests its name."""
+"""Every kind of case, and how the kinds differ. Other code looks up a case's kind, and never tests its name."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,11 +31,12 @@ class CaseKind:
     uses_device: bool = True
     # Exit 0 is a pass and 125 untestable. Otherwise the script has to reach its last phase.
     judged_by_exit_code: bool = False
-    # One of its streams may wait for another, and then a flag that makes them take turns is a deadlock.
+    # Whether one of its streams may wait for another, so that a flag which serialises streams would deadlock it.
     streams_may_wait: bool = False
     can_loop: bool = False
     can_share_process: Callable[[Case], bool] = lambda case: False
-    # None, unless its inputs are made up and may be nonsense to it. Then only these errors count, and the GPU's.
+    # For a case whose generated inputs may be invalid: the errors that count as failures, besides GPU errors. None
+    # if every error counts.
     errors_of_its_own: Callable[[Case], tuple[str, ...] | None] = lambda case: None
 
 
@@ -94,7 +95,7 @@ def label(case: Case) -> str:
 
 
 def describe(case: Case) -> str:
-    """Return the label, with everything else that sets the case apart."""
+    """Return the case's label, followed by its options, switches and flags, and whether it loops."""
     settings = (f"{name}={value}" for name, value in {**case.switches, **case.env}.items())
     looping = ["in a loop" if case.loop.wait_every == 1 else "in a loop without waits"] if case.loop else []
     return " ".join([kind_of(case).description(case), *settings, *looping])

@@ -16,7 +16,10 @@ _GPU_MEMORY = [
 
 
 def looped(lines: Sequence[str], loop: Loop, context: ScriptContext) -> list[str]:
-    """Return `lines` in the loop. They have to print `MARKER`, and `started` has to hold the time."""
+    """Return `lines` wrapped in the loop.
+
+    They must print `MARKER`, and the script must have set `started` to the time.
+    """
     wait = [f"if repeat % {loop.wait_every} == 0:", *indented(context.sync)]
     on_a_gpu = [*(context.sync if loop.wait_every == 1 else wait), *_GPU_MEMORY]
     end = [f"if perf_counter() - started > {loop.seconds:g}:", "    break"]

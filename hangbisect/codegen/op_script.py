@@ -1,4 +1,4 @@
-"""An op's case, or a sequence of them, as a script."""
+"""Renders an op's case, or a sequence of them, as a script."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -60,7 +60,7 @@ def render(case: Case, context: ScriptContext) -> Script:
         "import torch",
         *setup_lines(context),
     ]
-    # In a function, so that no name of ours replaces one of the setup's.
+    # The work goes in a function, so that none of our names replaces one from the setup file.
     functions += ["def repro():", *indented(main), "", ""]
     checks = checks_definition(functions) if context.check else []
     lines = ["from time import perf_counter", "", "", *functions, *checks, "repro()"]
@@ -68,7 +68,9 @@ def render(case: Case, context: ScriptContext) -> Script:
 
 
 def _cycle(case: Case, loop: Loop, context: ScriptContext) -> tuple[list[str], list[str]]:
-    """Return a generator for each step, which keeps its inputs, and the lines that run them in turn."""
+    """Return source for one generator per step, which keeps that step's inputs, and the lines that run them in
+    turn.
+    """
     functions = []
     for number, step in enumerate(case.steps, 1):
         again = [line for lines in OPS[step.op].body(step, context).all_stages(step).values() for line in lines]
@@ -91,7 +93,8 @@ def _work(case: Case, context: ScriptContext, fed: bool = False) -> list[str]:
     """Return the lines that make one op's inputs, run it, time it and check it."""
     op = OPS[case.op]
     body = op.body(case, context)
-    # A fed step is given `x`, on the device. Checked values have to be of a known size, so no step is fed then.
+    # A step that takes the previous output as `x` skips making it. Not under --check, which needs values of known
+    # size.
     alloc = body.alloc[1:] if fed and not context.check else body.alloc
     warmup = case.params.get("warmup", 0)
     lines = [phase("alloc"), *alloc, *context.sync, ""]

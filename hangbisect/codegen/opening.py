@@ -39,9 +39,9 @@ def wait_for_the_gpu():  # or the process may hang as it exits
 
 @dataclass(frozen=True)
 class Script:
-    """A script's text, in two parts."""
+    """A script's text, split into its opening and its work."""
 
-    opening: str  # up to the end of the setup file. A process that cases share runs it once
+    opening: str  # up to the end of the setup file. A process that is shared by cases runs it only once
     work: str
     short: str = ""  # the short repro, if that is what the work runs
 
@@ -79,7 +79,10 @@ def preamble(title: str, case: Case, context: ScriptContext) -> list[str]:
 
 
 def plain_flags(case: Case, context: ScriptContext) -> list[str]:
-    """Return the lines by which a person would set the case's flags. Those that a script cannot set are named."""
+    """Return the lines that set the case's flags in a short repro.
+
+    A flag that a script cannot set gets a comment.
+    """
     env = {**case.env, **({MIOPEN_CHANNELS_LAST: "1"} if sends_channels_last_to_miopen(case, context) else {})}
     private = [name for name, value in env.items() if names_in(value)]
     outside = [name for name in env if name in private or _READ_AT_EXEC.match(name)]
@@ -91,12 +94,17 @@ def plain_flags(case: Case, context: ScriptContext) -> list[str]:
 
 
 def _is_inherited(name: str, value: str) -> bool:
-    """Return whether the flag's value is private, and so left to the environment."""
+    """Return whether the flag's value is a secret, which the script inherits from the environment instead of
+    setting.
+    """
     return value == placeholder(name) or (is_selector(name) and bool(names_in(value)))
 
 
 def sends_channels_last_to_miopen(case: Case, context: ScriptContext) -> bool:
-    """Return whether the script sets the flag by which MIOpen gets channels-last tensors. The case may decide."""
+    """Return whether the script must set MIOpen's channels-last flag.
+
+    It must for a channels-last MIOpen op on ROCm, unless the case sets that flag or it is explicitly unset.
+    """
     is_undecided = MIOPEN_CHANNELS_LAST not in (*case.env, *context.unset)
     is_channels_last = any(
         "MIOpen" in rocm_libraries(part) and part.choices.get("layout") == "channels-last" for part in case.parts

@@ -1,4 +1,4 @@
-"""Text with a secret's placeholder in it, as Python that fills it in from the environment."""
+"""Turns text that holds a secret's placeholder into Python that fills the secret in from the environment."""
 
 from collections.abc import Mapping
 
@@ -23,7 +23,7 @@ def with_secrets(text, given=dict(os.environ)):
 
 
 def helper_for(*values: object) -> list[str]:
-    """Return the definition that must come before the `literal` of these values, if any holds a secret."""
+    """Return the definition of `with_secrets`, which `literal` relies on, if any of these values holds a secret."""
     return [_WITH_SECRETS] if names_in(values) else []
 
 
@@ -39,6 +39,8 @@ def literal(value: object) -> str:
 
 
 def executed(source: str) -> str:
-    """Return Python that fills in the source's secrets and runs it. They may lie in any kind of literal."""
+    """Return Python that fills in the source's secrets and then executes it, since they may be in any kind of
+    literal.
+    """
     lines = "\n".join(f"    {line!a}" for line in source.splitlines(keepends=True))
     return f'exec(compile(with_secrets(\n{lines}\n), "<setup>", "exec"))'

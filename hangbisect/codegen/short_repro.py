@@ -20,7 +20,7 @@ SHORT = "short"  # a key of the case's params. Its value is the phase in which t
 FILE_NAME = "short_repro.py"
 SETUP_BEGINS, SETUP_ENDS = "# The --setup file:", "# End of the --setup file."
 
-_MOST_LINES = 26  # besides the setup file's
+_MOST_LINES = 26  # not counting the setup file
 _LONGEST_FORMULA = 4
 _MOST_REFERENCE_VALUES = 2**26
 _RUNNER = """\
@@ -41,7 +41,7 @@ def run_announced(text, announcements):
 run_announced({text!a}, {announcements})
 """
 
-# The markers that the supervisor is told, and the lines that follow them.
+# A part of the script: the phase markers to print for the supervisor, and the lines that follow them.
 _Part = tuple[str, Sequence[str]]
 
 
@@ -86,7 +86,7 @@ def _marker(name: str) -> str:
 
 
 def _body(case: Case, context: ScriptContext) -> Body:
-    """Return the op's lines. Under `--check` some ops scale their inputs, and others bring in our checking code."""
+    """Return the op's lines for a short repro: as under `--check`, unless those would need our checking code."""
     body = OPS[case.op].body(case, context)
     return OPS[case.op].body(case, replace(context, check=False)) if "value_checks" in str(body.alloc) else body
 
@@ -122,7 +122,7 @@ def _looped(case: Case, loop: Loop, context: ScriptContext) -> list[_Part]:
             again += _replaced(lines, {name: f"{name}_{number}" for name in names})
     sometimes = [f"if repeat % {loop.wait_every} == 0:", *indented(context.sync)]
     again += sometimes if context.sync and loop.wait_every > 1 else context.sync
-    # A loop that was bounded by time alone has to end too, if it does not fail.
+    # A loop that is limited only by time needs that limit here too, or it would never end if it passed.
     timed = loop.times == Loop(0).times
     alloc += ["import time", f"end = time.time() + {loop.seconds:g}"] if timed else []
     again += ["if time.time() > end:", "    break"] if timed else []
@@ -145,7 +145,7 @@ def _check(case: Case, context: ScriptContext) -> list[str] | None:
     ):
         return None
     calls = [line.strip() for lines in body.stages.values() for line in lines if " = " in line]
-    # On a CPU the op may be broken in float64 too, so it gets the formula.
+    # On a CPU the op may be broken in float64 too, so the reference formula is used instead.
     if reference and (len(calls) > 1 or (context.device == "cpu" and len(reference.want) <= _LONGEST_FORMULA)):
         names, got = ", ".join(reference.inputs), reference.got
         want = [

@@ -106,7 +106,10 @@ def user_case(
     choices: Mapping[str, Sequence[str]],
     **params: object,
 ) -> Case:
-    """Make a case of the user's code. A dim is its start, or (floor, start). A choice starts at its first."""
+    """Make a case of the user's code.
+
+    A dim is a size or (minimum, size), and a choice starts at its first value.
+    """
     ranges = {name: size if isinstance(size, tuple) else (min(1, size), size) for name, size in dims.items()}
     for name in (*dims, *choices):
         if not name.isidentifier():
@@ -126,7 +129,10 @@ def user_case(
 
 
 def command_line(case: Case) -> list[str]:
-    """Return the command with the case's values filled in, in one pass, so that no value is read as a name."""
+    """Return the command with the case's values filled in.
+
+    One pass is made, so no value is taken for a placeholder.
+    """
     values = {**case.dims, **case.choices}
     return [
         PLACEHOLDER.sub(lambda name: str(values.get(name[1], name[0])), word) for word in case.params["command"]

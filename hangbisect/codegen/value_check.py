@@ -1,6 +1,6 @@
-"""The lines behind `--check`, and the checking code that a script has to carry for them.
+"""The lines that `--check` adds to a script, and the checking code that the script has to carry for them.
 
-Lines reach what `under_test/checks/reference/` defines as `value_checks.NAME`.
+Those lines refer to definitions in `under_test/checks/reference/` as `value_checks.NAME`.
 """
 
 import ast
@@ -13,12 +13,14 @@ from hangbisect.ops.source import indented, phase, wrong_values
 from hangbisect.ops.spec import BlockReference
 
 _BLOCK_VALUES = 2**23
-# Past this much work, some seconds on two cores, evenly spread blocks stand for the rest.
+# Above this much work (some seconds on two cores), only evenly spaced blocks are checked.
 _MOST_FLOPS = 7 * 10**11
 
 
 def checks_definition(lines: Sequence[str]) -> list[str]:
-    """Return lines that define `value_checks`, with just what these lines use of it, if they use any."""
+    """Return source that defines `value_checks` with only the names that these lines use, or nothing if they use
+    none.
+    """
     uses = (node for node in ast.walk(ast.parse("\n".join(lines))) if isinstance(node, ast.Attribute))
     names = {node.attr for node in uses if isinstance(node.value, ast.Name) and node.value.id == "value_checks"}
     return [_definition(tuple(sorted(names))), "", "", "value_checks = load_value_checks()"] if names else []
@@ -26,7 +28,9 @@ def checks_definition(lines: Sequence[str]) -> list[str]:
 
 @functools.cache
 def _definition(names: tuple[str, ...]) -> str:
-    """Return a function that holds these names and all that they need. In it, they replace none of the setup's."""
+    """Return source for a function that defines these names and all they need, so that none clashes with the
+    setup's.
+    """
     namespace = f"SimpleNamespace({', '.join(f'{name}={name}' for name in names)})"
     imports, definitions = needed_by(namespace, CHECKING_CODE)
     parts = ["\n".join([*imports, "from types import SimpleNamespace"]), *definitions, f"return {namespace}"]

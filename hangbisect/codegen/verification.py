@@ -24,7 +24,7 @@ _MOST_HALF_FLOPS_ON_A_CPU = 10**8
 
 
 def is_asked_for(case: Case) -> bool:
-    """Return whether this run under a workaround also checks values and gradients. Its repeats need not."""
+    """Return whether this run under a workaround must also check values and gradients. Repeats of it need not."""
     return bool(case.params.get(VERIFY))
 
 
@@ -36,9 +36,9 @@ def warmed_up(case: Case) -> Case:
 
 
 def with_gradients(checks: list[str], case: Case, body: Body, context: ScriptContext) -> list[str]:
-    """Return the checks of the values, and then one of the gradients.
+    """Return the lines that check the values, followed by lines that check the gradients.
 
-    The inputs are put aside first, since the checks of the values may take their names for copies.
+    The inputs are saved first, since the value checks may rebind their names to copies.
     """
     call = [line for lines in body.stages.values() for line in lines]
     if body.reference:

@@ -13,15 +13,15 @@ from hangbisect.ops.source import indented
 from hangbisect.under_test.common.trace_files import WORKAROUND_HEADING
 
 _WIDTH = 116
-# The functions that Python code may have replaced, by the op that they lead to.
+# By aten op: wrappers for the torch functions that call it, in case Python code has replaced those functions.
 _WRAPPERS = {
     "addmm": ['torch.nn.functional, "linear", wrapped_linear'],
     "convolution": ['torch.nn.functional, "conv2d", wrapped_conv2d'],
     "_softmax": ['torch, "softmax", wrapped_softmax', 'torch.nn.functional, "softmax", wrapped_softmax'],
     "scaled_dot_product_attention": ['torch.nn.functional, "scaled_dot_product_attention", wrapped_attention'],
 }
-# The order of several methods on one op, after any that is not named. Cutting undoes padding, both
-# undo a layout, and the last four never reach the op's kernel on its device.
+# The order of several workarounds on one op, after any that is not listed. Splitting undoes padding, both undo a
+# layout, and the last four never reach the op's kernel on its device.
 _METHOD_ORDER = (
     *("in_wider_dtype", "in_pieces", "padded", "contiguous", "laid_out"),
     *("native_batch_norm", "math_attention", "from_simpler_ops", "on_cpu"),
@@ -84,7 +84,7 @@ def _switch_lines(settings: Mapping[str, SwitchValue | None]) -> list[str]:
 
 
 def _hook_lines(workarounds: Sequence[Workaround], device: str) -> Iterator[str]:
-    """Yield the lines that add the hooks. One that names no op is a statement, and is run as it is."""
+    """Yield the lines that add the hooks. A hook that names no op is a statement, which is yielded as it is."""
     hooks = list(dict.fromkeys(hook for workaround in workarounds for hook in workaround.hooks))
     for hook in sorted(hooks, key=_place):
         condition = [f"only_if={hook.when}"] if hook.when else []
@@ -98,7 +98,7 @@ def _hook_lines(workarounds: Sequence[Workaround], device: str) -> Iterator[str]
 
 
 def _place(hook: Hook) -> int:
-    """Return where a hook comes among those of its op. Each sees the calls that the ones before it make."""
+    """Return a hook's sort key among the hooks of its op. Each hook sees the calls that the earlier ones make."""
     return next((place for place, method in enumerate(_METHOD_ORDER) if method in hook.method), -1)
 
 

@@ -1,1 +1,4 @@
-"""All that is known of each op. `definitions/` has one entry for each, and other code asks through `catalogue`."""
+"""Everything specific to each op.
+
+`definitions/` has one entry for each, and other code asks through `catalogue`.
+"""

@@ -1,4 +1,4 @@
-"""From a typed shape and options to a case of a given op, and back."""
+"""Converts between an op's case and the shape and options that a user types for it."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ def choices_of(op: Op) -> tuple[Choice, ...]:
 
 
 def options_of(op: Op) -> tuple[Dim | Choice | Param, ...]:
-    """Return all that can be given for the op besides its shape."""
+    """Return every option that the op takes besides its shape."""
     return (*op.dims, spec.REPEAT, *choices_of(op), *op.params, WARMUP)
 
 
@@ -88,7 +88,7 @@ def shape_and_options(op: Op, case: Case) -> tuple[str, dict[str, Any]]:
     """Return the shape, and the options other than defaults, from which `build_case` makes this case."""
     fitting = [names for names in op.shapes if set(names) <= case.dims.keys()]
     defaults = {d.name: case.dims.get(d.default) if isinstance(d.default, str) else d.default for d in op.dims}
-    # The shortest shape that leaves only defaults out, such as matmul's batch of 1.
+    # Use the shortest shape that omits only defaults, such as matmul's batch of 1.
     names = next(
         (n for n in fitting if all(defaults.get(d, 0) == case.dims[d] for d in fitting[-1] if d not in n)), ()
     )

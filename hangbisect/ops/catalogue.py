@@ -27,7 +27,7 @@ def _find_ops() -> dict[str, Op]:
 
 
 OPS = _find_ops()
-# An op whose shape can be typed is a command, and a kind of case in a shape list.
+# An op whose shape can be typed is also a command, and a kind of case in a shape list.
 COMMANDS = tuple(op for op in OPS.values() if op.shapes)
 
 
@@ -50,33 +50,38 @@ def recognised_case(call: Call) -> Case | None:
     name = ".".join(call.op.split(".")[:2])
     for op in OPS.values():
         if name in op.recognisers:
-            # Any of these means that the call has arguments which the op does not.
+            # Any of these exceptions means that the call has arguments which our op does not take.
             with contextlib.suppress(UsageError, TypeError, ValueError, LookupError):
                 return op.recognisers[name](call)
     return None
 
 
 def cases_of(call: Call) -> list[Case]:
-    """Return the cases that replay a recorded call: as a command, which has more choices, and then as recorded."""
+    """Return the cases that replay a recorded call: first as a command, which has more choices, then exactly as
+    recorded.
+    """
     return [case for case in (recognised_case(call), as_aten(call)) if case]
 
 
 def family_of(case: Case) -> Family | None:
-    """Return how programs reach the case's kernel and how it may be cut, or None if no workaround can reach it."""
+    """Return the aten ops and axes that a workaround for the case may use, or None if no workaround
+    can reach it.
+    """
     return OPS[case.op].family(case) if case.op in OPS else None
 
 
 def choosing_case(case: Case) -> Case:
-    """Return a case of the same sizes for the op that chooses this case's kernel. Usually that is the case itself.
+    """Return a case of the same sizes for the public op that picks this case's kernel. Usually that is the case
+    itself.
 
-    A trace sees a backend's own op, such as flash attention. A workaround can take another way only in the op
-    that programs call, before the backend is chosen.
+    A trace sees a backend's own op, such as flash attention. A workaround can only switch backends in the op that
+    programs call, before the backend is chosen.
     """
     return next(filter(None, (op.choosing_case(case) for op in OPS.values())), case)
 
 
 def is_fed(chain: Case, number: int) -> bool:
-    """Return whether this step of a chain takes the output of the one before it as its input."""
+    """Return whether step `number` of a sequence takes the previous step's output as its input."""
     if not chain.params.get("feed") or not 1 < number <= len(chain.steps):
         return False
     before, step = chain.steps[number - 2 : number]
@@ -89,7 +94,7 @@ def rocm_libraries(case: Case) -> set[str]:
 
 
 def memory(case: Case) -> tuple[int, int]:
-    """Return the most bytes that the case's tensors take at once: on the device, and on the host beside it."""
+    """Return the peak bytes that the case's tensors take on the device, and on the host."""
     device = host = 0
     for part in case.parts:
         if op := OPS.get(part.op):
@@ -100,7 +105,7 @@ def memory(case: Case) -> tuple[int, int]:
 
 
 def floors(case: Case) -> dict[str, int]:
-    """Return the least size of each of the case's axes whose least size is not 1."""
+    """Return the minimum size of each of the case's axes whose minimum is not 1."""
     if case.steps:
         return {f"{n}.{dim}": size for n, step in enumerate(case.steps, 1) for dim, size in floors(step).items()}
     least = OPS[case.op].floors(case) if case.op in OPS else case.floors
@@ -113,7 +118,7 @@ def objection(case: Case) -> str | None:
 
 
 def needs_gpu(case: Case) -> str | None:
-    """Return the part of the case that a CPU cannot run, or None."""
+    """Return a phrase naming what in the case needs a GPU, such as "pinned memory", or None."""
     return next(filter(None, (OPS[part.op].needs_gpu(part) for part in case.parts if part.op in OPS)), None)
 
 

@@ -1,4 +1,6 @@
-"""`Family`: the aten ops by which programs reach a case's kernel, and what a workaround may do to their calls."""
+"""`Family`: the aten ops through which programs reach a case's kernel, and what a workaround may do
+to their calls.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,9 +11,9 @@ from hangbisect.ops.shapes import size_of
 
 Sizes = dict[str, int]
 Size = str | int  # a number, or an expression in the case's dims
-Dims = Mapping[str, tuple[Size, ...]]  # each axis is the product of these
+Dims = Mapping[str, tuple[Size, ...]]  # each axis's size is the product of these
 
-ALIGNMENT = 64  # of the sizes at which kernels are best tried
+ALIGNMENT = 64  # kernels are best tested at multiples of this size
 PRODUCTS = ("addmm", "mm")
 BATCHED_PRODUCTS = ("bmm", "baddbmm")
 CONVOLUTIONS = ("convolution", "convolution_backward")
@@ -22,22 +24,29 @@ _SIDES = ("width", "height", "depth")
 
 @dataclass(frozen=True)
 class Family:
-    """The calls that a case stands for. Its Python text may name whatever `workaround.py` can hold."""
+    """The aten calls that a case stands for, and the axes along which a workaround may split or pad them.
+
+    The fields that hold Python source may use any name that can be copied into `workaround.py`.
+    """
 
     ops: tuple[str, ...]
-    axes: str  # Python for the function in `ops/under_test/` that gives a call's axes
-    dims: Dims  # the same axes, by the case's dims
-    cuttable: tuple[str, ...]  # the one that it hurts most to cut comes first
-    nouns: Mapping[str, str] = field(default_factory=dict)  # what a size along an axis counts
-    condition: str | None = None  # Python: which of the ops' calls belong to the family
-    gemm_axes: tuple[str, ...] = ()  # the sizes of the matrix product as which it runs. Zeros can pad these
-    before_cutting: tuple[str, ...] = ()  # Python for the methods that a call needs before it is cut or padded
-    # By a value of the case's `layout` choice: Python for the method that lays a call's tensors out so.
+    axes: str  # source for the function in `ops/under_test/` that gives a call's axes
+    dims: Dims  # the same axes, in terms of the case's dims
+    cuttable: tuple[str, ...]  # the axes that can be split, starting with the one whose splitting costs most
+    nouns: Mapping[str, str] = field(default_factory=dict)  # by axis, a plural noun for what its size counts
+    condition: str | None = None  # source that says which of the ops' calls belong to the family
+    # The axes of the matrix product that it runs as, which can be padded with zeros.
+    gemm_axes: tuple[str, ...] = ()
+    before_cutting: tuple[str, ...] = ()  # source for the workarounds that must wrap any splitting or padding
+    # For each value of the case's `layout` choice: source for the workaround that gives a call's tensors that
+    # layout.
     layouts: Mapping[str, str] = field(default_factory=lambda: {"contiguous": "contiguous"})
     can_change_dtype: bool = True
     can_move_to_cpu: bool = True
-    is_guessed: bool = False  # from an aten op's name. Only torch can tell whether it can be cut or decomposed
-    # Given the start and a resized case: that case, with the arguments that repeat its sizes made to agree.
+    # Guessed from an aten op's name, so only torch can tell whether it can be split or decomposed.
+    is_guessed: bool = False
+    # Given the starting case and a resized one, returns the latter with any arguments that repeat its sizes
+    # updated.
     after_resizing: Callable[[Case, Case], Case] = lambda start, case: case
 
     def sizes(self, case: Case) -> Sizes:
@@ -54,7 +63,9 @@ class Family:
 
 
 def _resizable(dims: Dims) -> tuple[str, ...]:
-    """Return the axes whose size is a dim, which a case can be given less of."""
+    """Return the axes that can be resized: those whose last factor is a dim, and not a fixed number or an
+    expression.
+    """
     return tuple(axis for axis, factors in dims.items() if str(factors[-1]).isidentifier())
 
 
@@ -72,7 +83,7 @@ def convolutions(image: Sequence[Size], filters: Size, groups: int) -> Family:
     dims |= {side: (size,) for side, size in zip(_SIDES, reversed(image[2:]), strict=False)}
     if groups > 1:
         del dims["filters"]
-    # With fewer channels in each group, a case is no piece of this one.
+    # A case with fewer channels in each group would not be a piece of this one.
     cuttable = tuple(axis for axis in _resizable(dims) if groups == 1 or axis != "channels")
     nouns = {"channels": "input channels", "filters": "output channels", "batch": "samples"}
     return Family(

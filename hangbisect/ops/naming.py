@@ -1,4 +1,4 @@
-"""What a person calls an op's case, or a sequence of them."""
+"""The names and descriptions that users see for an op's case, or for a sequence of them."""
 
 from hangbisect.model.case import ARGUMENT_NAMES, Case
 from hangbisect.ops.catalogue import OPS, spelled
@@ -32,7 +32,7 @@ def _as_a_call(case: Case, *, only_sized: bool) -> str:
 
 
 def dim_names(case: Case) -> dict[str, str]:
-    """Return what a reader is told in place of each key of the case's `axes`."""
+    """Return the display name for each key of `case.axes`."""
     if not case.steps:
         return {dim: dim for dim in case.dims} | size_names.size_names(case)
     steps = enumerate(case.steps, 1)

@@ -1,4 +1,4 @@
-"""Why a case cannot be tested on a machine, where that is known without running it."""
+"""Finds reasons why a machine cannot run a case, without running it."""
 
 from hangbisect.model.case import Case
 from hangbisect.model.machine import Machine

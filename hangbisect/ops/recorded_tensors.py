@@ -1,6 +1,6 @@
-"""Questions about the tensors of a recorded call, for an op's `recognisers`.
+"""Helpers for an op's `recognisers`, which inspect the tensors of a recorded call.
 
-A call is one of our ops only if its tensors lie in memory in the same way. Any other is replayed as recorded.
+A call counts as one of our ops only if its tensors have the same memory layout. Any other is replayed as recorded.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +14,9 @@ RecordedTensor = dict[str, Any]  # its shape, stride, dtype and device
 
 
 def from_arguments(recognise: Callable[..., Case]) -> Callable[[Call], Case]:
-    """Make a recogniser of a function that takes the recorded op's own arguments."""
+    """Wrap a function that takes the recorded op's own arguments, so that it takes a `Call` as a
+    recogniser does.
+    """
     return lambda call: recognise(*(call.args or ()), **call.kwargs)
 
 
@@ -25,13 +27,15 @@ def require(same_as_ours: object) -> None:
 
 
 def shared_dtype(*tensors: RecordedTensor | None) -> str:
-    """Return the tensors' dtype. Raise ValueError unless they share it, and their device."""
+    """Return the tensors' dtype. Raise ValueError unless they all have the same dtype and device."""
     ((dtype, _),) = {(tensor["dtype"], tensor["device"]) for tensor in tensors if tensor}
     return find_dtype(dtype) or dtype
 
 
 def is_dense(tensor: RecordedTensor, order: Sequence[int] = ()) -> bool:
-    """Return whether its axes lie in memory in this order, outermost first, with no gap and no broadcast."""
+    """Return whether the tensor's axes lie in memory in this order, outermost first, with no gap
+    and no broadcast.
+    """
     extent = 1
     for axis in reversed(order or range(len(tensor["shape"]))):
         if tensor["shape"][axis] > 1 and tensor["stride"][axis] != extent:

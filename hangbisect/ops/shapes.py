@@ -58,7 +58,7 @@ def find_dtype(text: str) -> str | None:
 
 
 def size_of(size: int | str, dims: dict[str, int]) -> int:
-    """Evaluate a number, a dim's name, or an expression such as "d1+64" or "d2*d3". Return -1 if it is none."""
+    """Evaluate a number, a dim's name, or an expression such as "d1+64" or "d2*d3". Return -1 if it is invalid."""
     if isinstance(size, int):
         return size
     named = _EXPRESSION.fullmatch(size)
@@ -68,6 +68,6 @@ def size_of(size: int | str, dims: dict[str, int]) -> int:
 
 
 def dim_in(size: int | str) -> str | None:
-    """Return the dim in such an expression, or None for a number."""
+    """Return the dim in a size expression, such as `d1` for "d1+64", or None for a number."""
     named = _EXPRESSION.fullmatch(size) if isinstance(size, str) else None
     return named[1] if named else None

@@ -8,7 +8,7 @@ from hangbisect.ops.spec import DTYPES, ScriptContext, item_size
 
 
 def phase(name: str) -> str:
-    """Return the line by which a script says that it begins this phase."""
+    """Return the line with which a script announces the start of this phase."""
     return f'print("[phase] {name}", flush=True)'
 
 
@@ -21,7 +21,9 @@ def dtype(case: Case) -> str:
 
 
 def on_device(maker: str, arguments: str, case: Case, context: ScriptContext) -> str:
-    """Return a call of `maker` whose result is on the device, in the way that the case's `inputs` says."""
+    """Return Python that calls `maker` on the device or, if the case's `inputs` says so, copies its
+    result there.
+    """
     if case.choices["inputs"] == "device":
         return f"{maker}({arguments}, device=device)"
     return f"{maker}({arguments}).to(device{', copy=True' if context.device == 'cpu' else ''})"
@@ -46,6 +48,8 @@ def wrong_values(condition: str, detail: str) -> list[str]:
 
 
 def raw_bytes(case: Case, *sizes: int) -> tuple[str, int]:
-    """Return the dtype for buffers of these sizes in bytes, and its size: uint8 if they are not whole values."""
+    """Return the dtype for buffers of these sizes in bytes, and its item size: the case's if it divides them, or
+    uint8.
+    """
     item = item_size(case)
     return ("torch.uint8", 1) if any(size % item for size in sizes) else (dtype(case), item)

@@ -46,7 +46,7 @@ class Choice:
     name: str
     values: tuple[str, ...]  # the first is the default
     help: str
-    # A complication: the smallest case goes back to the default if it can, and no cure switches it on.
+    # Whether it is an optional extra: shrinking tries to reset it to the default, and no cure turns it on.
     extra: bool = False
 
 
@@ -60,7 +60,9 @@ class Param:
     parse: Callable[[str], Any]
 
     def stored(self, text: str | None, dims: Mapping[str, int]) -> Any:
-        """Return what a case with these dims keeps for the typed text, or for the default if it is None."""
+        """Return the value to store in a case with these dims for the typed text, or for the default if that is
+        None.
+        """
         return self.default if text is None else self.parse(text)
 
 
@@ -68,29 +70,33 @@ class Param:
 class BlockReference:
     """How `--check` recomputes a block of the result in float64.
 
-    `got` is the result as (groups, rows, ...). `want` are lines that set `want` for `[some, rows]`.
-    They avoid the function under test, which may be the broken one on the CPU too.
+    `got` is Python for the result as (groups, rows, ...). `want` are lines that set the variable `want` for the
+    slices `[some, rows]`. They avoid the function under test, which may be broken on the CPU too.
     """
 
     inputs: Sequence[str]
     got: str
     groups: int
     rows: int
-    row_values: int  # the widest intermediate of one row
+    row_values: int  # the number of values in the widest intermediate of one row
     want: Sequence[str]
     typical: str = "1"  # Python for the size of a typical value in those rows
-    uses_cudnn: bool = False  # which has TF32 on by default
+    uses_cudnn: bool = False  # cuDNN has TF32 on by default
 
 
 @dataclass(frozen=True)
 class Body:
-    """The lines that are an op's own. `codegen` puts phases, loops, timing and checks around them."""
+    """The lines of a script that are specific to one op.
 
-    alloc: Sequence[str]  # they make the inputs
-    stages: Mapping[str, Sequence[str]]  # phase to lines. They leave the result in `y`
+    `codegen` adds phases, loops, timing and checks around them.
+    """
+
+    alloc: Sequence[str]  # lines that make the inputs
+    stages: Mapping[str, Sequence[str]]  # the lines of each phase, which leave the result in `y`
     reference: BlockReference | None = None
-    verify: Sequence[str] = ()  # a check of its own. Under `--check`, lines can use `value_checks`
-    # The tensors whose gradients, under a workaround, are compared with the same lines' in float64.
+    verify: Sequence[str] = ()  # lines for the op's own check. Under `--check` they can use `value_checks`
+    # The tensors whose gradients, under a workaround, are compared with those from running the same lines in
+    # float64.
     differentiable: Sequence[str] = ()  # only for an op that has no `reference`
     changes_inputs: bool = False
 
@@ -103,7 +109,7 @@ class Body:
 
 @dataclass(frozen=True)
 class Op:
-    """All that is known of one op. Only the fields without a default are needed for it to be a command."""
+    """The definition of one op. The fields without a default are enough to make it a command."""
 
     name: str
     summary: str
@@ -115,23 +121,24 @@ class Op:
     dims: tuple[Dim, ...] = ()
     choices: tuple[Choice, ...] = ()
     params: tuple[Param, ...] = ()
-    recorded: tuple[str, ...] = ()  # params that come from a trace, and are no options
+    recorded: tuple[str, ...] = ()  # params that come from a trace, and are not options
     in_bytes: bool = False
-    on_host: Callable[[Case], int] = lambda case: 0  # the part of them that stays off the device
+    on_host: Callable[[Case], int] = lambda case: 0  # the bytes of `memory` that are on the host
     flops: Callable[[Case], int] = lambda case: 0
     bytes_moved: Callable[[Case], int] = lambda case: 0
     objection: Callable[[Case], str | None] = lambda case: None  # why the case makes no sense
-    needs_gpu: Callable[[Case], str | None] = lambda case: None  # the part of it that a CPU lacks
-    floors: Callable[[Case], Mapping[str, int]] = lambda case: case.floors  # the least sizes, where they are not 1
-    # Whether the first case's result can be the second's `x`, which the first line of `Body.alloc` would make.
+    needs_gpu: Callable[[Case], str | None] = lambda case: None  # what in the case needs a GPU
+    floors: Callable[[Case], Mapping[str, int]] = lambda case: case.floors  # the minimum sizes that are not 1
+    # Whether the first case's result can serve as the second's `x`, in place of the first line of `Body.alloc`.
     can_feed: Callable[[Case, Case], bool] = lambda before, case: False
     rocm_library: str | None = None  # where it usually runs on ROCm
-    # By a recorded op's name, such as `aten.addmm`: a function that returns the case which that call is.
-    # It raises ValueError if the call is not quite this op. `recorded_tensors` has what such functions need.
+    # By a recorded op's name, such as `aten.addmm`: a function that converts such a call to a case of this op. It
+    # raises ValueError if the call does not match exactly. `recorded_tensors` has helpers for these functions.
     recognisers: Mapping[str, Callable[[Call], Case]] = field(default_factory=dict)
-    # How programs reach the case's kernel and how it may be cut. None if no workaround can reach it.
+    # The aten ops and axes that a workaround for the case may use. None if no workaround can reach it.
     family: Callable[[Case], Family | None] = lambda case: None
-    # Given an `aten` case of a backend's own op: this op's case of the same sizes, if this op chooses that one.
+    # Given an `aten` case of a backend's own op that this op dispatches to, returns this op's case of the same
+    # sizes.
     choosing_case: Callable[[Case], Case | None] = lambda case: None
 
     def param(self, case: Case, name: str) -> Any:

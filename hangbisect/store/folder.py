@@ -45,7 +45,7 @@ def _new_folder(parent: Path, name: str) -> Path:
 
 
 def write(path: Path, content: str | bytes) -> None:
-    """Replace the file whole and durably: after a power cut it is the old one or the new one."""
+    """Replace the file atomically and durably: after a power cut it is either the old one or the new one."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

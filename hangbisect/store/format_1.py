@@ -1,4 +1,4 @@
-"""Reading what hangbisect 0.1.0 stored (format 1) as today's values."""
+"""Converts what hangbisect 0.1.0 stored (format 1) to the current format."""
 
 import dataclasses
 import re
@@ -44,7 +44,7 @@ class JournalReader:
         return facts
 
     def _start(self, fields: dict[str, Any]) -> Start:
-        # No entry meant a control, and one below zero a case that was none of the job's.
+        # In format 1, no `entry` meant a control, and a negative one a case that was not among the job's.
         entry = fields.get("entry")
         role = "control" if entry is None else "program" if entry == _PROGRAM_ENTRY else "case"
         row = entry if isinstance(entry, int) and entry >= 0 else None
@@ -66,9 +66,10 @@ def with_version(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_events(recording: Recording, outcome: Outcome) -> tuple[Recording, Outcome]:
-    """Add what today's tracer would have logged of a failure to a record of 0.1.0, which has ops but no events.
+    """Add to a trace from 0.1.0, which has ops but no events, the events that the current tracer logs for a
+    failure.
 
-    The failure is put down to the earliest op that is the last of its process and did not end well.
+    The failure is blamed on the earliest op that is the last of its process and did not succeed.
     """
     last_ops = [calls[-1] for calls in recording.rings.values() if calls and calls[-1].state != ring.DONE]
     if recording.all_events or not last_ops or not outcome.failed:

@@ -1,4 +1,4 @@
-"""Reading the journals of hangbisect 0.2.0 (format 2), whose records have today's keys."""
+"""Converts the journals of hangbisect 0.2.0 (format 2), whose records have the current keys."""
 
 from msgspec.structs import replace
 

@@ -1,4 +1,4 @@
-"""What a journal's records say so far. It holds no case, so its size does not grow with theirs."""
+"""An index of a journal's records so far. It stores no cases, so its memory does not grow with their size."""
 
 import dataclasses
 import threading
@@ -24,12 +24,15 @@ class Probe:
     alone: bool
 
     def ran(self, script: str) -> bool:
-        """Whether its outcome holds for the script with this digest."""
+        """Return whether this probe's outcome applies to the script with this digest."""
         return self.script in (script, ANY_SCRIPT)
 
     @property
     def is_a_check(self) -> bool:
-        """Whether it only checks the device. Such a probe is not counted, and is never blamed for a wedge."""
+        """Whether the probe only checks the device's health.
+
+        Such a probe is not counted, and is never blamed for a wedge.
+        """
         return self.role in ("control", "health")
 
 
@@ -39,7 +42,7 @@ class History:
     def __init__(self, header: Header) -> None:
         self._header, self.job = header, header.job
         self.first_format = self.last_format = header.format
-        self.failures = 0  # of cases and programs
+        self.failures = 0  # counts cases and programs, not health checks
         self._lock = threading.RLock()
         self._facts: dict[int, Facts] = {}
         self._probes: dict[int, Probe] = {}

@@ -51,7 +51,7 @@ def _header(fields: dict[str, Any], path: Path) -> Header:
 
 
 def _replay(folder: Path) -> tuple[History, int]:
-    """Read the journal into a history. Return that, and the length in bytes of the whole lines that hold it."""
+    """Read the journal. Return its history, and the length in bytes of its complete lines."""
     records = read_records(folder)
     header, length = next(records, (None, 0))
     if not isinstance(header, Header):
@@ -66,10 +66,10 @@ def _replay(folder: Path) -> tuple[History, int]:
 
 
 class Journal:
-    """The open journal of a run. Holding it is what keeps a second run out of the folder."""
+    """The open journal of a run. It holds a lock, which keeps a second run out of the folder."""
 
     def __init__(self, folder: Path, job: Job | None = None) -> None:
-        """Begin a journal for `job`, or with none go on with the one that is there."""
+        """Start a new journal for `job` or, if that is None, continue the journal in the folder."""
         self.path = folder / JOURNAL
         self._lock = threading.RLock()
         new = os.O_CREAT | os.O_EXCL if job else 0
@@ -106,16 +106,18 @@ class Journal:
             self._write(record)
 
     def start(self, numbered: Callable[[int], Start]) -> int:
-        """Append the start that `numbered` makes of the next free id."""
+        """Append the `Start` record that `numbered` builds from the next free probe id, and return that id."""
         with self._lock:
             start = numbered(self.history.next_id)
             self.append(start)
         return start.id
 
     def case_to_continue(self, environment: int, row: int) -> Case | None:
-        """Return the case that an earlier release began this row with, if today's release would make another.
+        """Return the case with which 0.1.0 began this row of the result, or None. The current release may build
+        another.
 
-        A resumed run goes on with that case, so that what it showed, such as a machine going down, still counts.
+        A resumed run continues with the old case, so that what it showed, such as a machine going down, still
+        counts.
         """
         if self.history.first_format != 1 or self.history.job.settings.assume_hangs:
             return None
@@ -132,7 +134,7 @@ class Journal:
             written = 0
             while written < len(line):
                 written += os.write(self._fd, line[written:])
-            # Thousands of these follow each other, and the next start syncs the one before it.
+            # A pass in a shared process is not synced: thousands come in a row, and the next start syncs it anyway.
             if not (isinstance(record, End) and record.outcome.shared and record.outcome.passed):
                 disk.sync_data(self._fd)
         except OSError as error:

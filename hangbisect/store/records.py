@@ -1,4 +1,4 @@
-"""The lines of a journal."""
+"""The types of record in a journal, one to a line."""
 
 from typing import Literal
 
@@ -21,7 +21,7 @@ class _Record(msgspec.Struct, frozen=True, tag=str.lower):
 
 
 class Header(_Record, frozen=True):
-    """The first line. Another follows where a later hangbisect went on with the run in its own format."""
+    """The journal's first line. Another follows wherever a later hangbisect continued the run in its own format."""
 
     format: int
     hangbisect: str
@@ -31,20 +31,21 @@ class Header(_Record, frozen=True):
 class Facts(_Record, frozen=True):
     environment: int = msgspec.field(name="stack")
     machine: Machine
-    failed_control: int | None = None  # the probe in which its control failed before any case had run
+    # The id of the probe in which the control failed, if it did before any case had run.
+    failed_control: int | None = None
 
 
 class Start(_Record, frozen=True):
     id: int
     environment: int = msgspec.field(name="stack")
     role: Role
-    entry: int | None  # the row of the result that it serves, if any
+    entry: int | None  # the row of the result that the probe belongs to, if any
     case: Case
     script: str | None  # a digest of the text that ran. None for a program, or if the text is not known
     deadline: float
     boot_id: str
     time: float
-    alone: bool = True  # no spare was to be alive beside it
+    alone: bool = True  # it was to run with no spare process alive
 
 
 class Counted(_Record, frozen=True):
@@ -60,14 +61,14 @@ class End(_Record, frozen=True):
 
 
 class Void(_Record, frozen=True):
-    """The probe showed nothing, and may run again."""
+    """Cancels a probe that showed nothing, so that its case may run again."""
 
     id: int
     why: str
 
 
 class Wedge(_Record, frozen=True):
-    """The device was bad after this probe."""
+    """Records that the device was wedged after this probe."""
 
     id: int
 

@@ -1,4 +1,4 @@
-"""The repro files of one result, and whatever has to lie beside them."""
+"""Writes the repro scripts of one result, and the files that they need beside them."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -51,7 +51,9 @@ class Repros:
 
     @contextlib.contextmanager
     def in_advance(self, index: int, script: str) -> Iterator[None]:
-        """Keep the script on disk while its case first runs, so that it is there if the machine goes down."""
+        """Keep the script on disk while its case first runs, so that a repro exists even if the
+        machine goes down.
+        """
         path = self.path(index)
         is_free = not path.exists()
         if is_free:

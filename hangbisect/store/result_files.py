@@ -1,4 +1,4 @@
-"""A result in its folder: as JSON, as a report and as a plot. Nothing is run."""
+"""Writes a result to its folder as JSON, a report and a plot, and reads it back. Nothing is run."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""The tracer's record of one run of a program, as it lies in a `trace-N` folder."""
+"""Reads the tracer's recording of one run of a program, from a `trace-N` folder."""
 
 from pathlib import Path
 
@@ -8,5 +8,5 @@ from hangbisect.store import format_1
 
 
 def read_trace(folder: Path, outcome: Outcome) -> tuple[Recording, Outcome]:
-    """Return the record and its run's outcome in today's form, whichever release wrote them."""
+    """Return the recording and its run's outcome in the current format, whichever release wrote them."""
     return format_1.with_events(read_folder(folder), outcome)

@@ -69,7 +69,7 @@ def _body(case: Case, context: ScriptContext) -> Body:
         *([f'logits = logits.masked_fill({hidden}, float("-inf"))'] if causal else []),
         'want = torch.einsum("grk,gkd->grd", (logits - logits.logsumexp(-1, True)).exp(), values)',
     ]
-    # A row is a mean over the keys that it sees, so it shrinks as they grow.
+    # Each row of the result is a mean over the keys that it attends to, so its values shrink as keys are added.
     typical = f"{min(1, 4 / math.sqrt(kv)):.3g}"
     if causal:
         typical = f"4 / (torch.arange({seq})[rows, None] + 1).clamp(16, {max(kv, 16)}).sqrt()"

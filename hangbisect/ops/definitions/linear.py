@@ -66,7 +66,7 @@ def _transposed(matrix: RecordedTensor) -> RecordedTensor:
 
 
 def is_layer(a: RecordedTensor, b: RecordedTensor) -> bool:
-    """Return whether the product of these two is how torch runs a linear layer that has no bias."""
+    """Return whether the product of these two tensors is how torch runs a linear layer that has no bias."""
     return len(b["shape"]) == 2 and is_dense(a) and (len(a["shape"]) > 2 or is_flipped(b))
 
 

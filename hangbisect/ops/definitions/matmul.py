@@ -19,7 +19,7 @@ from hangbisect.ops.recorded_tensors import (
 from hangbisect.ops.source import random
 from hangbisect.ops.spec import BlockReference, Body, Dim, Op, ScriptContext
 
-# By whether the first and the second matrix are transposed views.
+# The layout's name, by whether the first and the second matrix are transposed views.
 LAYOUTS = {
     (False, False): "contiguous",
     (False, True): "transposed",

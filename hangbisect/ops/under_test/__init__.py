@@ -1,1 +1,1 @@
-"""The parts of ops that `workaround.py` copies, and so run in the Python under test."""
+"""The op-specific code that is copied into `workaround.py`, and so runs in the Python under test."""

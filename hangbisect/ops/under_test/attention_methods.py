@@ -1,4 +1,7 @@
-"""Attention in pieces, and by its math backend. Nothing here touches the switches that all threads share."""
+"""Workarounds for attention: in pieces, or by its math backend.
+
+None changes the switches that all threads share.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ def causal_as_mask(args: Arguments, first_query: int = 0) -> Arguments:
 
 
 def math_attention(kernel: Kernel, op: Any, args: Arguments) -> Any:
-    """Call the math backend itself, whichever backends the program allows."""
+    """Run attention on the math backend directly, whichever backends the program has enabled."""
     if args["attn_mask"] is not None:
         args = causal_as_mask(args)
         mask = args["attn_mask"]
@@ -34,7 +37,10 @@ def math_attention(kernel: Kernel, op: Any, args: Arguments) -> Any:
 
 
 def with_any_backend(kernel: Kernel, op: Any, args: Arguments, method: Any) -> Any:
-    """Apply a method whose calls the fused backends may refuse. If the program allows only those, use math."""
+    """Apply a workaround whose calls the fused backends may refuse.
+
+    If the program has disabled math, call it directly.
+    """
     return method(
         kernel if torch.backends.cuda.math_sdp_enabled() else partial(math_attention, kernel, op), op, args
     )

@@ -1,4 +1,4 @@
-"""The sizes of each family of ops, and along which of them pieces give the same result as the whole."""
+"""The axes of each family of ops: their sizes, and which can be split without changing the result."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def copies_between(from_gpu: bool, to_gpu: bool, args: Arguments) -> bool:
 
 
 def copy_axes(op: Any, args: Arguments) -> dict[str, Axis]:
-    """Return a copy's axes. One between contiguous tensors is a single row."""
+    """Return a copy's axes. A copy between contiguous tensors counts as a single row."""
     target = args["self"]
     flat = target.is_contiguous() and all(t.is_contiguous() and t.shape == target.shape for t in tensors(args))
     length = target.numel() if flat or not target.ndim else target.shape[-1]
@@ -77,7 +77,10 @@ def shape_axes(args: Arguments, cuts: dict[int, Axis]) -> dict[str, Axis]:
 
 
 def batch_axes(args: Arguments, free: Iterable[int], reduced: Iterable[int] = ()) -> dict[str, Axis]:
-    """Return the axes of an op whose `free` axes are like a batch. Its results lack the `reduced` ones."""
+    """Return the axes of an op that can be split along the `free` axes, like a batch.
+
+    Its results lack the `reduced` ones.
+    """
     rank, cuts = max(t.ndim for t in tensors(args)), {}
     widest = {name: value for name, value in args.items() if any(t.ndim == rank for t in tensors(value))}
     for n in free:
@@ -90,11 +93,14 @@ def batch_axes(args: Arguments, free: Iterable[int], reduced: Iterable[int] = ()
 
 
 def pointwise_axes(op: Any, args: Arguments) -> dict[str, Axis]:
-    """Return the axes of an op of no other family. They can be cut only if torch calls it pointwise."""
+    """Return the axes of an op that fits no other family.
+
+    They can be split only if torch tags the op as pointwise.
+    """
     copies = op.name() == "aten::copy_" or (op.name() == "aten::_to_copy" and not args["non_blocking"])
     if not (is_pointwise(op) or copies) or torch.Tag.data_dependent_output in op.tags:
         return shape_axes(args, {})
-    if autograd_sees_parts(op, args):  # it would round each piece's gradient of a broadcast operand, or overflow
+    if autograd_sees_parts(op, args):  # each piece's gradient of a broadcast operand would be rounded, or overflow
         return shape_axes(args, {})
     given = {name: value for name, value in args.items() if isinstance(value, torch.Tensor)}
     rank = max(t.ndim for t in given.values())
@@ -110,7 +116,10 @@ def dim_axes(op: Any, args: Arguments) -> dict[str, Axis]:
 
 
 def trailing_axes(op: Any, args: Arguments, count: int = 0) -> dict[str, Axis]:
-    """Return the axes of an op that works on the last `count`, as a pool does. Pads and norms say how many."""
+    """Return the axes of an op that works on the last `count` axes, as pooling does.
+
+    Pads and norms give their own count.
+    """
     count = count or len(args.get("normalized_shape", ())) or len(args["pad"]) // 2
     return batch_axes(args, range(max(t.ndim for t in tensors(args)) - count))
 

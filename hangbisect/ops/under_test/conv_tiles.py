@@ -1,4 +1,4 @@
-"""Convolutions of any rank, transposed or not, forward and backward."""
+"""Splits convolutions into pieces: any rank, transposed or not, forward and backward."""
 
 from __future__ import annotations
 
@@ -9,9 +9,12 @@ from hangbisect.under_test.workaround.op_calls import Arguments, Kernel
 
 
 def conv_axes(op: Any, args: Arguments) -> dict[str, Axis]:
-    """Return a convolution's axes. Pieces would each add the bias, so they are cut inside `bias_apart`."""
+    """Return the axes along which a convolution can be split.
+
+    `bias_apart` must wrap the split, or each piece adds the bias.
+    """
     shape, backward = args["input"].shape, "grad_output" in args
-    outs, ins = (1, 0) if args["transposed"] else (0, 1)  # in the weight
+    outs, ins = (1, 0) if args["transposed"] else (0, 1)  # the weight's axes for output and input channels
     sides = zip(("width", "height", "depth"), range(len(shape) - 1, 1, -1))
     found = {name: Axis(shape[dim], {"input": dim}, cut=in_tiles) for name, dim in sides}
     found["batch"] = Axis(shape[0], {"input": 0, "grad_output": 0}, (0, None, None))
@@ -27,7 +30,7 @@ def conv_axes(op: Any, args: Arguments) -> dict[str, Axis]:
 
 
 def bias_apart(kernel: Kernel, op: Any, args: Arguments, method: Any = None) -> Any:
-    """Run the convolution without its bias, by `method` if one is given, and see to the bias apart."""
+    """Run the convolution without its bias, through `method` if one is given, and handle the bias separately."""
     sides, backward = range(2, args["input"].ndim), "grad_output" in args
     has_bias = args["output_mask"][2] if backward else args["bias"] is not None
     bare = {**args, "output_mask": [*args["output_mask"][:2], False]} if backward else {**args, "bias": None}
@@ -45,10 +48,10 @@ def bias_apart(kernel: Kernel, op: Any, args: Arguments, method: Any = None) -> 
 
 
 def in_tiles(kernel: Kernel, args: Arguments, axis: Any, step: int) -> Any:
-    """Run the convolution on tiles of one side of the image.
+    """Run the convolution in tiles along one spatial dim of the image.
 
-    Each place on the coarse side (the result's, unless transposed) goes with a window on the fine side. So the
-    coarse side is cut in slices, and the fine side in their windows, which overlap.
+    Each position in the coarse tensor (the result, unless transposed) corresponds to a window in the fine one. So
+    the coarse tensor is cut into slices, and the fine one into their windows, which overlap.
     """
     dim, transposed, backward = axis.inputs["input"], args["transposed"], "grad_output" in args
     window = {name: (list(args[name]) * 3)[: args["input"].ndim - 2] for name in ("padding", "output_padding")}

@@ -1,1 +1,3 @@
-"""Putting the evidence into a rule: the forms that are fitted, and the validator that tries to refute them."""
+"""Finds a rule for the sizes that fail: candidate rules are fitted to the evidence, and then tested
+for refutation.
+"""

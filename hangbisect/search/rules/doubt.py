@@ -1,8 +1,8 @@
-"""Where a rule that says "fails" is most likely to be wrong.
+"""Finds the sizes at which a rule that predicts a failure is most likely to be wrong.
 
-A rule can claim too much in a few ways: at some remainder of a size, in a gap between two failures, along a part
-of its edge where nothing has failed yet, or where one dim outgrows another. A point earns doubt for each of these
-that no failure so far has ruled out, so the one failure that is spent on it rules out the most.
+A rule can claim too much in a few ways: at some remainder of a size, in a gap between two failures, along a part of
+its edge where nothing has failed yet, or where one dim outgrows another. A point (a size for each dim) scores doubt
+for each of these that no failure has ruled out yet, so testing the highest score rules out the most.
 """
 
 import bisect
@@ -18,7 +18,7 @@ from hangbisect.search.rules.rule import Rule, Sizes
 _MODULI = {2: 1.5, 3: 1.0, 4: 1.0, 5: 0.6, 7: 0.5, 8: 1.0, 16: 1.0, 32: 1.0, 64: 1.0, 128: 0.6, 256: 0.6}
 _UNITS = (1, 2, 6, 16, 30, 64, 192, 210, 256, 768)
 _BITS = range(1, 8)
-# The doubt that each kind of novelty earns.
+# The weight of each source of doubt.
 _REMAINDER = 0.06
 _BIT = 0.16  # a bit that has been the same in every failure
 _GAP = 1.0
@@ -26,9 +26,9 @@ _EDGE = 1.0
 _RATIO = 0.3
 _RIVAL = 1.5  # another rule that fits says "passes"
 _NEAR_A_PASS = 1.0
-_FREE_DIM = 0.35  # the share of a size's doubt that counts where the rule does not speak of its dim
-_PEAK = 0.3  # a gap most often begins soon after the failure below it
-_MANY_PAIRS = 20  # of dims: each point then costs more to weigh, so fewer are tried
+_FREE_DIM = 0.35  # the weight of a size's doubt if the rule does not mention its dim
+_PEAK = 0.3  # where in a gap between failures passes are likeliest: soon after the lower one
+_MANY_PAIRS = 20  # with more pairs of dims, each point takes longer to score, so fewer are tried
 _SEEDS, _POINTS = 12, 30
 
 
@@ -41,7 +41,10 @@ class Doubt:
         failing: Sequence[Sizes],
         refuting: Sequence[Sizes],
     ) -> None:
-        """`refuting` are the passes that undid earlier rules."""
+        """Set up the scoring of `rule`.
+
+        `rivals` also fit the evidence, and `refuting` are passes that refuted earlier rules.
+        """
         self.rule, self.rivals, self.region, self.failing, self.refuting = rule, rivals, region, failing, refuting
         self._failed_at = {dim: sorted({sizes[dim] for sizes in failing}) for dim in region.dims}
         self._of_size: dict[tuple[str, int], float] = {}
@@ -76,12 +79,12 @@ class Doubt:
         return self._of_size[dim, size]
 
     def best_size(self, dim: str, low: int, high: int) -> int:
-        """The most doubtful size of `dim` in a range."""
+        """Return the size of `dim`, from `low` to `high`, with the highest doubt."""
         sizes = {self.region.moved(self.region.top, {dim: high - high % unit})[dim] for unit in _UNITS}
         return max((size for size in (high, *sorted(sizes)) if size >= low), key=lambda n: self.of_size(dim, n))
 
     def worst_point(self, smallest: Sizes, is_new: Callable[[Sizes], bool], rng: random.Random) -> Sizes | None:
-        """The most doubtful point that the rule calls failing."""
+        """Return the untested point with the highest doubt among those that the rule predicts to fail, or None."""
         region, rule = self.region, self.rule
         sizes = {dim: self._sizes_to_try(dim, rng) for dim in region.dims}
         points = [*self.failing, *self._edges_beside(region.top), *region.far_ends(rule, smallest)]

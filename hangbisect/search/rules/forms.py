@@ -1,7 +1,7 @@
-"""The rules that agree with every size seen so far, the plainest first.
+"""Fits the rules that agree with every size seen so far, the simplest first.
 
-A rule is lower bounds taken from the smallest case, and at most one other term. It has no part that the passes
-do not call for. Where two forms are equally plain, the one that says "fails" more often comes first: if it is
+A rule is made of lower bounds taken from the smallest case, and at most one other term. It has no part that is not
+needed to explain a pass. Of two equally simple rules, the one that predicts more failures comes first: if it is
 wrong, a pass shows that.
 """
 
@@ -17,7 +17,7 @@ _MOST_REMAINDERS = 32
 _ALIGNMENTS = (1024, 512, 256, 128, 64, 32, 16, 10, 8, 7, 6, 5, 4, 3, 2)
 _TILES = (8, 16, 32, 64, 128, 256)
 _WEIGHTS = (1, 2, 3, 4, 5, 8)
-# Terms over several dims are fitted among so many: those that the smallest case needs, then the largest.
+# Terms over several dims use at most this many: first the dims that the smallest case needs, then the largest.
 _MOST_DIMS = 5
 
 
@@ -27,13 +27,13 @@ class _Term:
     expression: str
     dims: tuple[str, ...]
     rank: int
-    is_measure: bool = False  # the expression is a number, and cases fail from some limit of it up
-    is_periodic: bool = False  # its words follow the bounds, where those of the others lead
+    is_measure: bool = False  # the expression is a number, and cases fail once it reaches some limit
+    is_periodic: bool = False  # a term about remainders, which is worded after the bounds instead of before
 
 
 @dataclass(frozen=True)
 class Seen:
-    dims: Sequence[str]  # those that can be moved
+    dims: Sequence[str]  # the dims that can vary
     bounds: Sizes  # the smallest case's size in each dim that it needs
     failing: Sequence[Sizes]
     passing: Sequence[Sizes]
@@ -41,7 +41,7 @@ class Seen:
 
 def fitted_rules(seen: Seen) -> list[Rule]:
     bounds = {dim: size for dim, size in seen.bounds.items() if all(f[dim] >= size for f in seen.failing)}
-    # A pass counts for a bound only by which bounds it lies below.
+    # For the bounds, all that matters about a pass is which of them it lies below.
     passing = [(sizes, {dim for dim in bounds if sizes[dim] < bounds[dim]}) for sizes in seen.passing]
     passing.sort(key=lambda item: len(item[1]))
     rules = [_with_bounds(term, bounds, seen.failing, passing) for term in (None, *_terms(seen))]
@@ -55,7 +55,7 @@ def _with_bounds(
     limit = min(map(value, failing))
     if term and not term.is_measure and not limit:
         return None
-    left = []  # for each pass that the term does not account for, the bounds that would
+    left = []  # for each pass that the term does not explain, the bounds that would
     for sizes, below in passing:
         if value(sizes) >= limit:
             if not below:
@@ -151,7 +151,7 @@ def _residues(dim: str, sizes: Sequence[int]) -> Iterator[_Term]:
 
 
 def _any_threshold(seen: Seen) -> Rule | None:
-    """Each of several dims is enough by itself."""
+    """Fit a rule of the form `a >= m or b >= n`, over two or more dims. Return None if none fits."""
     brackets = {}
     for dim in seen.dims:
         lowest = max((sizes[dim] for sizes in seen.passing), default=0) + 1

@@ -1,4 +1,7 @@
-"""Testing a rule where it says "passes". Such probes are cheap, so there are many; a failure is a surprise."""
+"""Tests a rule at sizes that it predicts to pass.
+
+Passes are cheap, so there are many. A failure is a "surprise".
+"""
 
 import itertools
 
@@ -8,15 +11,15 @@ from hangbisect.search.rules.rule import Rule, Sizes
 from hangbisect.search.space import ANY_SHORTCUT, FRESH_PROCESS, Strictness
 from hangbisect.search.split import first_failing
 
-# Random points that must pass: as many as fit in the time, within these bounds.
+# The number of random points that must pass: as many as fit in the time, within these bounds.
 _SECONDS_OF_POINTS = 8
 _FEWEST_POINTS, _MOST_POINTS = 16, 200
-# The first so many get a process of their own, since a shared one hides a fault that needs a first call.
+# This many get a process of their own, since a shared one hides a fault that shows only on a first call.
 _FRESH_POINTS = 5
 _MOST_OTHER_FAILURES = 2
 _MOST_SURPRISES = 5
 _MOST_SCANS = 6
-_PLAIN_RANK = 3  # rivals of a higher rank get no probe until something has surprised
+_PLAIN_RANK = 3  # rival rules of a higher rank are not tested until there has been a surprise
 _WIDEST_BRACKET = 0.01
 _LONGEST_PERIOD = 1024
 
@@ -37,19 +40,22 @@ class PassingSide:
         )
 
     def revises(self, rules: list[Rule]) -> bool:
-        """Run the likeliest surprises, and say whether the rules must be fitted again."""
+        """Run the points likeliest to fail unexpectedly, and return whether the rules must be fitted again."""
         if self._a_rival_wins(rules) or self._scan_a_bracket(rules[0]):
             return True
         return any(self._ask(point, FRESH_PROCESS) is Answer.FAILS for point in self._corners(rules[0]))
 
     def bears_out(self, rule: Rule) -> bool:
-        """Test at random, and along the rule's edge. False at a surprise, or if too little could be tested."""
+        """Test the rule at random points outside it and along its edge.
+
+        Return False if one of them fails, or if too few could be tested.
+        """
         rng, seconds = self.points.seeded_random(), 0.0
         answers: list[Answer] = []
         for point in itertools.islice(self.region.random_points(rng), _MOST_POINTS):
             if rule.may_hold(point):
                 if len(answers) < _FRESH_POINTS and self.points.prober.passes_are_shared:
-                    continue  # the edge has had fresh processes at its corners
+                    continue  # the edge has already been tested in fresh processes, at its corners
                 if not (crossings := self.region.crossings(rule.may_hold, point, rule.dims)):
                     continue
                 point = rng.choice(crossings)[0]
@@ -62,9 +68,10 @@ class PassingSide:
         return answers.count(Answer.PASSES) >= min(_FEWEST_POINTS, len(answers) / 2)
 
     def _a_rival_wins(self, rules: list[Rule]) -> bool:
-        """Probe where rivals say "fails" and the leader does not, first where the fewest of them do.
+        """Probe where rival rules predict a failure and the best rule does not. Return whether to fit again.
 
-        A wrong rival then costs a pass, and the first failure lies on the edge of the right one.
+        Points that the fewest rivals claim come first. A wrong rival then costs only a pass, and the first failure
+        lies on the edge of the right one.
         """
         leader, *others = rules
         rivals = [rival for rival in others if rival.rank <= _PLAIN_RANK or self.surprises]
@@ -78,7 +85,10 @@ class PassingSide:
         return False
 
     def _scan_a_bracket(self, rule: Rule) -> bool:
-        """Scan across a limit that is only roughly known. True if there was one."""
+        """Narrow down one limit of the rule that is only known to lie in a wide range.
+
+        Return whether there was one.
+        """
         for point in (*self.points.failing(), *self.region.far_ends(rule, self.points.least)):
             for dim in rule.dims:
                 low, high = (self.region.lowered(holds, point, dim) for holds in (rule.may_hold, rule.holds))
@@ -95,14 +105,19 @@ class PassingSide:
         first_failing(low - 1, high, fails, lambda _: self.points.prober.failure_price)
 
     def _corners(self, rule: Rule) -> list[Sizes]:
-        """Just outside the rule, at its corners and beside the start. The result rests on these."""
+        """Return sizes just outside the rule, which must pass for it to hold: beside its extremes and the starting
+        case.
+        """
         region, least = self.region, self.points.least
         raised = region.moved(least, {dim: region.top[dim] for dim in region.dims if dim not in rule.dims})
         anchors = [*region.far_ends(rule, least), raised, region.top]
         return [point for anchor in anchors for dim in rule.dims if (point := self._step_out(rule, anchor, dim))]
 
     def _step_out(self, rule: Rule, inside: Sizes, dim: str) -> Sizes | None:
-        """A point that differs in this dim, and that the rule says passes. From the start it is the nearest."""
+        """Return a point outside the rule that differs from `inside` only in `dim`, or None.
+
+        From the starting case, it is the nearest such point.
+        """
         if inside == self.region.top and rule.is_periodic:
             for size in range(inside[dim], inside[dim] - _LONGEST_PERIOD, -1):
                 if not rule.may_hold(point := self.region.moved(inside, {dim: size})):

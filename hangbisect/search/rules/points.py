@@ -1,4 +1,4 @@
-"""The cases that a rule is about, as points: the origin's family, within the region that the op takes."""
+"""The cases that a rule covers, as points: they differ from one failing case only in sizes that the op accepts."""
 
 import random
 
@@ -13,7 +13,9 @@ from hangbisect.search.space import ANY_SHORTCUT, Strictness
 
 class Points:
     def __init__(self, smallest: Smallest, origin: Case) -> None:
-        """`origin` and the smallest case both fail, and differ in dims alone."""
+        """Set up the points around `origin`, a failing case that differs from the smallest one only
+        in its sizes.
+        """
         self.smallest, self.prober, self.origin = smallest, smallest.prober, origin
         self.least = smallest.case.axes
         self.failed_with_remedies: list[Sizes] = []
@@ -24,7 +26,7 @@ class Points:
         self.region = region_of(origin.axes, floors, taken, some_were_rejected=bool(rejected))
 
     def ask(self, point: Sizes, clean_runs: int = 1, strictness: Strictness = ANY_SHORTCUT) -> Answer:
-        """Run the case of these sizes. It may turn out to be the new smallest."""
+        """Run the case of these sizes and return its answer. If it fails, it may become the new smallest case."""
         case = self.origin.resized(point)
         self.smallest.offer(case, clean_runs, strictness | self.prober.patience_for(case))
         return self.prober.evidence.answer_of(case)
@@ -41,7 +43,10 @@ class Points:
         return [case.axes for case in self.prober.evidence.family(self.origin, *answers)]
 
     def evidence_for(self, rule: Rule) -> RuleEvidence:
-        """Count the sizes that ran on each side of the rule. A start that was only assumed to fail is none."""
+        """Count the sizes that ran on each side of the rule.
+
+        A starting case that was only assumed to fail is left out.
+        """
         failing = {tuple(sizes.items()) for sizes in (*self.that_gave(Answer.FAILS), *self.failed_with_remedies)}
         failed_at = {dim: tuple(sorted({dict(sizes)[dim] for sizes in failing})) for dim in rule.dims}
         return RuleEvidence(len(failing), len(self.that_gave(Answer.PASSES)), failed_at)
@@ -50,5 +55,7 @@ class Points:
         return sum(outcome.wall for outcome in self.prober.evidence.runs_of(self.origin.resized(point)).outcomes)
 
     def seeded_random(self) -> random.Random:
-        """The same each time, so that a later rule is tested on points that have already been run."""
+        """Return a generator with a fixed seed, so that a later rule is tested on points that have already been
+        run.
+        """
         return random.Random(self.origin.key)

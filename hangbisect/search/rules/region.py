@@ -1,4 +1,6 @@
-"""The sizes that a rule is about: those up to the start that the op takes. And ways to pick points among them."""
+"""The sizes that a rule covers (those that the op accepts, up to the starting case), and ways to
+pick among them.
+"""
 
 import math
 import random
@@ -16,16 +18,16 @@ _ROUND = (2, 8, 16, 32, 64, 128, 256)
 class Region:
     low: Sizes
     top: Sizes
-    step: Sizes  # the op takes only multiples of it
-    leaders: dict[str, str]  # for a dim that the op only takes equal to an earlier one, that one
+    step: Sizes  # by dim: the op accepts only multiples of this
+    leaders: dict[str, str]  # maps a dim to an earlier one that it must equal
 
     @property
     def dims(self) -> list[str]:
-        """Those that can be moved."""
+        """The dims that can vary independently."""
         return [dim for dim in self.top if self.low[dim] < self.top[dim] and dim not in self.leaders]
 
     def moved(self, sizes: Sizes, changes: Sizes) -> Sizes:
-        """With these changes, as nearly as the region allows."""
+        """Return `sizes` with the changes applied, each adjusted to a size that the region allows."""
         moved = dict(sizes)
         for dim, size in changes.items():
             moved[dim] = max(self.low[dim], min(self.top[dim], size - size % self.step[dim]))
@@ -34,12 +36,15 @@ class Region:
         return moved
 
     def crossings(self, holds: Test, inside: Sizes, dims: Sequence[str]) -> list[tuple[Sizes, Sizes]]:
-        """Where `holds` turns as one dim goes down or up: each point just outside, with the one just inside."""
+        """Find where `holds` turns false as each dim goes down or up from `inside`.
+
+        Return (outside, inside) pairs.
+        """
         ends = [(dim, self.moved(inside, {dim: end[dim]})) for dim in dims for end in (self.low, self.top)]
         return [self._crossing(holds, end, inside, dim) for dim, end in ends if not holds(end)]
 
     def lowered(self, holds: Test, inside: Sizes, dim: str) -> Sizes:
-        """With `dim` as low as `holds` allows."""
+        """Return `inside` with `dim` lowered as far as `holds` stays true."""
         lowest = self.moved(inside, {dim: self.low[dim]})
         return lowest if holds(lowest) else self._crossing(holds, lowest, inside, dim)[1]
 
@@ -51,7 +56,7 @@ class Region:
             outside, inside = (outside, middle) if holds(middle) else (middle, inside)
 
     def far_ends(self, rule: Rule, smallest: Sizes) -> list[Sizes]:
-        """For each of its dims, the point on the rule's edge that leans most on that dim."""
+        """For each dim of the rule, return the point on the rule's edge at which its other dims are smallest."""
         ends = []
         for dim in rule.dims:
             point = self.moved(smallest, {other: self.top[other] for other in rule.dims})
@@ -62,7 +67,9 @@ class Region:
         return ends
 
     def random_points(self, rng: random.Random) -> Iterator[Sizes]:
-        """In turn uniform, log-uniform, and a mix of round sizes and the ends of each dim's range."""
+        """Yield random points forever: in turn uniform, log-uniform, and a mix of round sizes and each dim's
+        extremes.
+        """
         while True:
             yield self.moved(self.top, {dim: rng.randint(self.low[dim], self.top[dim]) for dim in self.dims})
             yield self.moved(self.top, {dim: self.log_uniform(rng, dim) for dim in self.dims})
@@ -77,7 +84,11 @@ class Region:
 
 
 def region_of(top: Sizes, floors: Sizes, taken: Sequence[Sizes], *, some_were_rejected: bool) -> Region:
-    """Once the op has rejected any size, only the kinds of size that it was seen to take are in the region."""
+    """Return the sizes over which a rule is tested: from `floors` to `top` in each dim.
+
+    If the op rejected any size, keep to the pattern of the accepted ones (`taken`): their minimum, their common
+    divisor, and which dims were always equal.
+    """
     if not some_were_rejected:
         return Region(floors, top, dict.fromkeys(top, 1), {})
     sizes = {dim: [point[dim] for point in (top, *taken)] for dim in top}

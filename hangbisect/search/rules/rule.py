@@ -11,9 +11,9 @@ Sizes = Mapping[str, int]
 class Rule:
     words: str
     expression: str  # Python over a dict `dims`, true where a case fails
-    dims: tuple[str, ...]  # those that it speaks of
-    widest: str  # the expression again, with each limit that is only bracketed at the low end of its bracket
-    rank: int = 0  # how far-fetched its form is: 0 for lower bounds alone
+    dims: tuple[str, ...]  # the dims that it mentions
+    widest: str  # the same expression, with each limit that is only known to a range set to that range's low end
+    rank: int = 0  # how complicated its form is: 0 for lower bounds alone
     is_periodic: bool = False
 
     def holds(self, dims: Sizes) -> bool:
@@ -24,12 +24,17 @@ class Rule:
 
 
 def size_of(dim: str) -> str:
-    """The dim in an expression. Its name is a user's text, so it is only ever a string literal."""
+    """Return Python that reads this dim in a rule's expression.
+
+    The name is a user's text, so it is only ever quoted.
+    """
     return f"dims[{dim!r}]"
 
 
 @functools.lru_cache(maxsize=4096)
 def function_of(expression: str) -> Callable[[Sizes], int]:
-    """The expression itself is what runs, so the condition that the user gets is the one that was tested."""
+    """Compile a rule's expression to a function, so that the condition that the user gets is the one that was
+    tested.
+    """
     function: Callable[[Sizes], int] = eval(f"lambda dims: {expression}", {"__builtins__": {}})
     return function

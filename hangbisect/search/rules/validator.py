@@ -1,7 +1,7 @@
-"""Trying to refute the plainest rule that fits, from both sides, until one survives or none is left.
+"""Tries to refute the simplest rule that fits, from both sides, until one survives or none is left.
 
-Where a rule says "fails", a probe costs a failure if the rule is right, so there are few: the challenges.
-Each outcome that a rule did not predict is evidence for the next fit.
+A challenge is a probe at sizes that the rule predicts to fail. It costs a failure if the rule is right, so there
+are few. Each outcome that a rule did not predict is evidence for the next fit.
 """
 
 from hangbisect.model.case import Case
@@ -14,12 +14,12 @@ from hangbisect.search.rules.points import Points
 from hangbisect.search.rules.rule import Rule, Sizes
 from hangbisect.search.space import FRESH_PROCESS
 
-# The challenges that a rule must survive, by its rank, unless no point is left in this much doubt.
+# How many challenges a rule must survive, by its rank, unless no point has `_LEAST_DOUBT` left.
 _CHALLENGES = (2, 2, 3, 3, 4)
 _LEAST_DOUBT = 0.5
-# No rule is stated after more challenges than these that gave each answer.
+# No rule is stated once more challenges than this have given the same answer.
 _MOST_CHALLENGES = {Answer.FAILS: 9, Answer.PASSES: 16, Answer.REJECTED: 8, Answer.BREAKS: 2, Answer.UNKNOWN: 2}
-_RIVAL_RANKS = 2  # a rule of a higher rank than the leader's, by more than this, earns no challenge
+_RIVAL_RANKS = 2  # a rule whose rank exceeds the best rule's by more than this is not treated as a rival
 
 
 class Validator:
@@ -27,7 +27,7 @@ class Validator:
         self.points, self.prober, self.region = points, points.prober, points.region
         self._passing_side = PassingSide(points)
         self._challenges: list[tuple[Sizes, Answer]] = []
-        self._survived = 0  # the challenges that count for the leading rule
+        self._survived = 0  # how many challenges the best rule has survived
         self._fitted: tuple[Seen, list[Rule]] | None = None
 
     def surviving_rule(self) -> Rule | None:
@@ -37,17 +37,19 @@ class Validator:
                 self.run_challenge(challenge)
             rules, known = self._fit(), len(surprises)
             if rules and self._passing_side.bears_out(rules[0]):
-                return next(iter(self._fit()), None)  # those passes may have narrowed a bracket
+                return next(iter(self._fit()), None)  # those passes may have narrowed the range of a limit
             if len(surprises) == known:
                 break
             self._survived = min(self._survived, 1)
         if surprises and self.may_go_on:
-            # It may have been a stray, and then it has cost a true rule.
+            # Run the last surprise again: if it was a stray failure, it has ruled out a true rule.
             self.prober.run_again(self.points.origin.resized(surprises[-1]), FRESH_PROCESS)
         return None
 
     def next_challenge(self) -> Case | None:
-        """The case that would best refute the leading rule by passing. None if it has been challenged enough."""
+        """Return the case most likely to refute the best rule by passing, or None if it has been
+        challenged enough.
+        """
         self._repeat_lucky_passes()
         # A rule that arose from the last challenge's pass is suspect, and another pass would undo it cheaply.
         shaken = self._challenges and self._challenges[-1][1] is Answer.PASSES
@@ -72,13 +74,17 @@ class Validator:
         return answer is Answer.FAILS
 
     def count_as_failed(self, challenge: Case) -> None:
-        """For a challenge that failed with remedies that do no harm."""
+        """Count a challenge as having failed, as predicted, when it was run with remedies that did not stop the
+        failure.
+        """
         self.points.failed_with_remedies.append(challenge.axes)
         self._challenges.append((challenge.axes, Answer.FAILS))
         self._survived += 1
 
     def idle_dims(self, rule: Rule) -> list[str]:
-        """The dims outside the rule in which the smallest case was raised, and still failed."""
+        """Return the dims outside the rule that do not matter: the smallest case still failed with them nearly at
+        maximum.
+        """
         least, top = self.points.least, self.region.top
         alike = [sizes for sizes in self.points.failing() if all(sizes[dim] == least[dim] for dim in rule.dims)]
         raised = {dim for sizes in alike for dim in sizes if sizes[dim] >= max(_high(top[dim]), least[dim] + 1)}
@@ -86,7 +92,9 @@ class Validator:
 
     @property
     def may_go_on(self) -> bool:
-        """Not after a wedge. Nor once a smaller case has failed, since the bounds come from the smallest."""
+        """Whether testing may continue: not after a wedge, nor once a smaller case has failed and so moved the
+        bounds.
+        """
         unmoved = self.points.smallest.case.axes == self.points.least
         return bool(self.region.dims) and unmoved and not self.prober.after_a_wedge
 
@@ -102,7 +110,9 @@ class Validator:
         return self._fitted[1]
 
     def _repeat_lucky_passes(self) -> None:
-        """Above the smallest case, a flaky fault's few clean runs would refute a true rule."""
+        """Rerun the passes above the smallest case if the fault is flaky, since a lucky pass would refute a true
+        rule.
+        """
         clean_runs = clean_runs_needed(self.prober.evidence, RISK_AT_THE_END)
         for point in self.points.that_gave(Answer.PASSES) if clean_runs > 1 else ():
             if all(point[dim] >= size for dim, size in self.points.least.items()):
@@ -125,7 +135,11 @@ class Validator:
         return point if contested or not only_if_contested else None
 
     def _raised_corner(self, rule: Rule) -> Sizes | None:
-        """The probe that "does not matter" needs: the smallest case, with those dims nearly at their top."""
+        """Return the smallest case's sizes with the dims outside the rule nearly at maximum, or None if already
+        tested.
+
+        If it fails, those dims can be reported as not mattering.
+        """
         top, free = self.region.top, [dim for dim in self.region.dims if dim not in rule.dims]
         if free == self.idle_dims(rule):
             return None

@@ -34,7 +34,10 @@ class Reassembler:
         self._parts: list[bytes] = []
 
     def feed(self, data: bytes) -> list[bytes]:
-        """Return the messages that this output completes. Damaged ones, and all else, are dropped."""
+        """Take more output, and return the messages that it completes.
+
+        Damaged messages and other text are dropped.
+        """
         *lines, rest = (self._unfinished_line + data).split(b"\n")
         self._unfinished_line = rest[-_LONGEST_LINE:]
         messages = []

@@ -17,25 +17,25 @@ class Packet:
     kernel: str | None = None
     grid: tuple[int, ...] | None = None  # in work-items
     workgroup: tuple[int, ...] | None = None
-    arguments: dict[str, int] = field(default_factory=dict)  # the bits of each, as an unsigned number
+    arguments: dict[str, int] = field(default_factory=dict)  # each argument's bits, as an unsigned number
 
 
 @dataclass(frozen=True)
 class GpuQueue:
     pid: int
-    read: int  # how much the GPU has taken: packets, or bytes of commands in a DMA queue
-    write: int  # how much the process has given it
-    moving: bool | None = None  # since the look before. None if there was none
+    read: int  # the read index: packets consumed by the GPU, or bytes of commands in a DMA queue
+    write: int  # the write index: how much the process has submitted
+    moving: bool | None = None  # whether it has advanced since the previous sample. None if there was none
     oldest: Packet | None = None  # the first unfinished packet
     before: tuple[Packet, ...] = ()  # the last few that have finished, in order
     behind: tuple[Packet, ...] = ()  # the first few that wait, in order
-    address: int = 0  # which tells it from the process's other queues
+    address: int = 0  # distinguishes it from the process's other queues
     engine: Literal["compute", "dma"] = "compute"
     host: str | None = None
 
     @property
     def is_stuck(self) -> bool:
-        """Whether it had work at two looks, and finished none of it in between."""
+        """Whether the queue had work in two samples, and finished none of it in between."""
         return self.oldest is not None and self.moving is False
 
 
@@ -50,7 +50,7 @@ class CardState:
 
 @dataclass(frozen=True)
 class GpuState:
-    """One look at one machine. It is empty where there is no ROCm."""
+    """One sample of a machine's GPU queues and cards. It is empty where there is no ROCm."""
 
     queues: tuple[GpuQueue, ...] = ()
     cards: tuple[CardState, ...] = ()

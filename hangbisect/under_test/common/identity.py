@@ -1,4 +1,4 @@
-"""Taking the home folder and the host's name out of text."""
+"""Removes the home folder and the host's name from text."""
 
 from __future__ import annotations
 
@@ -36,10 +36,10 @@ def _host_pattern(name: str) -> str:
     if name == "localhost":
         return "(?!)"
     host = re.escape(name)
-    # After a user or a scheme, before a port, or as NCCL begins its lines.
+    # Where a word is surely a host: after a user or a scheme, before a port, or at the start of NCCL's lines.
     as_a_host = rf"(?:(?<=\w@)|(?<=://)){host}(?![\w-])|(?<![\w./-]){host}(?=:\d\d+\b)"
     if _ORDINARY_WORD.fullmatch(name) or name.isdigit() or len(name) < 2:
         return as_a_host
-    if name.isalpha():  # it may be a word all the same, so it stays where it is part of a path or of code
+    if name.isalpha():  # it may still be an ordinary word, so it is kept where it is part of a path or of code
         return rf"{as_a_host}|(?<![\w./-]){host}(?![\w/(\[=-]|\.\w| =)"
     return rf"(?<![\w-]){host}(?![\w-])"

@@ -1,4 +1,4 @@
-"""What moved in a running process while it was observed."""
+"""The activity of a running process and its threads while they were observed."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class ThreadMotion:
     id: int = 0
-    samples: int = 0  # of its Python stack
+    samples: int = 0  # how often its Python stack was sampled
     changed_frames: int = 0  # how many of that stack's innermost frames were not the same in every sample
     share_of_a_core: float = 0.0
     sleeps: int = 0  # how often it went to sleep, so also how often it woke
     page_faults: int = 0
-    reads: int = 0  # calls
+    reads: int = 0  # the number of read calls
     written: int = 0  # bytes
     waits_without_limit: bool = False  # for a lock, an event or a condition
 
@@ -21,9 +21,9 @@ class ThreadMotion:
 @dataclass(frozen=True)
 class ProcessMotion:
     pid: int
-    threads: tuple[ThreadMotion, ...] = ()  # in the order of the snapshot's
+    threads: tuple[ThreadMotion, ...] = ()  # in the same order as in the snapshot
     is_readable: bool = True  # we have the right to read its memory
     has_a_gpu: bool = False
-    is_new: bool = False  # it began meanwhile
-    world_size: int | None = None  # the number of ranks, if it is one
+    is_new: bool = False  # it started during the observation
+    world_size: int | None = None  # the job's number of ranks, if this process is a rank
     job: str = ""  # the same for all the ranks of one job

@@ -15,7 +15,7 @@ from .secrets import Encoded
 Answer = TypeVar("Answer")
 # The clock that each phase runs on, unless it is "work".
 CLOCKS = {**dict.fromkeys(("start", "import", "setup", "init"), "start-up"), "check": "check", "exit": "exit"}
-# A wait with signs of progress may last this many times its whole limit.
+# A wait that shows signs of progress may last this many times its full limit.
 PATIENCE = 10
 StopCause = Literal["deadline", "op", "collective", "silence", "time", "user"]
 
@@ -28,8 +28,8 @@ class ThreadStack:
     ident: int | None = None  # as threading.get_ident() gives it
     state: str = ""
     wchan: str | None = None
-    lock_file: str | None = None  # that it waits for
-    lock_holder: int | None = None  # a pid
+    lock_file: str | None = None  # the file lock that it waits for
+    lock_holder: int | None = None  # the pid that holds that lock
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,13 @@ class ProcessStacks:
 class Snapshot:
     processes: tuple[ProcessStacks, ...] = ()  # parents first
     problem: str = ""  # why native stacks are missing
-    silent_for: float = 0.0  # for a traced program: since any of its processes last ended an op
+    silent_for: float = 0.0  # for a traced program: seconds since any of its processes last finished an op
     gpu: GpuState | None = None
 
 
 @dataclass(frozen=True)
 class ProcessState:
-    """A process as the system showed it. `born` tells it from a later one with the same pid."""
+    """A process as the system showed it. `born` distinguishes it from a later process with the same pid."""
 
     pid: int
     born: int
@@ -64,7 +64,10 @@ class ProcessState:
 
 @dataclass(frozen=True)
 class KernelLog:
-    """The GPU driver's lines. `problem` says why there is no `source`, or else why the lines are in doubt."""
+    """The GPU driver's log lines.
+
+    `problem` says why no log could be read, or else why the lines may be unreliable.
+    """
 
     source: str | None
     lines: tuple[str, ...] = ()
@@ -75,7 +78,7 @@ class KernelLog:
 class LoopCount:
     """How far a script's loop has got."""
 
-    repeats: int  # that were begun
+    repeats: int  # how many were begun
     seconds: float  # until the last of them began
     # Bytes of memory and numbers of handles, by name: after the first repeat, and when they were last read.
     held_at_first: dict[str, int] = field(default_factory=dict)
@@ -83,12 +86,12 @@ class LoopCount:
 
 
 class SpareKind(NamedTuple):
-    """How a process is started before its script is known."""
+    """How a spare process is started, before its script is known."""
 
-    variables: str  # JSON of those to set and to unset, so that a kind can be a key
+    variables: str  # the environment variables to set and unset, as JSON so that a kind can be a key
     preload: bool  # it imports torch
     fork: bool = False
-    opening: str = ""  # what it runs in place of a script's opening. With none, it leaves that to the script
+    opening: str = ""  # a script's opening, run in advance. If empty, the script runs its own
 
     @classmethod
     def of(cls, env: Mapping[str, str | None], *, preload: bool) -> SpareKind:
@@ -133,10 +136,10 @@ class Observation:
 
     status: int | None = None  # the exit code, or minus the signal. None if it had to be stopped
     stopped_for: StopCause | None = None
-    progress: str = ""  # what it was still doing when it was stopped at the end of our patience
+    progress: str = ""  # the sign of progress that it still showed when its extra time ran out
     stuck_op: tuple[int, int] | None = None  # the pid, and the op's number in its ring
     phase: str = "op"
-    limit: float = 0.0  # that it was held to, in its last phase
+    limit: float = 0.0  # the time limit that applied in its last phase
     step: int | None = None
     count: LoopCount | None = None
     imported: bool = False
@@ -149,8 +152,8 @@ class Observation:
     wall: float = 0.0
     op_seconds: float | None = None
     facts: str = "{}"  # JSON, as the control printed it
-    stderr: str = ""  # its end
-    stdout: str = ""  # the end of a program's, since `2>&1` sends errors there
+    stderr: str = ""  # only the end of it
+    stdout: str = ""  # the end of a program's stdout, since `2>&1` sends errors there
     left_running: tuple[int, ...] = ()  # a program's processes that were still alive at the end, and that we killed
     process: ProcessState | None = None
     survivor: ProcessState | None = None
@@ -162,15 +165,16 @@ class Observation:
 
 @dataclass(frozen=True)
 class Observed:
-    """Running processes as they were at the end of an `Observe`, and what moved in them until then."""
+    """The answer to `Observe`: a final snapshot of the processes, and their activity until then."""
 
     host: str
     snapshot: Snapshot = Snapshot()
     motion: tuple[ProcessMotion, ...] = ()
     seconds: float = 0.0
-    left_out: int = 0  # processes for which the snapshot has no room
-    torch: dict[str, str] = field(default_factory=dict)  # the versions of the one that they have loaded
-    env: dict[str, str] = field(default_factory=dict)  # those of their variables that were asked for
+    left_out: int = 0  # how many processes did not fit in the snapshot
+    torch: dict[str, str] = field(default_factory=dict)  # the versions of the torch that they have loaded
+    # Their values of the environment variables that were asked for.
+    env: dict[str, str] = field(default_factory=dict)
     kernel_log: KernelLog | None = None
 
 
@@ -179,7 +183,7 @@ class Observed:
 
 @dataclass(frozen=True)
 class Alive:
-    is_idle: bool = False  # it has no request, nor a part of one
+    is_idle: bool = False  # it has no request, not even a partly received one
 
 
 @dataclass(frozen=True)
@@ -204,10 +208,10 @@ class Output:
 
 @dataclass(frozen=True)
 class StatusReport:
-    """What a program that goes on is doing, after a silence or at Ctrl-C."""
+    """What a program that is still running is doing. It is sent after a silence or at Ctrl-C."""
 
     snapshot: Snapshot
-    files: dict[str, str]  # the tracer's rings and events just then, packed
+    files: dict[str, str]  # the tracer's rings and events at that moment, packed
 
 
 @dataclass(frozen=True)
@@ -227,7 +231,7 @@ class Request(Generic[Answer]):
 @dataclass(frozen=True)
 class Hello(Request[Greeting]):
     cwd: str
-    names: list[str]  # of the environment variables to report
+    names: list[str]  # the environment variables to report
     sampler: str | None  # where py-spy is on our machine
 
 
@@ -235,7 +239,8 @@ class Hello(Request[Greeting]):
 class StartHost(Request[Done]):
     env: dict[str, str | None]
     preload: bool
-    limit: float | None  # with none it is left to load, and a later request like this one waits for it
+    # Seconds to wait. With None the host loads in the background, and a later such request waits for it.
+    limit: float | None
 
 
 @dataclass(frozen=True)
@@ -244,14 +249,16 @@ class RunScript(Request[Observation]):
     work: str
     env: dict[str, str | None]
     limits: dict[str, float]  # for each clock
-    whole_timeout: float  # of which the limit for "work" may be only a part
+    whole_timeout: float  # the full timeout, which the limit for "work" may be shorter than
     fork: bool = False
     share: bool = False
-    spares: list[tuple[SpareKind, int]] | None = None  # how many to keep from now on. With None, none is started
-    takes: SpareKind | None = None  # that it may run in
+    # How many of each kind to keep from now on. With None, none is started.
+    spares: list[tuple[SpareKind, int]] | None = None
+    takes: SpareKind | None = None  # the kind of spare that it may run in
     steps: int = 0
-    loop_seconds: float = 0.0  # for so long, each repeat of a loop has a deadline of its own
-    files: dict[str, str] = field(default_factory=dict)  # to lie beside it: names, and digests given to PutFile
+    loop_seconds: float = 0.0  # for this long, each repeat of a loop has a deadline of its own
+    # To put beside the script: names, and digests given to PutFile.
+    files: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -264,7 +271,8 @@ class RunProgram(Request[Observation]):
     argv: list[str]
     env: dict[str, str | None]
     folder: str  # where the tracer records
-    tracer: dict[str, Any]  # the fields of trace_files.Config. With none, or with `only_setup`, it is untraced
+    # The fields of trace_files.Config. If empty, or with `only_setup`, the program is untraced.
+    tracer: dict[str, Any]
     timeout: float
     startup: float
     stall_after: float | None = None
@@ -280,14 +288,15 @@ class RunProgram(Request[Observation]):
 
 @dataclass(frozen=True)
 class Observe(Request[Observed]):
-    """Look at running processes and their descendants for a time, and leave them as they are."""
+    """Sample running processes and their descendants for a time, and leave them as they are."""
 
-    pids: list[int]  # with none: those of `job`, or else this user's that have loaded torch, HIP or CUDA
+    pids: list[int]  # if empty: the processes of `job`, or else this user's that have loaded torch, HIP or CUDA
     seconds: float
-    job: str | None = None  # Slurm's number
-    names: list[str] = field(default_factory=list)  # of the variables to report
+    job: str | None = None  # a Slurm job's number
+    names: list[str] = field(default_factory=list)  # the environment variables to report
     closely: bool = True  # sample often enough to see GPU-bound work leave its wait
-    in_full: bool = True  # also take native stacks, which pauses each process for a moment, and the kernel's log
+    # Also take native stacks, which pauses each process for a moment, and read the kernel's log.
+    in_full: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What the ranks' collectives say: where they first differ, and who waits for whom."""
+"""Compares the ranks' collectives: where they first differ, and who waits for whom."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, Iterable, Mapping, NamedTuple
 from . import ring, trace_files
 from .protocol import ProcessStacks
 
-# In the other kinds, the ranks' tensors may differ.
+# The collectives in which all ranks' tensors must match. In other kinds they may differ.
 _SAME_TENSOR = ("all_reduce", "broadcast", "reduce", "all_gather", "gather")
 _TRANSFERS = ("send", "recv")
 _TORCHS_FRAME = re.compile(r"\(lib(torch|c10|cuda|amdhip|hsa|[nr]ccl)")
@@ -19,11 +19,11 @@ _TORCHS_FRAME = re.compile(r"\(lib(torch|c10|cuda|amdhip|hsa|[nr]ccl)")
 class Collective(NamedTuple):
     op: str
     rank: int
-    number: int  # among all that its rank began
+    number: int  # its position among all that its rank began
     pending: bool
     began: float
     group: str = ""
-    place: int = 0  # among those of its group
+    place: int = 0  # its position among those of its group
     members: tuple[int, ...] = ()
     dtype: str = ""
     sizes: tuple[int, ...] = ()
@@ -35,7 +35,7 @@ class Collective(NamedTuple):
 
     @property
     def signature(self) -> tuple[object, ...]:
-        """What the ranks must agree on."""
+        """The properties of the collective on which all ranks must agree."""
         if self.op in _TRANSFERS:
             return ()
         return (self.op, self.dtype, math.prod(self.sizes)) if self.op in _SAME_TENSOR else (self.op,)
@@ -47,7 +47,10 @@ class Rank(NamedTuple):
 
     @property
     def waits_in(self) -> Collective | None:
-        """The oldest pending collective. A transfer counts only as the last: gloo ends it only at a wait."""
+        """The oldest pending collective, or None.
+
+        A send or recv counts only if it is the latest, since gloo does not complete one until it is waited for.
+        """
         pending = (
             c for c in self.collectives if c.pending and (c.op not in _TRANSFERS or c is self.collectives[-1])
         )
@@ -91,7 +94,7 @@ def _differ(turn: list[Collective]) -> bool:
 
 
 def absent_from(collective: Collective, ranks: Mapping[int, Rank]) -> list[int]:
-    """Return the members of its group that have not begun it."""
+    """Return the ranks in the collective's group that have not begun it."""
 
     def has_begun(rank: Rank) -> bool:
         return any(c.group == collective.group and c.place >= collective.place for c in rank.collectives)
@@ -100,7 +103,9 @@ def absent_from(collective: Collective, ranks: Mapping[int, Rank]) -> list[int]:
 
 
 def is_outside_torch(process: ProcessStacks) -> bool:
-    """Whether its native stacks show that it waits for no collective, though it may have begun one."""
+    """Return whether the process's native stacks show that it is not waiting in a collective, even
+    if it began one.
+    """
     own = (
         frame for thread in process.threads if not thread.name.startswith("hangbisect") for frame in thread.native
     )
@@ -108,9 +113,9 @@ def is_outside_torch(process: ProcessStacks) -> bool:
 
 
 def is_deadlock(ranks: Mapping[int, Rank], overdue: set[int], dead: set[int]) -> bool:
-    """Return whether the `overdue` ranks, which have waited past the timeout, can never go on.
+    """Return whether the `overdue` ranks, which have waited past the timeout, can never continue.
 
-    A rank that is still elsewhere may yet come.
+    It is not a deadlock while a missing rank is busy elsewhere and may still arrive.
     """
     for waiting in filter(None, (ranks[number].waits_in for number in overdue)):
         absent = set(absent_from(waiting, ranks))

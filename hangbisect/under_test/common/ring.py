@@ -1,4 +1,4 @@
-"""The last records of one process, in a file of fixed size that is mapped into it.
+"""A ring buffer of one process's latest records, in a memory-mapped file of fixed size.
 
 The kernel holds the pages, so neither a kill nor a crash loses them.
 """
@@ -30,7 +30,7 @@ class Ring:
         path = os.path.join(folder, f"{prefix}{os.getpid()}")
         try:
             self.memory = _mapped_file(path)
-        except OSError:  # the program goes on, and the supervisor is told by a rename, which needs no room
+        except OSError:  # let the program go on, and tell the supervisor by a rename, which needs no disk space
             self.memory = mmap.mmap(-1, SLOTS * SLOT_BYTES)
             with contextlib.suppress(OSError):
                 os.replace(path, os.path.join(folder, f"{trace_files.UNRECORDED}{os.getpid()}"))
@@ -61,10 +61,10 @@ class Ring:
 
 def _mapped_file(path: str) -> mmap.mmap:
     with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)  # and not truncated, since the supervisor may have it mapped
+        os.unlink(path)  # not truncated, since the supervisor may have it mapped
     fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     try:
-        # Real blocks, or a full disk would be a SIGBUS in the program.
+        # Allocate the blocks now, or a full disk would later be a SIGBUS in the program.
         disk.reserve(fd, SLOTS * SLOT_BYTES)
         return descriptors.map_file(fd, SLOTS * SLOT_BYTES)
     finally:
@@ -91,5 +91,5 @@ def slots(memory: bytes | mmap.mmap, only: int | None = None) -> Iterator[Slot]:
 
 
 def fingerprint(memory: mmap.mmap) -> bytes:
-    """Return bytes that change whenever a record begins or ends: the states, and the low bytes of the numbers."""
+    """Return bytes that change whenever a record begins or ends: each slot's state, and its number's low bytes."""
     return b"".join(memory[offset::SLOT_BYTES] for offset in (0, 4, 5))

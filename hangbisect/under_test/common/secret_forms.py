@@ -1,4 +1,4 @@
-"""What a secret looks like: by its name, by its place or by its shape. A GPU's identity counts as one."""
+"""Recognises secrets by their name, their position or their format. A GPU's UUID or serial number counts as one."""
 
 from __future__ import annotations
 
@@ -43,17 +43,17 @@ _SHAPES = re.compile(
     r"|\b(?P<GPU_UUID>(?:GPU|MIG)-[\da-f]{8}[\da-f-]*)"
     r"|(?i:serial[ _]?n(?:umber|o)|unique[ _]id)[\"']? ?[:=] *[\"']?(?P<GPU_SERIAL>[\w-]{4,})"
 )
-_LONGEST_READ_AGAIN = 100  # a value may hold another name and value, but each reading takes time
+_LONGEST_READ_AGAIN = 100  # values up to this long are rescanned for a nested name and value, which takes time
 
 
 class Span(NamedTuple):
     start: int
     end: int
-    name: str  # for a variable that could hold it
+    name: str  # a name for an environment variable that could hold the secret
 
 
 def variable_name(name: str) -> str:
-    """Return the name as an environment variable's: `--api-key` and `apiKey` are API_KEY."""
+    """Return the name in the style of an environment variable: `--api-key` and `apiKey` become API_KEY."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name, flags=re.ASCII).strip("_").upper()
 
 
@@ -71,7 +71,9 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def _looks_random(value: str) -> bool:
-    """Return whether it has a long run of mixed digits and letters or mixed cases, unlike `layer_12.weight`."""
+    """Return whether the value has a long run of mixed digits and letters or mixed cases, unlike
+    `layer_12.weight`.
+    """
     runs = re.findall(r"[A-Za-z\d]{7,}", value)
     return any(re.search(r"\d[A-Za-z]|[a-z][A-Z]{2}|[A-Za-z]\d{3}", run) or len(run) >= 14 for run in runs)
 
@@ -83,7 +85,10 @@ def is_distinctive(value: str) -> bool:
 
 
 def spans(text: str, known: Container[str] = (), *, is_command: bool = False) -> Iterator[Span]:
-    """Yield the places of secrets. Outside a command, what follows a secret's name must also look like one."""
+    """Yield the span of each secret in the text.
+
+    Outside a command, a value must look like a secret, whatever its name.
+    """
     for match in _SHAPES.finditer(text):
         name = match.lastgroup or ""
         if not _COMMON_VALUE.fullmatch(match[name]) or match[name] in ("password", "secret"):

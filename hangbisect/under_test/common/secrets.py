@@ -1,8 +1,9 @@
-"""Keeping secrets out of a run's folder.
+"""Keeps secrets out of a run's folder.
 
-What the user gives is sealed: a placeholder names the variable that holds the value, and is filled in only on the
-way to a process. What comes back is hidden, for good, by `Secrets.hide_in`: in values, just before they are
-encoded to leave the Python under test. Encoded text is never rewritten, since that can break its syntax.
+A secret in the user's input is sealed: replaced by a placeholder that names the variable holding it, and filled in
+only on the way to a process. A secret in what comes back is masked for good by `Secrets.hide_in`, in values, just
+before they are encoded to leave the Python under test. Encoded text is never rewritten, since that can break its
+syntax.
 """
 
 from __future__ import annotations
@@ -23,10 +24,10 @@ from .secret_forms import Span
 
 MASK = "<secret>"
 PLACEHOLDER = re.compile(r"<secret:(\w+)>")
-# Under this prefix a probe is given a secret, so that no variable of the user's is changed.
+# A probe gets each secret in a variable with this prefix, so that none of the user's variables is changed.
 CARRIER = "HANGBISECT_SECRET_"
-_LOGIN = re.compile(r"[\w.@-]+:(?=\S*\d)(?=\S*[A-Za-z])\S{6,}")  # and not Docker's user and group
-_SHORTEST_LINE = 20  # of a value of many lines, such as a private key, that is hidden by itself
+_LOGIN = re.compile(r"[\w.@-]+:(?=\S*\d)(?=\S*[A-Za-z])\S{6,}")  # user:password, but not Docker's user:group
+_SHORTEST_LINE = 20  # in a multi-line secret, such as a private key, each line this long is hidden by itself too
 
 
 class Encoded(str):
@@ -46,7 +47,7 @@ class Secrets:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = dict(environment)
         self._values: dict[str, str] = {}  # by the names that placeholders use
-        self._spellings: set[str] = set()  # of these values and of their secret parts
+        self._spellings: set[str] = set()  # these values and their secret parts, plain and escaped
         self.learn(environment)
 
     def learn(self, environment: Mapping[str, str]) -> None:
@@ -84,7 +85,9 @@ class Secrets:
         return missing
 
     def _sealed(self, name: str, value: str) -> str:
-        """Remember a secret and return its placeholder, under the name that it has already or else a free one."""
+        """Remember a secret and return its placeholder, under the name that it already has or else
+        an unused one.
+        """
         holders = [known for known in (name, *self._values) if self._values.get(known) == value]
         numbered = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
         free = (n for n in numbered if n not in self._values and self._environment.get(n, value) == value)
@@ -93,7 +96,10 @@ class Secrets:
         return placeholder(chosen)
 
     def seal_variable(self, name: str, value: str) -> str:
-        """Return a placeholder for the whole value if it holds a secret, so that a resumed run needs only that."""
+        """Return a variable's value, or one placeholder for all of it if it holds a secret.
+
+        A resumed run then needs only that variable to be set.
+        """
         is_secret = _holds_a_secret(name, value) or (self._known_spans(value) and not names_in(value))
         return self._sealed(name, value) if is_secret else value
 
@@ -177,7 +183,8 @@ def follow_environment(config_path: str) -> None:
 
     A program may load its keys from a file. The supervisor needs them too, since it reads the program's output.
     """
-    of_this_process()  # now, so that it takes no late secret for one that the supervisor knows
+    # Read the environment now, or a later secret would be mistaken for one that the supervisor knows.
+    of_this_process()
     environ: Any = type(os.environ)
     store = environ.__setitem__
 
@@ -194,5 +201,7 @@ def follow_environment(config_path: str) -> None:
 
 
 def late_secrets_path(config_path: str) -> str:
-    """Return the file for `follow_environment`: in the supervisor's private folder, and never in a run's."""
+    """Return the path of the file that `follow_environment` writes: in the supervisor's private folder, not a
+    run's.
+    """
     return f"{config_path}.secrets"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-# Every loop that holds a stopwatch turns several times a second.
+# Every loop that uses a stopwatch reads it several times a second.
 _LONGEST_TURN = 1.0
 
 

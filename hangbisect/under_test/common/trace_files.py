@@ -1,4 +1,4 @@
-"""What the tracer is told, and the files that it writes. The supervisor and hangbisect read them."""
+"""The tracer's configuration, and the files that it writes for the supervisor and hangbisect to read."""
 
 from __future__ import annotations
 
@@ -16,22 +16,22 @@ CONFIG_VARIABLE = "HANGBISECT_TRACE"  # the path of a Config, as JSON
 CASES = "cases.jsonl"  # each distinct case, synced before it first runs
 EVENTS = "events.jsonl"
 PROGRAM = "process.json"  # the interpreter and the flags
-# Each of these is followed by a pid.
+# File name prefixes. Each is followed by a pid.
 OPS = "ring-"
 UNRECORDED = "unrecorded-"  # a ring that could not be made
 COLLECTIVES = "collectives-"
-DUMP = "dump-"  # faulthandler's
-OWN_SIGNAL = "own-signal-"  # empty: the program itself handles the signal that asks for a dump
-STATUS = "status-"  # one byte, its exit code
+DUMP = "dump-"  # faulthandler's stack dumps
+OWN_SIGNAL = "own-signal-"  # an empty marker: the program itself handles the signal that asks for a dump
+STATUS = "status-"  # one byte, the process's exit code
 INPUTS = "inputs-"
 VALUES = "values-"  # the bad values that have not proved harmless
 
-# What a ring holds besides torch's ops.
+# The names of records in a ring that are not torch's ops.
 IMPORT = "import torch"
 UNSEEN = "unseen GPU work"
 JOIN = "init_process_group"
 GRAPH_REPLAY = "CUDAGraph.replay"
-# What a list of cases or a bad value may name besides those.
+# Further names that may appear in the list of cases, or with a bad value.
 COMPILING = "torch.compile"
 COMPILED_FORWARD, COMPILED_BACKWARD = "compiled forward", "compiled backward"
 
@@ -44,19 +44,21 @@ _LARGEST_EVENTS = 8 * 2**20
 class Config(NamedTuple):
     folder: str
     supervisor: int
-    flags: list[str]  # the names of those to record
+    flags: list[str]  # the names of the flags to record
     switches: list[tuple[str, str, Any, str, bool]]  # see model/switches.py
     setup: str | None = None
     check: bool = False
     save: dict[str, Any] | None = None  # the `op`, `lines` and `module` of the call whose inputs are kept
-    # Lines (`path:number`), or names of ops or compiled functions. Each distinct case that ends well
-    # there is a `completed` event.
+    # Lines (`path:number`), or names of ops or compiled functions. Each distinct case that succeeds there is logged
+    # as a `completed` event.
     watched: Sequence[str] = ()
     only_setup: bool = False  # run the setup after torch's import, and leave the program untraced
 
 
 def prints_stacks_on_signal(folder: str, pid: int) -> bool:
-    """Whether that process has a tracer, and has left to it the signal that asks for a dump."""
+    """Return whether that process has a tracer that will dump its stacks on a signal, which the program does not
+    handle.
+    """
     has_a_dump = os.path.exists(os.path.join(folder, f"{DUMP}{pid}"))
     return has_a_dump and not os.path.exists(os.path.join(folder, f"{OWN_SIGNAL}{pid}"))
 
@@ -67,7 +69,10 @@ def encoded(fields: dict[str, Any]) -> bytes:
 
 
 def log_event(folder: str, event: str, *, needed: bool = True, **fields: Any) -> None:
-    """Append an event to the record. A full disk is ignored, and one that is not `needed` is dropped past 8 MiB."""
+    """Append an event to the events file.
+
+    A full disk is ignored, and an event that is not `needed` is dropped past 8 MiB.
+    """
     line = encoded({"event": event, "pid": os.getpid(), "time": time.monotonic(), **fields}) + b"\n"
     path = os.path.join(folder, EVENTS)
     with contextlib.suppress(OSError), open(path, "ab", buffering=0, opener=disk.open_to_append) as file:

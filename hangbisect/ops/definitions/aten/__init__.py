@@ -1,4 +1,4 @@
-"""Any aten op that a trace recorded, replayed on made-up or saved tensors."""
+"""The `aten` op: any op that a trace recorded, replayed on generated or saved tensors."""
 
 from hangbisect.model.case import ARGUMENT_NAMES
 from hangbisect.ops.definitions.aten import replay_script

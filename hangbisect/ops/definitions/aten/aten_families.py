@@ -1,4 +1,4 @@
-"""Along which axes an `aten` case may be cut, and which op chooses its kernel."""
+"""The axes along which an `aten` case may be split, and the public op that picks its kernel."""
 
 import dataclasses
 import re
@@ -19,7 +19,8 @@ from hangbisect.ops.families import (
 from hangbisect.ops.shapes import size_of
 
 _LIBRARY_BATCH_NORM = re.compile(r"(?:cudnn|miopen)_batch_norm")
-# Pieces of any other op might give another result, and made-up inputs would not always show it.
+# Only these are split. For any other op, pieces might give a different result that generated inputs would not
+# reveal.
 _WORKS_ALONG_DIM = re.compile(
     r"(_?(log_|safe_)?softmax(_backward_data)?|_?(log)?cum(sum|prod|max|min|sumexp)|sort|topk|kthvalue|gather"
     r"|scatter(_add|_reduce)?_?|index_(select|add_?|copy_?)|cat|flip|glu|_fft_\w+|(nan)?(sum|mean|median)|prod"
@@ -30,20 +31,21 @@ _WORKS_ON_SIDES = re.compile(r"(?:pad|(?<!un)pool|upsample_\w+?|(grid_sampler_))
 
 
 def family(case: Case) -> Family | None:
-    """Return the family of an `aten` case, as guessed from its op's name. One with no tensor has none."""
+    """Return the family of an `aten` case, guessed from its op's name, or None if the case has no tensor."""
     tensors = tensor_tables(case)
     if not tensors:
         return None
     return dataclasses.replace(
         _family_by_name(case),
-        can_change_dtype=any("dtype" not in tensor for tensor in tensors),  # only those have the case's dtype
+        # Only tensors with no dtype of their own take the case's.
+        can_change_dtype=any("dtype" not in tensor for tensor in tensors),
         is_guessed=True,
         after_resizing=_with_sizes_in_arguments,
     )
 
 
 def choosing_case(case: Case) -> Case | None:
-    """Return a case of `batch_norm` for one of cuDNN's or MIOpen's batch norm, and None for any other."""
+    """Return a `batch_norm` case for a case of cuDNN's or MIOpen's batch norm, and None for any other case."""
     target, tensors = case.params.get("target", ""), tensor_tables(case)
     if not _LIBRARY_BATCH_NORM.match(target):
         return None
@@ -97,7 +99,9 @@ def _family_by_name(case: Case) -> Family:
 
 
 def _batch_axes(case: Case, name: str, rank: int) -> tuple[str, list[int]]:
-    """Return the function that gives the op's axes, and those of them that it will probably offer to cut."""
+    """Return the name of the function that gives the op's axes, and the axes that it will probably allow to be
+    split.
+    """
     lists = [value for value in case.params["args"] if isinstance(value, list)]
     if re.search("layer_norm|rms_norm", name):
         return "trailing_axes", [*range(rank - len(lists[0]))]
@@ -121,7 +125,9 @@ def _batch_axes(case: Case, name: str, rank: int) -> tuple[str, list[int]]:
 
 
 def _with_sizes_in_arguments(start: Case, case: Case) -> Case:
-    """Update the arguments in which some ops are told their tensors' sizes once more, in plain numbers."""
+    """Return the resized case with the integer arguments that repeat its tensors' sizes updated, as
+    in group norm.
+    """
     target = case.params.get("target", "")
     if not re.match(r"native_group_norm|upsample_\w+_backward", target):
         return case

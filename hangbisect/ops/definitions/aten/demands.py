@@ -1,4 +1,6 @@
-"""What some aten ops demand of their arguments, so that a replay runs, and still runs at other sizes."""
+"""The constraints that some aten ops put on their arguments, so that a replay runs, and still runs
+at other sizes.
+"""
 
 import re
 from typing import Any
@@ -30,7 +32,10 @@ def choose_fills(target: str, args: list[Any]) -> None:
 
 
 def tie_sizes(target: str, args: list[Any], dims: dict[str, int]) -> None:
-    """Write a size that follows from others in their terms, or else as a number. As a dim it could never move."""
+    """Rewrite in place each size that depends on other sizes, as an expression in them or else as a fixed number.
+
+    As a dim of its own it could never be shrunk, since changing it alone makes the call invalid.
+    """
     name = target.partition(".")[0]
     shapes = [value["tensor"] for value in args if isinstance(value, dict) and "tensor" in value]
     if re.fullmatch(r"(reflection|replication)_pad\dd_backward", name):
@@ -56,7 +61,7 @@ def tie_sizes(target: str, args: list[Any], dims: dict[str, int]) -> None:
 
 
 def floors_of(target: str, args: list[Any]) -> dict[str, int]:
-    """Return the least size of each dim: a reflection needs more values than it adds on a side."""
+    """Return the minimum size of each dim: reflection padding needs more values than it adds on a side."""
     if not re.match(r"reflection_pad\dd", target):
         return {}
     unpadded, padding = args[1:3] if "backward" in target else args[:2]
@@ -65,7 +70,7 @@ def floors_of(target: str, args: list[Any]) -> dict[str, int]:
 
 
 def _paddings(padding: list[int]) -> list[tuple[int, list[int]]]:
-    """Return each padded axis, counted from the end, with its two sides."""
+    """Return each padded axis, counted from the end, with its padding before and after."""
     return [(-1 - n, padding[2 * n : 2 * n + 2]) for n in range(len(padding) // 2)]
 
 

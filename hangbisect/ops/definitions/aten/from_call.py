@@ -1,4 +1,4 @@
-"""Any recorded op as an `aten` case, in which sizes that must agree are one dim."""
+"""Converts any recorded call to an `aten` case, in which sizes that must agree share one dim."""
 
 import re
 from collections import Counter
@@ -12,7 +12,8 @@ from hangbisect.ops.definitions.aten.demands import choose_fills, floors_of, tie
 from hangbisect.ops.definitions.aten.replay_script import LAYOUT, NAME, objection, tensor_tables
 from hangbisect.ops.shapes import find_dtype
 
-# The lists of these ops hold axes, strides or windows, which only look like a size of their tensors.
+# The ops whose list arguments hold sizes. Other ops' lists hold axes, strides or windows, which only look like
+# sizes.
 _LISTS_OF_SIZES = ("norm", "view", "reshape", "expand", "zeros", "ones", "full", "empty", "rand", "unflatten")
 
 

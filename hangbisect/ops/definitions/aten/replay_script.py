@@ -1,18 +1,4 @@
-"""The script of an `aten` case. Its arguments may come from a stranger's list, so only plain data is accepted.
-
-An argument is a number, a bool, a plain word, a list of arguments, or one of these tables:
-
-    {tensor = [SIZE...], dtype = NAME, order = [AXIS...], gaps = [N...], cpu = true}
-    {dim = SIZE}    {torch = NAME}    {float = "inf"}    {device = "cpu" | "gpu"}    {none = true}
-
-A SIZE is a number, the name of a dim, or such as "d1+64" or "d2*d3". `order` lists the axes as they lie in memory,
-less the broadcast ones, and `gaps` has, for each of those, how many times wider than its contents a step along it
-is. A tensor with no dtype has the case's. Its values are made up, unless it has one of these keys:
-
-    fill = WORD             made up too: "unit" (between 0 and 1), "zeros", "ones" or "eye"
-    values = [NUMBER...]    in row-major order, with one value along a broadcast axis
-    at = N                  likewise, from N bytes after the first line of the file beside the script
-"""
+"""The script of an `aten` case. Its arguments may come from a stranger's list, so only plain data is accepted."""
 
 import keyword
 import math
@@ -56,7 +42,7 @@ _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 _WORD = re.compile(r"[A-Za-z0-9_ ,>.-]{0,64}")
 # These reach files or the terminal, and none of them is a kernel.
 _FORBIDDEN = ("from_file", "save", "_print", "warn")
-# These change their input, are themselves a gradient, or break ties as they please.
+# These change their input, are themselves a gradient, or break ties arbitrarily.
 _NO_GRADIENT_TO_COMPARE = re.compile(
     r"_\.|out$|backward|^(a?(max|min)|sort|topk|kthvalue|\w*median|mode)\.|quantile|linalg_(eig|svd)"
 )
@@ -92,7 +78,9 @@ def tensor_tables(case: Case) -> list[dict[str, Any]]:
 
 
 def has_invented_inputs(case: Case) -> bool:
-    """Return whether the case replays a recorded op on made-up values, so that an exception may be our doing."""
+    """Return whether the case replays a recorded op on generated values, which may themselves cause
+    an exception.
+    """
     return any(part.op == NAME and not part.params.get("as_saved") for part in case.parts)
 
 
@@ -101,7 +89,7 @@ class _RenderedCall:
 
     def __init__(self, case: Case, context: ScriptContext) -> None:
         self.case, self.context = case, context
-        self.tensors: list[str] = []  # their names
+        self.tensors: list[str] = []  # the tensors' variable names
         self.alloc: list[str] = []
         self.memory = 0
         self.reads_file = False
@@ -209,7 +197,7 @@ def body(case: Case, context: ScriptContext) -> Body:
     unchecked = Body(
         alloc, stages, differentiable=call.tensors if has_gradient else (), changes_inputs=call.in_place
     )
-    # An op that is repeated in place works on its own results.
+    # An in-place op that is repeated works on its own results, so it cannot be checked.
     if not context.check or (
         call.in_place and (case.dims.get("repeat", 1) > 1 or case.params.get("warmup") or case.loop)
     ):

@@ -1,4 +1,4 @@
-"""An `aten` case in the words of its op's schema: `input.size(1)` for a dim that the case calls `d1`."""
+"""Names the sizes of an `aten` case after its op's schema: `input.size(1)` for a dim that the case calls `d1`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +8,10 @@ from hangbisect.ops.shapes import size_of
 
 
 def size_names(case: Case) -> dict[str, str]:
-    """Return the name of each dim, after the first size that it is. Empty if the schema's names are not known."""
+    """Return each dim's display name, after the first argument that uses it.
+
+    Empty if the schema's names are unknown.
+    """
     names: dict[str, str] = {}
     for argument, value in _arguments(case) if ARGUMENT_NAMES in case.params else ():
         for size, name in _sizes_in(value, argument):
@@ -18,7 +21,7 @@ def size_names(case: Case) -> dict[str, str]:
 
 
 def spelled_arguments(case: Case, *, only_sized: bool) -> str:
-    """Return the arguments for a reader, as in `input[4, 300], dim=1`."""
+    """Return the arguments for display, as in `input[4, 300], dim=1`."""
     given = [(name, value) for name, value in _arguments(case) if value != {"none": True}]
     if only_sized:
         given = [(name, value) for name, value in given if any(_sizes_in(value, name))]

@@ -26,7 +26,7 @@ _UNSAID = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1}
 
 
 class PerSide(Param):
-    """A size for each side of the input. One size stands for all of them."""
+    """An option with a size for each spatial dim of the input. A single size applies to all of them."""
 
     def stored(self, text: str | None, dims: Mapping[str, int]) -> str:
         sizes = [self.default] if text is None else self.parse(text)

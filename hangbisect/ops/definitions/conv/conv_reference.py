@@ -1,4 +1,7 @@
-"""A convolution in float64 for `--check`, made of products alone. Its rows lie along the first side."""
+"""A float64 reference for checking a convolution, built from products alone.
+
+Its rows run along the first spatial dim.
+"""
 
 import math
 from collections.abc import Sequence
@@ -36,9 +39,9 @@ def _by_patches(shapes: Sequence[Shape], windows: Sequence[Window], groups: int)
 
 
 def _by_taps(shapes: Sequence[Shape], windows: Sequence[Window], groups: int) -> tuple[list[str], int]:
-    """Return lines that add up one product for each place in the kernel, and the values in one row.
+    """Return lines that sum one product for each position in the kernel, and the number of values in one row.
 
-    Each place joins position n of the result to n * stride + offset of the input. Transposing swaps those two.
+    Each kernel position links index n of the result to n * stride + offset of the input. Transposing swaps the two.
     """
     image, weight, result = shapes
     steps = [(window.stride, window.padding, window.dilation) for window in windows]

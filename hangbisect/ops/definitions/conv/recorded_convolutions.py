@@ -1,4 +1,4 @@
-"""Which recorded calls are convolutions, and the shape and options that each has as a `conv` case."""
+"""Recognises recorded calls as convolutions, and gives the shape and options of each as a `conv` case."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ def _conv(
     first, second, *kernel = w["shape"]
     channels, out = (first, second * groups) if options.get("transposed") else (second * groups, first)
     require(len(x["shape"]) == len(w["shape"]) and x["shape"][1] == channels)
-    # If either is channels-last, torch lays the other out so too before it convolves.
+    # If either tensor is channels-last, torch converts the other too before it convolves.
     layouts = {layout_of("channels-last", (0, *range(2, len(x["shape"])), 1), tensor) for tensor in (x, w)}
     own = {
         "kernel": kernel,
@@ -46,7 +46,9 @@ def _in_order(*names: str, sides: int | None = None, **fixed: Any) -> Callable[.
 def _convolution_backward(
     _gradient: RecordedTensor, x: RecordedTensor, w: RecordedTensor, _bias_sizes: Any, *rest: Any
 ) -> ShapeAndOptions:
-    """Read it as a case with `backward` on, which runs the forward pass first and takes every gradient."""
+    """Read a backward call as a case with `backward` on, which runs the forward pass and then takes
+    every gradient.
+    """
     *settings, (_, _, of_bias) = rest
     options = dict(zip(_GENERAL, settings, strict=True))
     return _conv(x, w, None, **options, backward=True, bias=of_bias)

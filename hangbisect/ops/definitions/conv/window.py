@@ -1,4 +1,4 @@
-"""How a convolution's kernel moves along one side of its input."""
+"""How a convolution's kernel moves along one spatial dim of its input."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ class Window:
 
     @property
     def least_size(self) -> int:
-        """The least size of an input that has a result."""
+        """The smallest input size that gives a non-empty result."""
         if self.transposed:
             return max(1, 1 - (self.result(1) - 1) // self.stride)
         return max(1, self.reach - 2 * self.padding)
