@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hangbisect.diagnosis import frames, holdups, rank_stacks, stall, stuck_queues, waits
 from hangbisect.diagnosis.holdups import Holdups, SeenProcess
-from hangbisect.diagnosis.thread_status import SeenThread, Status
+from hangbisect.diagnosis.thread_status import SeenThread, Status, at_rest
 from hangbisect.model.results import Stall, StallState
 from hangbisect.under_test.common.protocol import Observed, ProcessStacks, Snapshot
 
@@ -90,7 +90,7 @@ def _trees(look: Observed, suspects_the_worst: bool) -> Iterator[list[SeenProces
     queues = look.snapshot.gpu.queues if look.snapshot.gpu else ()
     for tree in members.values():
         seen: dict[int, SeenProcess] = {}
-        for process in stall.with_roles(tree):
+        for process in stall.with_roles([at_rest(process, motions[process.pid]) for process in tree]):
             motion, parent = motions[process.pid], seen.get(process.parent)
             threads = tuple(
                 SeenThread(process, thread, motion, its_own, look.seconds, suspects_the_worst)
@@ -172,7 +172,9 @@ def _busy(program: Sequence[SeenProcess], working: Sequence[SeenProcess]) -> _Of
         process, line = seen.process, seen.doing.line
         verb = "is compiling" if seen.doing.is_compiling else "is working"
         summary = f"{stall.who(process)} {verb}{frames.at(line)}"
-        notes = [_ONE_CALL] if all(one.is_steady and not one.leaves_traces for one in threads) else []
+        notes = (
+            [_ONE_CALL] if all(one.is_busy and one.is_steady and not one.leaves_traces for one in threads) else []
+        )
     waiting = [p for p in program if p.stacks is p.rank and p.threads[0].status in holdups.WAITS_OF_A_RANK]
     if waiting := [one for one in waiting if not one.has_a_moving_queue]:
         count = "another rank waits" if len(waiting) == 1 else f"{len(waiting)} ranks wait"

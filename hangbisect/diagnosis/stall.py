@@ -12,6 +12,7 @@ from hangbisect.diagnosis.waits import Doing, Interest
 from hangbisect.model.call import Call, spelled_call
 from hangbisect.model.results import Stall
 from hangbisect.under_test.common import ring, trace_files
+from hangbisect.under_test.common.gpu_state import GpuState
 from hangbisect.under_test.common.protocol import ProcessStacks, Snapshot, ThreadStack
 
 # A program that has ended an op as lately as this is not silent.
@@ -49,7 +50,8 @@ def diagnose(snapshot: Snapshot, recording: Recording | None = None, stuck_op: C
         or _of_a_loop(snapshot, recording, processes)
         or _of_threads(processes, recording)
     )
-    return Stall(summary, line, processes, snapshot.problem, round(snapshot.silent_for, 1))
+    found = Stall(summary, line, processes, snapshot.problem, round(snapshot.silent_for, 1))
+    return found.with_gpu(snapshot.gpu or GpuState())
 
 
 def _of_collectives(processes: tuple[ProcessStacks, ...], recording: Recording) -> tuple[str, str | None] | None:

@@ -3,7 +3,7 @@
 import enum
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hangbisect.diagnosis import frames, waits
 from hangbisect.diagnosis.waits import Doing, Interest
@@ -74,8 +74,7 @@ class SeenThread:
 
     @property
     def is_busy(self) -> bool:
-        """Whether it used a core, or wanted one all the time on a machine that has none to spare."""
-        return self.motion.share_of_a_core >= _BUSY_SHARE or (self.thread.state == "R" and not self.motion.sleeps)
+        return _is_busy(self.thread, self.motion)
 
     @property
     def has_run(self) -> bool:
@@ -92,6 +91,20 @@ class SeenThread:
     def leaves_traces(self) -> bool:
         """Whether it wrote or took new memory, which a wait that spins does not."""
         return bool(self.motion.written) or self.motion.page_faults > _MOST_FAULTS_A_SECOND * self.seconds
+
+
+def at_rest(process: ProcessStacks, motion: ProcessMotion) -> ProcessStacks:
+    """Return the process with each thread that mostly slept shown asleep, even if it had just woken."""
+    threads = (
+        replace(thread, state="S") if thread.state == "R" and not _is_busy(thread, moved) else thread
+        for thread, moved in zip(process.threads, motion.threads, strict=True)
+    )
+    return process if motion.is_new else replace(process, threads=tuple(threads))
+
+
+def _is_busy(thread: ThreadStack, motion: ThreadMotion) -> bool:
+    """Return whether it used a core, or wanted one all the time on a machine that has none to spare."""
+    return motion.share_of_a_core >= _BUSY_SHARE or (thread.state == "R" and not motion.sleeps)
 
 
 def _status(seen: SeenThread) -> Status:
@@ -134,6 +147,8 @@ def _held_in_native_code(seen: SeenThread) -> Status | None:
         return None
     if verb in (waits.FOR_THE_GPU, waits.IN_THE_RUNTIME):
         return Status.ON_THE_GPU
+    if "TCPStore" in native and not seen.motion.reads:  # it polls for the other ranks
+        return Status.ON_PEERS
     is_unexplained = verb in (waits.PLAINLY, waits.SLEEPS, waits.ON_A_LOCK, waits.BUSY)
     may_wait = has_a_gpu or not seen.has_run  # a GPU is polled, where a thread on the CPU would sleep
     if seen.suspects_the_worst and seen.thread.python and is_unexplained:

@@ -100,6 +100,7 @@ _POOL_SUPERVISOR = re.compile(r"multiprocessing/pool\.py:\d+ in _handle_workers"
 _NATIVE_LOCK = re.compile(r"acquire|sem_(timed|clock)?wait|mutex_lock|PyMutex|semlock", re.IGNORECASE)
 _NATIVE_GPU_WAIT = re.compile(r"\b(cu|cuda|hip)\w*Synchronize|\b(cu|cuda|hip)Memcpy|hsa_signal_wait")
 _NATIVE_GPU_RUNTIME = re.compile(r"libhsa-runtime|amdhip|libcuda\.|nvcuda")
+_NATIVE_SLEEP = re.compile("nanosleep")
 _NATIVE_QUEUE = re.compile(r"\(_queue\.")
 _COMPILER = re.compile(
     r"/_inductor/(compile_fx|codecache|async_compile|cpp_builder)|/_dynamo/convert_frame|triton/compiler/|cpp_extension\.py"
@@ -155,6 +156,8 @@ def _verb(thread: ThreadStack, library_frames: tuple[str, ...]) -> tuple[str, In
                 return verb, interest
     if thread.state == "R":
         return BUSY, Interest.RUNS
+    if _NATIVE_SLEEP.search(native.partition("\n")[0]):
+        return SLEEPS, Interest.WAITS
     if _NATIVE_QUEUE.search(native):
         return ON_A_QUEUE, Interest.WAITS
     in_a_library = any(

@@ -3,7 +3,7 @@
 from typing import Literal
 
 import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from hangbisect.model.case import Case, Change
 from hangbisect.model.errors import Status
@@ -142,8 +142,7 @@ class Stall(msgspec.Struct, frozen=True):
     processes: tuple[ProcessStacks, ...]
     stacks_problem: str = ""
     silent_for: float = 0.0
-    # The rest is for `attach` and `watch`.
-    state: StallState | None = None
+    state: StallState | None = None  # under `attach` and `watch`
     queues: tuple[GpuQueue, ...] = ()
     cards: tuple[CardState, ...] = ()
     evicted_ms: dict[str, int] = {}
@@ -153,6 +152,11 @@ class Stall(msgspec.Struct, frozen=True):
     @property
     def gpu(self) -> GpuState:
         return GpuState(self.queues, self.cards, self.evicted_ms, self.queue_problems)
+
+    def with_gpu(self, gpu: GpuState) -> "Stall":
+        return replace(
+            self, queues=gpu.queues, cards=gpu.cards, evicted_ms=gpu.evicted_ms, queue_problems=gpu.problems
+        )
 
 
 class LastCollective(msgspec.Struct, frozen=True):

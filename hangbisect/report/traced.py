@@ -2,7 +2,7 @@
 
 import textwrap
 
-from hangbisect.diagnosis import frames
+from hangbisect.diagnosis import frames, stuck_queues
 from hangbisect.model import messages
 from hangbisect.model.results import Checked, Finding, Result, Stall, Trace, TracedOp
 from hangbisect.report import live, stacks
@@ -87,6 +87,8 @@ def details(trace: Trace) -> list[tuple[str, str]]:
     lines = _of_the_suspect(trace.suspect) if trace.suspect else live.details(trace)
     if trace.stall and not trace.stall.state and trace.verdict not in ("hang", "slow", None):
         lines.append(("Last silence", trace.stall.summary))
+    if trace.stall and not trace.stall.state and trace.verdict == "hang":
+        lines += stuck_queues.describe(trace.stall.gpu)[:1] if stuck_queues.most_telling(trace.stall.queues) else []
     caught = [op for op in trace.caught if op != trace.suspect]
     lines += [("Caught", f"{op.error} in {op_line(op)}") for op in caught[:_MOST_CAUGHT]]
     if len(caught) > _MOST_CAUGHT:

@@ -36,6 +36,13 @@ def stuck_at_synchronize():
     torch.cuda.synchronize()  # stuck_at_synchronize waits here
 
 
+def stuck_at_a_full_queue():
+    values = torch.ones(8, device="cuda").add_(1)
+    spin()
+    for _ in range(100_000):
+        values.add_(1)  # stuck_at_a_full_queue waits here
+
+
 def stuck_beside_a_heartbeat():
     def beat():
         while True:
@@ -78,6 +85,14 @@ def one_line_loop():
     ends = ready()
     while time.monotonic() < ends:
         (matrix @ matrix).sum().item()
+
+
+def launch_loop():
+    matrix = torch.randn(4096, 4096, device="cuda")
+    matrix @ matrix
+    ends = ready()
+    while time.monotonic() < ends:
+        matrix @ matrix
 
 
 def long_compilation():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import as_json, wait_until
-from test_runtime import report, simulated_machine
+from test_runtime import on, report, simulated_machine
 
 from hangbisect.readers.load import load
 from hangbisect.under_test.supervisor.queue_look import QueueLook
@@ -87,6 +87,20 @@ def test_a_stalled_copy_is_named_whether_or_not_a_barrier_waits_for_it(calls, si
         ("copy", size)
     }
     assert f"a DMA copy with {size} bytes" in report() and not Path("out/shapes.toml").exists()
+
+
+def test_trace_names_the_kernel_too():
+    machine = [*simulated_machine(), STUCK]
+    limits = ("--stop-after", 20, "--startup-timeout", 60)
+    ran = as_json("trace", *on(machine), *limits, "--", "python3", "hip_calls.py", "products", "12")
+    assert ran.code == 1 and with_work(ran)[0]["oldest"]["kernel"].startswith("Cijk_")
+    assert "Oldest unfinished kernel" in report()
+
+
+def test_watch_kills_a_program_whose_kernel_never_ends():
+    program = [*simulated_machine(), STUCK, "python3", "hip_calls.py", "products", "12"]
+    ran = as_json("watch", "--kill", "--timeout", 3, "--out", "out", "--", *program)
+    assert (ran.code, ran.json["trace"]["killed"]) == (1, True) and "linear 384x256 fp16" in report()
 
 
 def test_a_long_queue_of_slow_kernels_is_no_hang():

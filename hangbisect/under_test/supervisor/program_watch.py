@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Callable
 
 from ..common import protocol, ranks, trace_files
+from ..common.gpu_state import GpuState
 from ..common.protocol import Observation, RunProgram, Snapshot, StopCause
 from ..common.stopwatch import Stopwatch
 from ..os import processes
@@ -14,6 +15,7 @@ from ..os.interface import STDERR, STDOUT
 from . import sampling
 from .deadline import Deadline
 from .op_workers import OpWorkers
+from .queue_look import QueueLook
 from .trace_folder import RING_BYTES, OpInFlight, TraceFolder
 from .tree import StartedTree
 
@@ -227,10 +229,14 @@ class ProgramWatch:
 
     def _snapshot(self) -> Snapshot:
         silent_for = self._silent_for() if self._request.is_traced else 0.0
+        earlier = self._queues(None)
         snapshot = self._tree.snapshot()
-        return replace(
-            snapshot, processes=tuple(map(self._with_python_stacks, snapshot.processes)), silent_for=silent_for
-        )
+        with_stacks = tuple(map(self._with_python_stacks, snapshot.processes))
+        return replace(snapshot, processes=with_stacks, silent_for=silent_for, gpu=self._queues(earlier))
+
+    def _queues(self, earlier: GpuState | None) -> GpuState:
+        pids = [task.id for task in self._tree.processes()][: sampling.MOST_PROCESSES]
+        return QueueLook(pids, earlier).finish(lambda: self._tree.read(0.02))
 
     def _with_python_stacks(self, process: protocol.ProcessStacks) -> protocol.ProcessStacks:
         """Ask the tracer for the Python stacks of a process in which the sampler saw none."""
