@@ -10,7 +10,7 @@ from hangbisect.report.formatting import used_columns
 
 COLUMNS = 80
 ROWS = 23  # the shell's prompt takes the last
-_ROWS_OF_A_HEADLINE, _ROWS_OF_A_LINE, _ROWS_OF_A_TABLES_ROW = 4, 3, 2
+_ROWS_OF_A_HEADLINE, _ROWS_OF_A_LINE, _ROWS_OF_A_TABLES_ROW = 4, 4, 2
 _WIDEST_FIRST_COLUMN = 34
 
 
