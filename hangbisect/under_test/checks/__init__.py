@@ -1,1 +1,1 @@
-"""Checking and saving an op's values. It runs in the Python under test, and needs only torch."""
+"""Checks and saves an op's values. This code runs in the Python under test, and needs only torch."""

@@ -1,7 +1,7 @@
-"""Comparing a compiled function as a whole with the torch calls that torch.compile captured from it.
+"""Compares a compiled function as a whole with the torch calls that torch.compile captured from it.
 
-`compiled_graphs` starts from what Inductor is given, so it cannot see a fault in the passes before that, such as a
-decomposition or a fused attention pattern. This sees those, but only by the norm of a whole result's error.
+`compiled_graphs` starts from what Inductor is given, so it cannot see a fault in earlier passes, such as a
+decomposition or a fused attention pattern. This module sees those, but only by the norm of a whole result's error.
 """
 
 from __future__ import annotations
@@ -25,21 +25,22 @@ _PURE_MODULES = re.compile(
 )
 _METHODS_WITH_AN_EFFECT = re.compile(r"backward|register_\w+|re(quires|tain)_grad_?|record\w*|wait\w*|synchronize")
 _ENTER, _EXIT = "_enter_autocast", "_exit_autocast"
-_HARMLESS = (_ENTER, _EXIT, "_set_grad_enabled", "_log_api_usage_once", "_assert", "_check")  # modes are put back
+# The modes that these change are restored afterwards.
+_HARMLESS = (_ENTER, _EXIT, "_set_grad_enabled", "_log_api_usage_once", "_assert", "_check")
 _MOST_BYTES_COPIED = 2**30
 _SHARE_OF_THE_TOLERANCE = 1 / 4  # a norm of errors varies far less than a single one
 _TIMES_THE_SPREAD = 4
 
 
 class CannotRepeat(Exception):
-    """A second run of the graph could have an effect, or give other values. The message says why."""
+    """Raised if running the graph again could have a side effect, or give other values. The message says why."""
 
 
 class Modes(NamedTuple):
-    """What a call ran under."""
+    """The grad mode and the autocast settings that a call ran under."""
 
     grad: bool
-    autocasts: dict[str, Any]  # the dtype, by the type of device
+    autocasts: dict[str, Any]  # the autocast dtype, by device type
 
 
 def current_modes() -> Modes:
@@ -87,7 +88,7 @@ def _callee(node: Any) -> str:
 
 
 def _only_computes(node: Any) -> bool:
-    """Whether the node is torch's own, and has no effect other than through its ops."""
+    """Return whether the node is torch's own, and has no side effect other than through its ops."""
     if node.op == "call_method":
         return not _METHODS_WITH_AN_EFFECT.fullmatch(node.target)
     if node.op != "call_function":
@@ -98,7 +99,9 @@ def _only_computes(node: Any) -> bool:
 
 
 class _GuardedOps(TorchDispatchMode):  # type: ignore[misc]
-    """Runs each op by `call`, refuses any that the program could notice, and may nudge the results."""
+    """A dispatch mode that runs each op through `call`, refuses any with a side effect, and may perturb the
+    results.
+    """
 
     def __init__(self, call: Call, shared: set[int], nudge: Nudges | None) -> None:
         super().__init__()
@@ -119,7 +122,7 @@ class _GuardedOps(TorchDispatchMode):  # type: ignore[misc]
         made = [tensor for tensor in tensors_in(result) if tensor.dtype in DTYPE_NAMES]
         self.tolerance = max(self.tolerance, tolerance_for(name, made))
         if ALLOCATES.fullmatch(name):
-            return result.fill_(math.nan if made else 0)  # a NaN is never compared
+            return result.fill_(math.nan if made else 0)  # NaNs are never compared
         if self._nudge:
             given = set(map(_address, tensors_in([args, list(kwargs.values())])))
             for tensor in made:
@@ -133,7 +136,10 @@ def _address(tensor: Any) -> int:
 
 
 class FunctionComparison:
-    """One call of a compiled function. Make it before the call, which may change its inputs."""
+    """Compares one call of a compiled function with eager.
+
+    Create it before the call, which may change its inputs.
+    """
 
     def __init__(self, graph: CapturedGraph, inputs: tuple[Any, ...], call: Call, modes: Modes) -> None:
         if graph.obstacle:
@@ -141,7 +147,8 @@ class FunctionComparison:
         tensors = {place: value for place, value in enumerate(inputs) if isinstance(value, torch.Tensor)}
         if not all(map(is_plain, tensors.values())):
             raise CannotRepeat("it takes a special kind of tensor")
-        # Weights are too large to copy. A vector may be a running mean, which batch norm changes unannounced.
+        # Weights are too large to copy. A vector may be a running mean, which batch norm changes without declaring
+        # it.
         self._copied = [place for place, t in tensors.items() if type(t) is not torch.nn.Parameter or t.ndim < 2]
         if sum(tensors[place].untyped_storage().nbytes() for place in self._copied) > _MOST_BYTES_COPIED:
             raise CannotRepeat("its inputs are too large to copy")
@@ -164,7 +171,7 @@ class FunctionComparison:
             yield
 
     def judge_outputs(self, inputs: tuple[Any, ...], outputs: Any) -> Judgement:
-        """Compare what the call returned, and what it left in its inputs."""
+        """Compare the call's outputs, and any changes to its inputs, with those of an eager run."""
 
         def named(given: Any, returned: Any) -> dict[str, Any]:
             results = {f"result {node}": value for node, value in zip(self._graph.outputs, returned)}
@@ -177,7 +184,7 @@ class FunctionComparison:
         return self._judge(named(inputs, outputs), in_eager)
 
     def judge_gradients(self, of_outputs: dict[int, Any], of_inputs: dict[int, Any]) -> Judgement:
-        """Compare the gradients that came of the outputs' gradients. Each is given by its place in the call."""
+        """Compare the inputs' gradients with eager's, given the outputs' gradients. Both are keyed by position."""
 
         def named(gradients: Any) -> dict[str, Any]:
             return {f"gradient of {self._name(place)}": value for place, value in zip(of_inputs, gradients)}
@@ -207,7 +214,7 @@ class FunctionComparison:
         errors = {name: _distance(got[name], want[name]) for name in got if _are_alike(got[name], want[name])}
         sizes = {name: _distance(0, want[name]) for name in errors}
         room = {name: _SHARE_OF_THE_TOLERANCE * tolerance * sizes[name] for name in errors}
-        # Cancellation, or a comparison that was close, may move a value far more than one rounding does.
+        # Cancellation, or a near tie in a comparison, may move a value far more than one rounding does.
         for sign in (+1, -1):
             if doubts := [name for name in errors if errors[name] > room[name]]:
                 nudged, _ = run(Nudges(sign))
@@ -223,7 +230,10 @@ class FunctionComparison:
 
 
 def _are_alike(got: Any, want: Any) -> bool:
-    """Whether both are floats of one shape. Whole numbers are left out, since a tie may fall either way."""
+    """Return whether both are float tensors of one shape.
+
+    Integers are not compared, since a tie may fall either way.
+    """
     are_floats = all(isinstance(value, torch.Tensor) and value.dtype in DTYPE_NAMES for value in (got, want))
     return are_floats and got.shape == want.shape
 

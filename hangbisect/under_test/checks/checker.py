@@ -1,4 +1,4 @@
-"""`trace --check`: each new case against the reference, and every result watched for a NaN or an infinity."""
+"""`trace --check`: compares each new case with the reference, and watches every result for a NaN or an infinity."""
 
 from __future__ import annotations
 
@@ -16,16 +16,17 @@ from .reference.expectation import MOST_COPIED, ExpectedResult, expect
 from .reference.schema import Named, OpSchema, schema_of
 from .reference.tensors import FLOATS, is_finite, is_plain, passes_on, tensors_in
 
-# These launch nothing, but the checker has to be shown them: what comes of their contents is no finding.
+# These launch no kernel, but the checker must see them: bad values from uninitialised memory are not a finding.
 ALLOCATES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _SCALER_LOOKS, _SCALER_UPDATES = "_amp_foreach_non_finite_check_and_unscale", "_amp_update_scale"
 _COPIES = ("_to_copy", "to", "copy")
 _LEAVES_GAPS = ("_cudnn_rnn_flatten_weight", "resize", "resize_as", "set")
-# To watch all of a large tensor would cost far more than these, which write a few of its values.
+# These ops write only a few values, so checking all of a large tensor would cost far more than they do.
 _WRITES_A_FEW = re.compile(r"_?index_(put|copy|fill|add).*|scatter.*|put")
 _LARGE = 2**20
-_MOST_TENSORS_COPIED = 8  # on a later call: an optimiser overwrites hundreds in every step
-# A program may make a NaN and mask it in every step. After this many in one place, the next is taken to be alike.
+_MOST_TENSORS_COPIED = 8  # on a repeated call, since an optimiser overwrites hundreds in every step
+# A program may make a NaN and mask it in every step. After this many from one op and shape, the rest are assumed to
+# have the same cause.
 _MOST_JUDGED_IN_A_PLACE = 8
 _MOST_PLACES = 4096
 _backward_pass = getattr(torch._C, "_current_graph_task_id", lambda: -1)  # torch 1.13 cannot tell
@@ -40,24 +41,24 @@ class _Finished(NamedTuple):
     a: Named
     result: Any
     overwritten: list[Any]  # the float inputs that it wrote over
-    was_finite: bool  # whether they were, as far as is known without a copy of them
+    was_finite: bool  # whether those inputs were finite, as far as is known without a copy of them
     expectation: ExpectedResult | None
     judgement: Judgement | None
     where: Callable[[], Event]
 
 
 class Checker:
-    """Reports `value`, `harmless` and `reference` events. It may be called from any thread."""
+    """Checks each op's results, and reports `value`, `harmless` and `reference` events. Any thread may call it."""
 
     def __init__(self, report: Callable[[Event], None]) -> None:
         self.report = report
         self.origins = Origins(report)
-        self.unwritten: ByStorage[int] = ByStorage()  # how many values of an `empty` no op has written yet
+        self.unwritten: ByStorage[int] = ByStorage()  # how many values of an `empty` tensor no op has written yet
         self.judged: dict[Any, list[Judgement]] = defaultdict(list)
         self.postponed: dict[Any, set[Any]] = defaultdict(set)
         self.found_wrong = False
         self.lock = threading.Lock()
-        # Another thread may hold it at a fork.
+        # Another thread may hold the lock at a fork.
         this_process.after_fork_in_child(lambda: setattr(self, "lock", threading.Lock()))
 
     def run(
@@ -69,7 +70,10 @@ class Checker:
         where: Callable[[], Event],
         launch: Callable[[], Any],
     ) -> Any:
-        """Run the op by calling `launch`, check its result, and return that. `where` gives its place."""
+        """Run the op by calling `launch`, check its result, and return it.
+
+        `where` describes the call for an event.
+        """
         if self.found_wrong:
             return launch()
         op = schema_of(func)
@@ -116,9 +120,10 @@ class Checker:
         return result
 
     def _is_due(self, func: Any, args: Any, first_time: bool) -> bool:
-        """Whether to compare this call with the reference: a case's first, or its first without NaNs around.
+        """Return whether to compare this call with the reference: yes, the first time that its case is seen.
 
-        The second is for a case that first ran in a step which a GradScaler skipped.
+        If a NaN or an infinity was being tracked then, as in a step that GradScaler skips, compare once more when
+        none is.
         """
         if first_time and self.origins.open:
             self.postponed[func].add(_shapes(args))

@@ -1,7 +1,8 @@
-"""Comparing what a compiled graph gave with the same graph, run op by op.
+"""Compares a compiled graph's results with those of the same graph run op by op.
 
-Where the graph hands out a value, such as one that is saved for the backward pass, the run goes on from the
-compiled one. So rounding does not pile up, and what cannot be run again, such as a dropout's mask, is known.
+Wherever the graph outputs a value, such as one saved for the backward pass, the eager run continues from the
+compiled value. So rounding errors do not pile up, and values that cannot be recomputed, such as a dropout's mask,
+are known.
 """
 
 from __future__ import annotations
@@ -21,15 +22,15 @@ from .reference.tensors import DTYPE_NAMES, is_plain, tensors_in
 from .reference.tolerance import differs, products_dtype, tolerance_of
 
 Call = Callable[[Any, Any, Any], Any]  # runs a function on args and kwargs
-_UNKNOWN = object()  # a value that cannot be worked out without drawing random numbers or having an effect
+_UNKNOWN = object()  # a value that cannot be computed without random numbers or a side effect
 _HALVES = (torch.float16, torch.bfloat16)
 _PURE_HIGHER_ORDER_OPS = ("flex_attention", "flex_attention_backward")
 _HAS_AN_EFFECT = re.compile(r"_?(assert|print|sink_tokens|make_token|record_stream|functional_assert).*")
 ALLOCATES = re.compile(r"(new_)?empty.*")
 _PRODUCTS = re.compile(r"mm|conv|attention|rnn")
-# Of these only the first result is defined. The rest are seeds, padded workspaces, or the order of a tie.
+# Only the first result of these ops is defined. The rest are seeds, padded workspaces, or the order of a tie.
 _HAS_BY_PRODUCTS = re.compile(r"(?!.*backward).*(attention|rnn|cudnn|miopen|ctc|embedding_bag|sort|topk|median).*")
-# A value is moved by this share of its tolerance, which in half precision is one rounding.
+# A value is perturbed by this fraction of its tolerance, which in half precision is one rounding.
 _NUDGE = 1 / 16
 _TIMES_THE_SPREAD = 4
 
@@ -58,7 +59,7 @@ class EagerGraph:
         self.inputs = [node for node in nodes if node.op == "placeholder"]
         self.outputs = list(nodes[-1].args[0])
         self.constants = {n: operator.attrgetter(n.target)(module) for n in nodes if n.op == "get_attr"}
-        self.written: dict[int, Any] = {}  # the node whose value each changed input ends up with
+        self.written: dict[int, Any] = {}  # by position of a mutated input, the node that gives its final value
         calls = [node for node in nodes if node.op == "call_function"]
         for node in calls:
             if node.target is torch.ops.aten.copy_.default and node.args[0] in self.inputs:
@@ -76,7 +77,7 @@ def name_of(target: Any) -> str:
 
 
 def _function_of(node: Any) -> Any:
-    """Return what computes the node's value and does nothing else, or None."""
+    """Return a function that computes the node's value with no side effect, or None."""
     target, aten = node.target, torch.ops.aten
     if isinstance(target, torch._ops.HigherOrderOperator):
         return target if name_of(target) in _PURE_HIGHER_ORDER_OPS else None
@@ -87,7 +88,7 @@ def _function_of(node: Any) -> Any:
     if target in (aten.view.default, aten._unsafe_view.default):  # compiled values may have other strides
         return aten.reshape.default
     if ALLOCATES.fullmatch(name_of(target)):
-        return lambda *args, **kwargs: target(*args, **kwargs).fill_(math.nan)  # which is never compared
+        return lambda *args, **kwargs: target(*args, **kwargs).fill_(math.nan)  # NaNs are never compared
     is_torchs = target.namespace in ("aten", "prims", "mkldnn")
     is_pure = not (target._schema.is_mutable or _HAS_AN_EFFECT.fullmatch(name_of(target)) or _is_random(node))
     return target if is_torchs and is_pure else None
@@ -112,10 +113,13 @@ def _is_a_by_product(node: Any) -> bool:
 
 
 class GraphComparison:
-    """One call of a compiled graph. Make it before the call, which may overwrite its inputs."""
+    """Compares one call of a compiled graph with eager.
+
+    Create it before the call, which may overwrite its inputs.
+    """
 
     def __init__(self, graph: EagerGraph, inputs: list[Any], call: Call, *, reuses_inputs: bool) -> None:
-        """`reuses_inputs` says that the compiled code may use the memory of any input but a parameter."""
+        """Copy the inputs that the call may overwrite: with `reuses_inputs`, all but the parameters."""
         self._graph, self._call = graph, call
         self._got = {node: inputs[place] for place, node in graph.written.items()}
         self._given = dict(graph.constants)
@@ -138,7 +142,10 @@ class GraphComparison:
         return Judgement("right" if self.compared or not self.left_out else "unchecked")
 
     def _run(self, look: Callable[[Any, Any, Any], None], alter: Callable[[Any], Any] | None = None) -> None:
-        """Run the graph, with `alter` applied to each op's arguments. `look` gets the values handed out."""
+        """Run the graph op by op, with `alter` applied to each op's arguments.
+
+        For each of the graph's outputs, call `look(node, compiled value, eager value)`.
+        """
         values = dict(self._given)
         for step in self._graph.steps:
             value = self._value_of(step, values, alter)
@@ -161,7 +168,7 @@ class GraphComparison:
         if any(values[node] is _UNKNOWN for node in used):
             return _UNKNOWN
         arguments = map_arg((step.args, step.kwargs), values.__getitem__)
-        # A view moves no value, and may reach beyond the tensor that it is given.
+        # A view is not altered: it computes nothing, and may reach beyond the tensor that it is given.
         if alter and not getattr(step.node.target, "is_view", False):
             try:
                 return self._call(step.function, *map_aggregate(arguments, alter))
@@ -183,10 +190,11 @@ class GraphComparison:
             self._doubts[node] = doubt
 
     def _beyond_rounding(self) -> Judgement | None:
-        """Return the first value that is further off than other ways of rounding put it, and in more places.
+        """Return a `wrong` judgement for the first value whose error rounding cannot explain, or None.
 
-        Fused code keeps half precision's values in fp32, and adds in another order. So the graph is run in fp32,
-        and with every value nudged one way and then the other, which also tips comparisons that were close.
+        Fused code keeps half-precision values in fp32, and adds in another order. So the graph is run again in
+        fp32, and with every value perturbed one way and then the other, which also tips near ties in comparisons. A
+        value is wrong if it is further off than those runs put it, and in more places.
         """
         spreads: dict[Any, Any] = dict.fromkeys(self._doubts, 0)
         moved = dict.fromkeys(self._doubts, 0)
@@ -210,7 +218,7 @@ class GraphComparison:
 
 
 def copy_of(tensor: Any, copies: dict[int, Any]) -> Any:
-    """Return the same view of a copy of the tensor's memory. `copies` has those made so far, by their address."""
+    """Return the same view of a copy of the tensor's storage. `copies` caches the copied storages by address."""
     storage = tensor.untyped_storage()
     if storage.data_ptr() not in copies:
         copies[storage.data_ptr()] = storage.clone()
@@ -220,7 +228,7 @@ def copy_of(tensor: Any, copies: dict[int, Any]) -> Any:
 
 
 def _laid_out_like(want: Any, got: Any) -> Any:
-    """Return the compiled value with eager's strides, on which a later op may count."""
+    """Return the compiled value with eager's strides, on which a later op may rely."""
     is_other_layout = isinstance(want, torch.Tensor) and want.shape == got.shape and want.stride() != got.stride()
     return torch.empty_like(want, dtype=got.dtype).copy_(got) if is_other_layout else got
 
@@ -239,7 +247,7 @@ def _as_floats(tensor: Any) -> Any:
 
 
 def _typical(values: Any) -> Any:
-    """Return the root of the mean square, apart from masks and what is not finite."""
+    """Return the root mean square of the values, treating huge mask values, NaNs and infinities as 0."""
     sizes = values.abs()
     return (
         sizes.where(sizes < math.sqrt(torch.finfo(sizes.dtype).max / max(1, sizes.numel())), 0)
@@ -265,7 +273,10 @@ def _widened(argument: Any) -> Any:
 
 
 class Nudges:
-    """Moves each value at random, by about one rounding. Whole numbers stay, since they may be masks or indices."""
+    """Perturbs each value at random by about one rounding.
+
+    Whole numbers are kept, since they may be masks or indices.
+    """
 
     def __init__(self, sign: int) -> None:
         self._sign = sign

@@ -1,4 +1,4 @@
-"""Following a NaN or an infinity from the op that made it, to see whether the program throws it away.
+"""Follows a NaN or an infinity from its origin, the op that made it, to see whether the program discards it.
 
 An origin is harmless once every tensor that holds its values has been used, and the last uses gave finite results.
 """
@@ -18,20 +18,20 @@ from .reference.tensors import extremes, storage_of
 Event = Dict[str, Any]
 T = TypeVar("T")
 
-# A finite result of these is right, however large the value was. One of `rsqrt` or `div` is not.
+# If one of these ops gives a finite result from an infinity, that result is right. With `rsqrt` or `div` it is not.
 _DISCARDS = re.compile(
     r"where|masked_.*|nan_to_num|(_foreach_)?(clamp.*|zero|copy)|clip|hardtanh|relu6?|f?(max|min)(imum)?|tri[lu]"
     r"|fill.*|_?index.*|gather|scatter|nll_loss.*|cross_entropy.*|.*softmax|logsumexp|.*attention.*|sigmoid|tanh|exp"
     r"|normal|uniform"
 )
-# These give whole numbers, through which nothing can be followed. T5 casts log(0) to one, and then drops it.
+# These give integers, through which nothing can be followed. T5 casts log(0) to an integer, and then drops it.
 _TAKES_INFINITY = re.compile("arg(max|min|sort)|[gl][te]|multinomial|_to_copy|to")
-# Each halves the scale, so a backward pass that fails after so many does not fail for its scale.
+# Each skipped step halves GradScaler's scale, so after this many the scale is not why a backward pass fails.
 _MOST_SKIPS = 32
 
 
 class ByStorage(Generic[T]):
-    """A value for the memory behind a tensor, which all its views share. It keeps no memory alive."""
+    """Maps a tensor's storage, which all its views share, to a value. It does not keep the storage alive."""
 
     def __init__(self) -> None:
         self.values: dict[StorageWeakRef, T] = {}
@@ -61,10 +61,11 @@ def has_nan(tensor: Any) -> bool:
 @dataclass(eq=False)
 class Origin:
     event: Event
-    exact: bool  # its true value is not finite, as log(0) is not, so whatever finite comes of it is right
+    exact: bool  # the true value is not finite either, as with log(0), so any finite result from it is right
     in_backward: bool
     from_a_mask: bool = False  # rows of padding give NaNs in by-products too, such as attention's weights
-    unused: set[StorageWeakRef] = field(default_factory=set)  # hold its values, and no op has read them yet
+    # The storages that hold its values, and that no op has read yet.
+    unused: set[StorageWeakRef] = field(default_factory=set)
     step_was_skipped: bool = False
 
 
@@ -72,7 +73,8 @@ class Origins:
     def __init__(self, report: Callable[[Event], None]) -> None:
         self.report = report
         self.ids = itertools.count(1)
-        self.open: dict[Origin, int] = {}  # not yet harmless, oldest first, with the ids of their events
+        # The origins that are not yet harmless, oldest first, with their events' ids.
+        self.open: dict[Origin, int] = {}
         self.held: ByStorage[set[Origin]] = ByStorage()
         self.skipping_for_forward = self.skipped_for_forward = False
         self.is_skipping = False
@@ -80,7 +82,9 @@ class Origins:
 
     @property
     def beyond_masking(self) -> bool:
-        """Whether the oldest origin has left values in a tensor that is gone, and so can never be masked."""
+        """Whether the oldest origin left values unread in a tensor that has been freed, and so can
+        never be masked.
+        """
         oldest = next(iter(self.open), None)
         return oldest is not None and not oldest.from_a_mask and any(place.expired() for place in oldest.unused)
 
@@ -93,13 +97,16 @@ class Origins:
         return {origin for tensor in tensors for origin in self.held.get(tensor, set())}
 
     def spread(self, origins: set[Origin], name: str, inputs: list[Any], results: list[Any]) -> None:
-        """Note that these results hold values of these origins. One that had seemed harmless is reported again."""
+        """Record that `results` hold NaNs or infinities that came from `origins`, the ops that first made them.
+
+        An origin that had been judged harmless is reported again, unless its step was skipped.
+        """
         for origin in origins:
             if origin not in self.open:
                 if origin.step_was_skipped:
                     continue
                 self.open[origin] = self.announce(origin.event)
-            if name != "abs":  # `isfinite` takes one, and only compares it
+            if name != "abs":  # `isfinite` calls abs, and only compares its result
                 origin.unused = (origin.unused - set(map(_place, inputs))) | set(map(_place, results))
         for result in results:
             self.held.set(result, origins)

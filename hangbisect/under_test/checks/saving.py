@@ -1,8 +1,8 @@
-"""`trace --save-inputs`: an op's tensors in a file that loads without running code.
+"""`trace --save-inputs`: saves an op's tensors in a file that loads without running code.
 
-The file is one line of JSON, and then the values. The line lists the tensors in the order of the arguments:
-`{"op": NAME, "tensors": [{"dtype", "shape", "stride", "at"}]}`. Each tensor's values begin `at` bytes after the
-line, in row-major order. Along an axis of stride 0 only one is stored.
+The file is one line of JSON, and then the values. The line lists the tensors in the order of the arguments: `{"op":
+NAME, "tensors": [{"dtype", "shape", "stride", "at"}]}`. Each tensor's values begin `at` bytes after the line, in
+row-major order. Along an axis of stride 0 only one is stored.
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""Reading a ROCm process's queues from outside it. Nothing that is read is trusted: see `binary.Unreadable`."""
+"""Reads a ROCm process's GPU queues from outside it. Nothing that is read is trusted: see `binary.Unreadable`."""

@@ -10,7 +10,7 @@ from ..os.interface import Memory, Region
 
 PAGE = 4096
 LARGEST_READ = 2**26
-# Queues and kernel arguments lie in small mappings of the driver's. A larger one is video memory with tensors.
+# Queues and kernel arguments lie in the driver's small mappings. A larger one is video memory that holds tensors.
 _LARGEST_DEVICE_REGION = 2**24
 # The runtime gives each queue's header a mapping of its own, though the system may join it with its neighbours.
 _LARGEST_WITH_A_HEADER = {"device": 2**16, "anonymous": 2**22, "heap": 2**22}
@@ -18,11 +18,11 @@ _HEADER_BYTES = 144
 
 
 class Unreadable(Exception):
-    """The bytes are missing, or are not what we expect. Its message says which, as part of a sentence."""
+    """Raised if bytes are missing or not as expected. The message says which, worded as part of a sentence."""
 
 
 class Source:
-    """Bytes that are read on demand. A read gives all that was asked for, or raises Unreadable."""
+    """Bytes that are read on demand. A read returns all that was asked for, or raises Unreadable."""
 
     def __init__(self, read: Callable[[int, int], bytes], size: int = 2**63) -> None:
         self._read, self.size = read, size
@@ -42,7 +42,7 @@ class Source:
         return struct.unpack(layout, self.read(offset, struct.calcsize(layout)))
 
     def text(self, offset: int) -> str:
-        """Return the C string there, which is at most two pages long."""
+        """Return the C string at this offset. It may be at most two pages long."""
         data = b""
         while b"\0" not in data:
             if len(data) > PAGE or offset + len(data) >= self.size:
@@ -59,7 +59,7 @@ class Source:
 
 
 class AddressSpace(Source):
-    """A process's memory, less the GPU's registers and its large mappings, which are never touched."""
+    """A process's memory, without the GPU's registers and its large mappings, which are never touched."""
 
     def __init__(self, memory: Memory) -> None:
         super().__init__(self._read_if_allowed)

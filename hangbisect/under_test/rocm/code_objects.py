@@ -1,4 +1,4 @@
-"""The names and arguments of kernels, by the list of loaded code that the runtime keeps for debuggers."""
+"""Finds kernels' names and arguments through the list of loaded code that the runtime keeps for debuggers."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _PLACE = re.compile(rf"(memory|file)://([^#?]*)(?:[#?]offset={_NUMBER}&size={_NU
 
 
 class Kernels:
-    """Looks kernels up by the address that a packet has for them. Each method may raise Unreadable."""
+    """Looks up kernels by the address that a packet gives for them. Each method may raise Unreadable."""
 
     def __init__(self, space: AddressSpace) -> None:
         self._space = space
@@ -46,7 +46,7 @@ class Kernels:
         raise Unreadable("its code does not list its arguments")
 
     def _code_with(self, kernel: int) -> tuple[int, Elf]:
-        """Return the code object that was loaded nearest below the address, and how far it was shifted."""
+        """Return the load offset and the contents of the code object that was loaded nearest below the address."""
         shift = max((shift for shift in self._places if shift <= kernel), default=None)
         if shift is None:
             raise Unreadable("its address is in no code that the runtime lists")
@@ -63,7 +63,10 @@ class Kernels:
 
     @functools.cached_property
     def _places(self) -> dict[int, int]:
-        """The address of each code object's URI, by its shift. The list is of glibc's `link_map`s."""
+        """The address of each code object's URI, by its load offset.
+
+        The runtime lists them as glibc's `link_map`s.
+        """
         places: dict[int, int] = {}
         seen: set[int] = set()
         (link,) = self._space.unpack("<8xQ", self._list_address())

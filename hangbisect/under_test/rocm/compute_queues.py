@@ -1,4 +1,7 @@
-"""The queues of kernels and barriers. Their layout is in the runtime's amd_hsa_queue.h, and in hsa.h."""
+"""Reads compute queues, which hold kernels and barriers.
+
+The runtime's amd_hsa_queue.h and hsa.h give their layout.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ _VENDOR_BARRIER, _VENDOR_DISPATCH = 2, 3
 _READ_INDEX_AT = 128
 _HEADER = struct.Struct("<8xQQI28xQ64xQI")
 _SIGNAL_VALUE_AT = 8
-# The GPU marks a packet as done before it publishes the read index. HIP's own analysis looks as far ahead.
+# The GPU marks a packet as done before it publishes the read index. HIP's own analysis looks this far ahead too.
 _MOST_DONE_AHEAD = 32
 
 
@@ -32,7 +35,7 @@ class Header(NamedTuple):
 
 
 def header_in(space: AddressSpace, page: int, data: bytes) -> Header | None:
-    """Return the header of the queue at this page, if there is one: its doorbell then points back to it."""
+    """Return the queue header at this page, or None. A real header's doorbell points back to the page."""
     header = Header._make(_HEADER.unpack_from(data))
     if header.read_index_at == _READ_INDEX_AT:
         with contextlib.suppress(Unreadable):
@@ -42,17 +45,17 @@ def header_in(space: AddressSpace, page: int, data: bytes) -> Header | None:
 
 
 class ComputeQueues:
-    """Reads one process's queues. `problems` collects what could not be read of their packets."""
+    """Reads one process's compute queues. `problems` collects what could not be read in their packets."""
 
     def __init__(self, pid: int, space: AddressSpace, copies: Mapping[int, Packet]) -> None:
-        """`copies` are the unfinished ones, by the address of the value that each will set when it ends."""
+        """`copies` are the process's unfinished DMA copies, by the address that each writes to when it ends."""
         self.problems: list[str] = []
         self._pid, self._space, self._copies = pid, space, copies
         self._kernels = Kernels(space)
 
     def read(self, page: int, header: Header) -> GpuQueue:
         """Return the queue, or raise Unreadable."""
-        # A writer takes its index first and then waits for room, so `write` can be a little more than a ring ahead.
+        # A writer reserves its index and then waits for room, so `write` can be a little more than a ring ahead.
         if bin(header.size).count("1") != 1 or not 0 <= header.write - header.read <= 2 * header.size:
             raise Unreadable("its size and its indices do not agree")
 
@@ -72,7 +75,10 @@ class ComputeQueues:
         return replace(queue, oldest=oldest, behind=tuple(behind))
 
     def _finished(self, data: bytes) -> Packet:
-        """Return a packet whose type the GPU has erased. Its arguments are left out, since they may be reused."""
+        """Decode a finished packet, whose type the GPU has erased.
+
+        Its arguments are left out, since they may be reused.
+        """
         (kernel,) = struct.unpack_from("<32xQ", data)
         try:
             return Packet("kernel", self._kernels.name(kernel))

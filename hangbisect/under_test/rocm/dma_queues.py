@@ -1,8 +1,8 @@
-"""The queues of the DMA engines, which do most copies. Their commands are in the runtime's sdma_registers.h.
+"""Reads the queues of the DMA engines, which do most copies. The runtime's sdma_registers.h defines their commands.
 
 A program that waits for a copy itself has nothing in its compute queues, so the copy shows only here. The runtime
-publishes no layout for these queues. We take a page for one only if the runtime's heap points to both its indices,
-and take a ring for its own only if that holds whole commands from the one index to the other.
+publishes no layout for these queues. So a page counts as a queue only if the runtime's heap points to both its
+indices, and a ring counts as that queue's only if it holds whole commands from one index to the other.
 """
 
 from __future__ import annotations
@@ -38,18 +38,20 @@ class Indices(NamedTuple):
 
 class DmaQueue(NamedTuple):
     queue: GpuQueue
-    copies: dict[int, Packet]  # the unfinished ones, by the address of the value that each will set when it ends
+    copies: dict[int, Packet]  # the unfinished copies, by the address that each writes to when it ends
 
 
 def indices_in(data: bytes) -> Indices | None:
-    """Return the indices if this page begins as that of a DMA queue with unfinished work would."""
+    """Return the read and write indices if the page looks like the header of a DMA queue with work to do, else
+    None.
+    """
     number, write, read, unused = _HEADER.unpack_from(data)
     fits = number < _MOST_QUEUES and not any(unused) and read % _WORD == write % _WORD == 0
     return Indices(read, write) if fits and 0 < write - read <= _RING_BYTES else None
 
 
 def owners(space: AddressSpace, pages: list[int]) -> Iterator[tuple[int, int]]:
-    """Yield each of these pages that is a queue's, and where the heap has the pointers to its indices."""
+    """Yield each of these pages that really is a queue, with the heap address of the pointers to its indices."""
     wanted = {struct.pack("<2Q", page + _WRITE_AT, page + _READ_AT): page for page in pages[:_MOST_BUSY_QUEUES]}
     pieces = (
         (start, min(_HEAP_PIECE + PAGE, region.end - start))
@@ -103,7 +105,10 @@ def _commands(space: AddressSpace, ring: int, indices: Indices) -> Iterator[tupl
 
 
 def _packets(commands: list[tuple[int, ...]]) -> tuple[list[Packet], dict[int, Packet]]:
-    """Return the waits and the copies in order, and the copies by what they set. A copy can be many commands."""
+    """Return the waits and copies in order, and the copies keyed by the address that their fence or atomic writes.
+
+    One copy may span several commands.
+    """
     if not commands:
         raise Unreadable("it has no commands")
     packets: list[Packet] = []

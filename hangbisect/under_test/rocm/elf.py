@@ -10,7 +10,7 @@ from .binary import Source, Unreadable
 _MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian
 _NOTES, _DYNAMIC_SYMBOLS = 7, 11
 _SECTION = struct.Struct("<4xI16xQQI20x")
-_SYMBOL = struct.Struct("<I4xQ8x")  # where its name is, and its value
+_SYMBOL = struct.Struct("<I4xQ8x")  # the offset of its name, and its value
 _MOST_NOTE_SECTIONS = 4
 
 

@@ -44,7 +44,7 @@ def read_queues(pid: int, memory: Memory) -> GpuState:
 
 
 def main(subject: str) -> None:
-    """`subject` is a pid, or "cards"."""
+    """Print a pickled GpuState for `subject`: a pid for that process's queues, or "cards" for the cards' state."""
     if subject == "cards":
         state = GpuState(cards=tuple(inspection.card_states()))
     else:

@@ -1,4 +1,4 @@
-"""Where a kernel's arguments lie, by the msgpack in its code object's notes."""
+"""Reads the offsets and sizes of a kernel's arguments from the msgpack in its code object's notes."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from .binary import Unreadable
 
-_LONGEST_ENTRY = 2**17  # of one kernel
+_LONGEST_ENTRY = 2**17  # the most bytes in one kernel's entry
 _DEEPEST = 8
 _TEXT_HEADER = rb"(?:[\xa0-\xbf]|\xd9.|\xda..)"
 _NUMBER_SIZES, _ARRAY_SIZES = (1, 2, 4, 8), range(12, 36, 4)
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
-# For each first byte, what follows it, and the size of the number that comes next.
+# By a value's first byte: its type, and the width of the number (its value or length) that follows.
 _SIZED = {
     **{0xCC + power: ("number", 2**power) for power in range(4)},
     **{0xD0 + power: ("signed", 2**power) for power in range(4)},
@@ -55,7 +55,10 @@ def arguments_of(symbol: str, notes: bytes) -> list[Argument] | None:
 
 
 def _numbers_in(number: int, fields: object) -> list[Argument]:
-    """Return one argument, or each element of an array. A structure, or what the runtime adds, gives none."""
+    """Return the numbers in one argument: itself, or each element of an array.
+
+    A struct or a hidden argument has none.
+    """
     if not isinstance(fields, dict):
         raise Unreadable("the list of its arguments is damaged")
     name, offset, size = fields.get(".name", f"#{number}"), fields.get(".offset"), fields.get(".size")

@@ -1,4 +1,4 @@
-"""An op's arguments without their data: as a quick key, and as JSON."""
+"""Summarises an op's arguments without their data: as a quick key, and as JSON."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ def tensors_among(values: Any) -> Iterator[Any]:
 
 
 def key(values: Any, *first: Any) -> tuple[Any, ...]:
-    """Return a hashable summary of the values, after `first`, that keeps no tensor alive. Written for speed."""
+    """Return a hashable summary of the values, prefixed by `first`, that keeps no tensor alive.
+
+    Written for speed.
+    """
     parts = list(first)
     for value in values:
         kind = type(value)
@@ -47,7 +50,10 @@ def key(values: Any, *first: Any) -> tuple[Any, ...]:
 
 
 def identity(func: Any, args: Any, kwargs: Any) -> int:
-    """Return a number that is equal for calls of one case. A scalar, such as a learning rate, does not count."""
+    """Return a hash that is equal for calls of the same case.
+
+    Scalar operands, such as a learning rate, are ignored.
+    """
     given = [*zip(func._schema.arguments, args), *((None, value) for value in kwargs.values())]
     return hash((func, key(value for formal, value in given if not _is_operand(formal, value))))
 
@@ -60,7 +66,7 @@ def _is_operand(formal: Any, value: Any) -> bool:
 
 
 def encoded(value: Any, devices: list[Any]) -> Any:
-    """Return an argument as JSON holds it, and add each device that it names to `devices`."""
+    """Return an argument in its JSON form, and add each device that it names to `devices`."""
     if _is_dense(value):
         devices.append(value.device)
         sizes = {"shape": list(map(int, value.shape)), "stride": list(map(int, value.stride()))}

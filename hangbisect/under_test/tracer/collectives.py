@@ -36,7 +36,7 @@ _KINDS = {
 
 class _Pending(NamedTuple):
     slot: int
-    query: Callable[[], bool]  # whether it has ended
+    query: Callable[[], bool]  # says whether the collective has ended
     on_gpu: bool
 
 
@@ -55,7 +55,9 @@ class Collectives:
         self._last = b""
 
     def notice_joins(self, c10d: Any) -> None:
-        """Record each joining of a process group, so that a rank is known before its first collective."""
+        """Hook torch to record the rank whenever the default process group is set, so it is known before any
+        collective.
+        """
         real = c10d._update_default_pg
 
         def update_default_group(group: Any) -> None:
@@ -129,7 +131,7 @@ class Collectives:
             self._ring.end(slot)
 
     def _query_for(self, result: Any, gpu: Any) -> Callable[[], bool] | None:
-        """Return a query of whether the collective has ended, or None if there is nothing to wait for."""
+        """Return a function that says whether the collective has ended, or None if there is nothing to wait for."""
         if gpu is not None and self._streams.is_this_stream_captured():
             return None
         work = _handle_of(result)
@@ -141,7 +143,7 @@ class Collectives:
     def _has_ended(self, pending: _Pending) -> bool:
         try:
             return bool(self._streams.ask(pending.query)) if pending.on_gpu else pending.query()
-        except RuntimeError:  # it has failed, which the program will hear of by itself
+        except RuntimeError:  # the collective has failed, which the program will find out for itself
             return True
 
     def _poll(self) -> None:
@@ -181,6 +183,6 @@ def _group(given: dict[str, Any]) -> Any:
 
 
 def _handle_of(result: Any) -> Any:
-    """Return the `Work` that a collective gave, if any."""
+    """Return the `Work` handle in a collective's result, or None."""
     work = result[-1] if isinstance(result, tuple) else result
     return torch.distributed.Work.unbox(work) if isinstance(work, torch.ScriptObject) else None

@@ -31,7 +31,7 @@ def is_supported() -> bool:
 
 
 def needs_adapting() -> bool:
-    """Whether this is torch 2.4 to 2.8. A later one can be told that a mode only looks on."""
+    """Return whether this is torch 2.4 to 2.8. A later one can be told that a dispatch mode only observes."""
     is_told = hasattr(_python_dispatch.TorchDispatchMode, "ignore_compile_internals")
     return is_supported() and not is_told
 
@@ -45,9 +45,10 @@ def adapt_older_compiler(mode_class: Any, dynamo: Any) -> None:
 
 
 def _build_guards_under_the_mode(mode_class: Any, dynamo: Any) -> None:
-    """The compiler puts modes aside while it works, and its guards hold the dispatch keys that were on by then.
+    """Make the compiler build its guards with our dispatch mode on.
 
-    They would fail on every later call, and after a few compilations the function would run eagerly.
+    It turns modes off while it works, and its guards record the dispatch keys that were on at the time. They would
+    then fail on every later call, and after a few compilations the function would run eagerly.
     """
     put_modes_aside = dynamo.convert_frame._disable_current_modes
     guards_class = dynamo.guards.CheckFunctionManager
@@ -77,7 +78,9 @@ def _build_guards_under_the_mode(mode_class: Any, dynamo: Any) -> None:
 
 
 def _pass_on_higher_order_ops(mode_class: Any, dynamo: Any) -> None:
-    """Such an op, as flex_attention and cond are, refuses to run under a mode for which it has no rule."""
+    """Give every higher-order op, such as flex_attention or cond, a rule for our mode, without which it refuses to
+    run.
+    """
     op_class = torch._ops.HigherOrderOperator
     make_op = op_class.__init__
 

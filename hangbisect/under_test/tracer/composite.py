@@ -1,8 +1,8 @@
-"""The op behind an error that was raised before anything was dispatched.
+"""Finds the op behind an error that was raised before anything was dispatched.
 
-torch takes a composite op, such as quantile, apart above the dispatch mode, so the mode never sees it or its
-checks. When such an error ends the program, the call is read from the traceback, and its arguments are
-worked out again if that takes none of the program's own code.
+torch decomposes a composite op, such as quantile, above the dispatch mode, so the mode never sees it or its checks.
+When such an error ends the program, the call is read from the traceback, and its arguments are evaluated again if
+that runs none of the program's own code.
 """
 
 from __future__ import annotations
@@ -20,7 +20,9 @@ from .expressions import Unreadable, call_parts, is_torchs, value_of
 
 
 def failed_call(error: BaseException) -> tuple[Any, Any, Any, FrameType] | None:
-    """Return the aten op that raised, its arguments, its keywords and its caller. None if they cannot be had."""
+    """Return the aten op that raised, its arguments, its keywords and its caller, or None if they cannot be
+    recovered.
+    """
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next

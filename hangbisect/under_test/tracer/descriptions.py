@@ -1,4 +1,4 @@
-"""A call as the record that goes into the ring. Its op and its place are each described once, and then joined."""
+"""Builds a call's record for the ring. The op and the call site are each encoded once, cached, and then joined."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .switch_readers import Switches
 _Value = TypeVar("_Value")
 _MOST_CACHED = 8192
 LONGEST_RECORD = ring.ROOM - 200  # which leaves room for an error
-# These may return a view, says their schema, but they can also copy.
+# By their schema these may return a view, but they can also copy.
 _MAY_COPY = {"to", "reshape", "contiguous", "flatten", "pin_memory", "reshape_as"}
 _ALLOCATES = ("empty", "new_empty", "resize_")
 _DOES_NO_WORK = ("_unsafe_view", "set_", "lift", "is_", "sym_", "detach", "record_")
@@ -28,7 +28,7 @@ _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")
 
 @dataclass(frozen=True)
 class OpFacts:
-    func: Any  # held, so that its id stays its own
+    func: Any  # kept alive, so that its id is not reused
     call: Any  # the op without its wrapper in Python
     recorded: bool = False
     launches: bool = False
@@ -98,7 +98,9 @@ class Descriptions:
         return _cached(self.calls, key, Description(name, text, gpu_among(devices), identity))
 
     def add_place(self, key: tuple[tuple[places.Place, places.Place | None], int]) -> bytes:
-        """Describe a place and a thread as the end of a JSON object, and remember that."""
+        """Encode a call site and its thread as the closing fields of a JSON object, cache the bytes, and return
+        them.
+        """
         (place, forward), thread = key
         fields = {**places.fields(place, forward), "thread": thread, "tid": threading.get_native_id()}
         return _cached(self.places, key, b"," + encoded(fields)[1:])
@@ -129,7 +131,7 @@ def opening(fields: dict[str, Any]) -> bytes:
 
 
 def fitted(record: bytes) -> bytes:
-    """Return the record, less its longest kinds of field if a slot of the ring cannot hold it."""
+    """Return the record, with its longer fields dropped as needed to fit a slot of the ring."""
     if len(record) <= LONGEST_RECORD:
         return record
     fields = json.loads(record)

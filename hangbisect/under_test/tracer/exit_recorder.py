@@ -25,7 +25,8 @@ _LONGEST_WAIT_AT_EXIT = 600.0
 
 class ExitRecorder:
     def __init__(self, folder: str) -> None:
-        self.before: Callable[[BaseException], None] = lambda error: None  # sees an uncaught error's first cause
+        # Gets the root cause of an uncaught error.
+        self.before: Callable[[BaseException], None] = lambda error: None
         self._folder = folder
         self._logged: BaseException | None = None
         self._is_worker = False
@@ -52,7 +53,7 @@ class ExitRecorder:
         def bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
             self._is_worker = True
             self._log("workerbegan")
-            process.run = functools.partial(run, process.run)  # which a subclass may have overridden
+            process.run = functools.partial(run, process.run)  # a subclass may have overridden `run`
             status = real(process, *args, **kwargs)
             self._log("exiting")
             return status
@@ -95,7 +96,7 @@ class ExitRecorder:
         uninterrupted(self._write, event, fields)
 
     def _write(self, event: str, fields: dict[str, Any]) -> None:
-        with contextlib.suppress(Exception):  # it may be called while Python takes its modules apart
+        with contextlib.suppress(Exception):  # this may be called while Python is shutting down
             trace_files.log_event(self._folder, event, needed=False, **fields)
 
     def _hook_exceptions(self) -> None:
@@ -118,7 +119,9 @@ class ExitRecorder:
             self._log("signalled", target=target, number=number)
 
     def _hook_the_end_of_threads(self) -> None:
-        """Python joins its threads before it runs exit handlers, which may take torch's kernels away."""
+        """Wait for ops in flight once Python has joined its threads, before exit handlers can unload torch's
+        kernels.
+        """
         join_threads = threading._shutdown  # type: ignore[attr-defined]
 
         def shutdown() -> None:
@@ -137,9 +140,9 @@ class ExitRecorder:
             this_process.save_exit_code(os.path.join(self._folder, f"{trace_files.STATUS}{os.getpid()}"))
 
     def _await_ops_in_flight(self) -> None:
-        """Let the ops that daemon threads are in come to their end, or to their deadline.
+        """Wait until the ops that daemon threads are running have ended, or reached their deadline.
 
-        Nothing else tells an op that is stuck from one that the exit merely cuts short.
+        There is no other way to tell an op that is stuck from one that the exit merely cuts short.
         """
         give_up_at = time.monotonic() + _LONGEST_WAIT_AT_EXIT
         awaited = self._ops_in_flight() if threading.active_count() > 1 else set()
@@ -187,7 +190,10 @@ def _chain(error: BaseException, previous: Callable[[BaseException], BaseExcepti
 
 
 def _text(error: BaseException) -> str:
-    """Return its type and message. A long one keeps both ends: a worker's own error follows its traceback."""
+    """Return the error's type and message.
+
+    A long one keeps both ends, since a worker's error follows its traceback.
+    """
     try:
         message = str(error)
     except Exception:  # the program's own __str__

@@ -1,6 +1,6 @@
-"""Working out the value of an expression in one of the program's frames, without running any of its code.
+"""Evaluates an expression in one of the program's frames, without running any of the program's code.
 
-Only what is stored is read, and only Python's and torch's own functions are called, on plain values.
+Only stored values are read, and only Python's and torch's own functions are called, on plain values.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ _OPERATORS: dict[type, Any] = {
 
 
 class Unreadable(Exception):
-    """The value cannot be had without running the program's code, or changing its data."""
+    """Raised if a value cannot be evaluated without running the program's code, or changing its data."""
 
 
 def value_of(node: Any, frame: types.FrameType) -> Any:
@@ -89,7 +89,7 @@ def call_parts(call: ast.Call, frame: types.FrameType) -> tuple[Any, list[Any], 
 
 
 def is_torchs(function: Any) -> bool:
-    """Whether this is a native function of torch's that stands for an aten op."""
+    """Return whether this is one of torch's native functions that stands for an aten op."""
     if type(function) is not types.BuiltinFunctionType:
         return False
     is_native = type(function.__self__) in _TENSORS or str(function.__module__).startswith("torch")
@@ -115,7 +115,7 @@ def _operator(node: ast.AST) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """Return the value, if nothing that is done with it can call a method of the program's."""
+    """Return the value if no operation on it can call one of the program's methods, and raise otherwise."""
     kind = type(value)
     if kind is list or kind is tuple:
         parts = value
@@ -137,7 +137,10 @@ def _item(container: Any, index: Any) -> Any:
 
 
 def _attribute(owner: Any, name: str) -> Any:
-    """Return an attribute that is stored, or native to a plain tensor. A property is never run."""
+    """Return an attribute that is stored, or native to a plain tensor.
+
+    Raise for any other: a property is never run.
+    """
     missing = object()
     found = inspect.getattr_static(owner, name, missing)
     if found is missing and issubclass(type(owner), torch.nn.Module):

@@ -1,4 +1,4 @@
-"""`--check` for a compiled function as a whole: its first calls, and their backward passes, against eager's."""
+"""`--check` for a compiled function as a whole: compares its first calls, and their backward passes, with eager."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _EXACT_BACKENDS = ("inductor", "aot_", "cudagraphs")
 def compiled_and_compared(
     recorder: Recorder, checker: Checker, capture: Any, module: Any, compile_graph: Callable[[], Any]
 ) -> Any:
-    """Compile the captured graph, and return a function that calls the result once each time, and checks it."""
+    """Compile the captured graph, and return a wrapper that calls the compiled code and checks its results."""
     function, backend = name_of_compiled_function(), str(getattr(capture.compiler_fn, "__name__", "unknown"))
     graph, compiled = CapturedGraph(module), compile_graph()
     if getattr(compiled, "__self__", compiled) is module:  # it runs in eager, where each op is checked
@@ -56,7 +56,9 @@ class _FunctionChecks:
         self._shapes: set[Any] = set()
 
     def begin(self, inputs: tuple[Any, ...], caller: Any) -> Callable[[Any], None] | None:
-        """Return the function that judges this call's outputs, if it is the first with its shapes."""
+        """Return a function that judges this call's outputs, or None unless it is the first call
+        with these shapes.
+        """
         if self._checker.found_wrong or len(self._shapes) >= _MOST_SHAPES:
             return None
         with torch._C.DisableTorchFunction():
@@ -84,7 +86,9 @@ class _FunctionChecks:
     def _await_gradients(
         self, comparison: FunctionComparison, inputs: Any, outputs: Any, call: dict[str, Any], gpu: Any
     ) -> None:
-        """Have the gradients compared when the function's one node in the autograd graph has computed them."""
+        """Hook the function's node in the autograd graph, so that its gradients are compared once it has computed
+        them.
+        """
         nodes = [getattr(output, "grad_fn", None) for output in outputs]
         older = [getattr(value, "grad_fn", None) for value in inputs]
         node = next((n for n in nodes if type(n).__name__ == "CompiledFunctionBackward" and n not in older), None)
@@ -115,7 +119,7 @@ class _FunctionChecks:
         return bool(judgement and judgement.kind == "right")
 
     def _attempt(self, step: Callable[[], Any]) -> Any:
-        """Return the step's result. If it cannot be taken, note what is left unchecked and return None."""
+        """Return the result of calling `step`. If it raises, note what is left unchecked and return None."""
         try:
             with unseen_by_the_program():
                 return step()
@@ -128,7 +132,7 @@ class _FunctionChecks:
 
 
 def _inputs_by_edge(node: Any, inputs: Any) -> dict[int, int]:
-    """Return the place of the input that each of the node's edges leads to."""
+    """Return, for each of the node's edges, the position of the input that it leads to."""
     edges = node.next_functions
     leaves = {id(value): place for place, value in enumerate(inputs)}
     results = {(v.grad_fn, v.output_nr): place for place, v in enumerate(inputs) if getattr(v, "grad_fn", None)}

@@ -29,11 +29,11 @@ from .stack_dumps import StackDumps
 from .threads import Threads
 
 Execute = Callable[[ModuleType], None]
-_setup_globals: dict[str, Any] = {}  # kept, and with them any kernels that the setup registers
+_setup_globals: dict[str, Any] = {}  # kept alive, along with any kernels that the setup registers
 
 
 class _ImportHooks:
-    """A finder that finds nothing itself, and wraps the running of some modules."""
+    """An import hook that wraps the execution of some modules, and finds no modules itself."""
 
     def __init__(self) -> None:
         self._wrappers: dict[str, Callable[[Execute, ModuleType], None]] = {}

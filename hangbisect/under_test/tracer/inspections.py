@@ -27,7 +27,10 @@ def inspection_for(config: trace_files.Config) -> tuple[Inspect | None, Checker 
 
 
 class _BadValues:
-    """Keeps on disk the bad values that have not proved harmless. A program may mask a NaN in every step."""
+    """Keeps on disk the bad values that have not proved harmless.
+
+    The rest are dropped: some programs mask a NaN every step.
+    """
 
     def __init__(self, folder: str) -> None:
         self._folder = folder

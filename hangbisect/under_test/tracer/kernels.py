@@ -1,4 +1,6 @@
-"""Work that bypasses the dispatcher, recorded as an op is: generated kernels, and replays of CUDA graphs."""
+"""Records, as if they were ops, the launches that bypass the dispatcher: generated kernels and CUDA
+graph replays.
+"""
 
 from __future__ import annotations
 
@@ -48,14 +50,17 @@ class Kernels:
         return self._known[key]
 
     def run(self, described: Description, kind: str, function: Any, args: Any, kwargs: Any, caller: Any) -> Any:
-        """Record the work, run it by `function`, and wait for it. `kind` names it among what is not checked."""
+        """Record the launch, call `function`, and wait for it.
+
+        Unless its result is compared, list `kind` as unchecked.
+        """
         if not getattr(self._thread, "is_compared", False):
             self.recorder.note_unchecked(kind)
         return self.recorder.run(described, function, function, args, kwargs, caller, None)
 
     @contextlib.contextmanager
     def being_compared(self) -> Iterator[None]:
-        """Note that this thread's kernels are those of a graph whose results `--check` compares."""
+        """Within this context, this thread's kernels belong to a graph whose results `--check` compares."""
         before, self._thread.is_compared = getattr(self._thread, "is_compared", False), True
         try:
             yield

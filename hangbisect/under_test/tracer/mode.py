@@ -1,4 +1,7 @@
-"""The dispatch mode through which torch shows its ops. It belongs to one thread, so each thread enters its own."""
+"""The dispatch mode through which the tracer sees torch's ops.
+
+A mode is per thread, so each thread enters its own.
+"""
 
 from __future__ import annotations
 
@@ -29,10 +32,11 @@ _AS_IT_IS = contextlib.nullcontext()
 
 
 def enter(recorder: Recorder) -> None:
-    """Put the mode on in this thread, once.
+    """Turn the mode on in this thread, once.
 
     It is pushed, not entered: `__enter__` also sets flags for the whole process, by which torch 2.5 to 2.8 turn
-    torch.compile off. The thread holds on to it, since torch 2.4 frees one that it pops, and then uses it.
+    torch.compile off. The thread keeps a reference to it, since torch 2.4 frees a mode that it pops, and then uses
+    it.
     """
     if not hasattr(_threads, "held"):
         mode = TracingMode(recorder)
@@ -41,7 +45,7 @@ def enter(recorder: Recorder) -> None:
 
 
 def stay_out_of_jit_traces() -> None:
-    """Turn the mode off while torch.jit.trace records, which under any mode takes some results for constants."""
+    """Turn the mode off while torch.jit.trace records. Under any mode, it mistakes some results for constants."""
     for owner in (torch._C, torch._C.ScriptModule):
         for name in filter(_JIT_TRACER.fullmatch, dir(owner)):
             setattr(owner, name, _without_the_mode(getattr(owner, name)))
@@ -57,13 +61,16 @@ def _without_the_mode(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _ThreadExit:
-    """Leaves the mode as its thread ends. torch would free it later, and abort if Python had begun to exit."""
+    """Pops the mode when its thread ends.
+
+    Otherwise torch would free it later, and abort if Python had begun to exit.
+    """
 
     def __init__(self, mode: TracingMode) -> None:
         self.mode, self.thread = mode, threading.get_ident()
 
     def __del__(self, current: Callable[[], int] = threading.get_ident) -> None:
-        if current() == self.thread:  # a daemon thread's, or after a fork any, is freed by another thread
+        if current() == self.thread:  # another thread frees this for a daemon thread, or after a fork
             _pop_mode()
 
 

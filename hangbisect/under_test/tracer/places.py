@@ -1,4 +1,5 @@
-"""Where an op is called: its lines, its path in the model and, for a backward op, the place of its forward call.
+"""Finds an op's call site (`Place`): its source lines and its module, and for a backward op those of its forward
+call.
 
 This runs for every op, so it is written for speed.
 """
@@ -30,15 +31,16 @@ _CODE_OF_A_CALL = getattr(torch.nn.Module.__call__, "__code__", None)  # before 
 _next_node_number = getattr(torch._C._autograd, "_get_sequence_nr", None)
 _running_node = getattr(torch._C, "_current_autograd_node", lambda: None)
 
-# Up to two lines of libraries, innermost first; the user's own line; the module's path; and the compiled region.
+# A call site: up to two library lines, innermost first; the user's own line; the module's path; the compiled
+# region.
 Place = Tuple[Tuple[str, ...], Any, Any, Any]
 _NOWHERE: Place = ((), None, None, None)
-REGION_CODES: set[Any] = set()  # of functions that run a compiled graph, and have a variable `region`
+REGION_CODES: set[Any] = set()  # the code of functions that run a compiled graph, and have a variable `region`
 
 
 @functools.lru_cache(maxsize=4096)
 def _is_a_workaround(path: str) -> bool:
-    """Whether this file is a workaround.py of ours. Its first line tells, since it runs under several names."""
+    """Return whether this file is one of our workaround.py files. Its first line tells, since its name varies."""
     heading = trace_files.WORKAROUND_HEADING.encode()
     if not os.path.isfile(path) or not os.access(path, os.R_OK):  # to read a pipe would take the program's input
         return False
@@ -68,9 +70,9 @@ class Places:
         self._forward: list[tuple[int, int, Place | None] | None] = [None] * _REMEMBERED_NODES
 
     def of_frame(self, frame: FrameType | None) -> Place:
-        """Return the place that this frame and its callers are at.
+        """Return the call site of this frame and its callers.
 
-        Two lines of libraries are kept: the innermost is often a general layer's, and the next tells which it is.
+        Two library lines are kept: the innermost is often in a generic layer, and the next tells which layer it is.
         """
         codes, own, region = self._codes, None, None
         library: tuple[str, ...] = ()
@@ -102,7 +104,10 @@ class Places:
         return known
 
     def _of_module_call(self, call: FrameType) -> Place:
-        """Return the place of a module's call, and keep it among the call's locals: its callers cannot move."""
+        """Return the call site of a module's call.
+
+        It is cached in the frame's locals, since its callers cannot move.
+        """
         library, own, _, region = self.of_frame(call.f_back)
         variables = call.f_locals
         module = variables["self"]
@@ -113,7 +118,10 @@ class Places:
         return place
 
     def _learn_paths(self, root: Any) -> tuple[Any, str]:
-        """Name this module and all inside it. The outermost is called first, so paths begin there."""
+        """Record the path of this module and of each one inside it.
+
+        The outermost is called first, so paths begin there.
+        """
         seen, waiting = set(), [("", root)]
         while waiting:  # as `named_modules` does, which the program may have overridden
             path, module = waiting.pop()
@@ -126,11 +134,11 @@ class Places:
 
     def _name(self, module: Any, path: str) -> None:
         paths, key = self._module_paths, id(module)
-        # The callback is native: Python would drop what a signal handler raises inside one of its own.
+        # The callback is a native function: Python would drop what a signal handler raises inside a Python one.
         paths[key] = weakref.ref(module, functools.partial(paths.pop, key)), path
 
     def with_forward(self, frame: FrameType | None) -> tuple[Place, Place | None]:
-        """Return this frame's place and, for a backward op, the place of its forward call.
+        """Return this frame's call site and, for a backward op, that of its forward call.
 
         Autograd numbers a node just before its op runs. Each thread counts for itself, so numbers can clash.
         """
@@ -148,14 +156,14 @@ class Places:
         return place, None
 
     def of_any_caller(self, frame: FrameType | None) -> Place:
-        """Return this frame's place, or the main thread's if it has none, as in a GPU's backward pass."""
+        """Return this frame's call site, or the main thread's if it has none, as in a GPU's backward pass."""
         place = self.of_frame(frame)
         main = threading.main_thread().ident or 0
         return self.of_frame(sys._current_frames().get(main)) if place == _NOWHERE else place
 
 
 def _joined(path: str, name: str) -> str:
-    """Return a child's path. torch.compile's wrapper, which the program never named, adds nothing to it."""
+    """Return a child module's path. torch.compile's wrapper, which the program never named, adds nothing to it."""
     return path if name == "_orig_mod" else f"{path}.{name}" if path else name
 
 

@@ -28,7 +28,8 @@ _MOST_CASES = 20_000
 _LARGEST_CASES_FILE = 16 * 2**20
 _MOST_ERRORS = 200
 
-# It gets an op, its args and kwargs, whether the case is new, its record, and the function that runs it.
+# Runs an op under inspection. It gets the op, its args and kwargs, whether the case is new, its record, and the
+# function that runs it.
 Inspect = Callable[[Any, Any, Any, bool, bytes, Callable[[], Any]], Any]
 
 
@@ -44,14 +45,14 @@ class Recorder:
         self._folder = config.folder
         self._ring: Ring | None = ring
         self._on_first_op = on_first_op
-        self._passes: dict[int, int] = {}  # how often each known case has ended well in this process
+        self._passes: dict[int, int] = {}  # how often each known case has succeeded in this process
         self._errors: set[tuple[bytes, str]] = set()
         self._last_gpu_place = b"}"
         self._unchecked: set[str] | None = set() if config.check else None
         this_process.after_fork_in_child(self._start_afresh)
 
     def _start_afresh(self) -> None:
-        """A forked child has its own ring and its own counts. Its parent's cases are listed already."""
+        """Give a forked child its own ring and its own counts. Its parent's cases are already listed."""
         self._ring = None
         self._passes = dict.fromkeys(self._passes, 0)
 
@@ -61,7 +62,7 @@ class Recorder:
             key += arguments.key(kwargs.values(), *kwargs)
         try:
             described = self.descriptions.calls.get(key)
-        except TypeError:  # its sizes are symbols
+        except TypeError:  # its sizes are symbolic
             return Description(str(op.func), opening({"op": str(op.func)}), None, None)
         return described or self.descriptions.add_call(key, op, args, kwargs)
 
@@ -79,7 +80,10 @@ class Recorder:
         caller: Any,
         inspect: Inspect | None,
     ) -> Any:
-        """Record the op, run it by `op_call`, wait for it, and return its result. `func` is shown to `inspect`."""
+        """Record the op, run it through `op_call`, wait for it, and return its result.
+
+        `func` is passed to `inspect`.
+        """
         name, text, gpu, case = described
         place, stream = self.place_of(caller), None
         ring = self._ring or self._new_ring()
@@ -87,7 +91,8 @@ class Recorder:
             stream = self.streams.current(gpu.index)
             # A wait could keep another rank from the collective that this one's stream is waiting for.
             if stream is None or self._is_behind_a_collective():
-                # It may wait for what lies ahead of it, through no fault of its own. So would an inspection.
+                # The op may be held up by the work ahead of it, through no fault of its own. So would an inspection
+                # be.
                 text, stream, inspect = text + b',"behind":true', None, None
                 self.note_unchecked("ops that ran during a collective or the capture of a CUDA graph")
             else:
@@ -152,9 +157,9 @@ class Recorder:
             self._list(case, record)
 
     def note_view(self, op: OpFacts, args: Any, kwargs: Any, caller: Any) -> None:
-        """Report a view, if it was taken at a watched line.
+        """Log a view op, if it was called at a watched line.
 
-        Where a workaround cuts a call into pieces above the dispatch mode, only its slices show the whole size.
+        If a workaround splits a call into pieces above the dispatch mode, only its slicing shows the whole size.
         """
         if self.watched:
             described, place = self.describe(op, args, kwargs), self.place_of(caller)
@@ -185,7 +190,10 @@ class Recorder:
         return fitted(opening({"op": trace_files.UNSEEN, "after": before.get("lines", [])[-1:]}) + place)
 
     def _list(self, case: Any, record: bytes) -> bool:
-        """Put a new case on the disk before it runs: it may take the machine down. False if the list is full."""
+        """Write a new case to disk before it runs, since it may take the machine down.
+
+        Return False if the list is full.
+        """
         if not self._passes:
             self._on_first_op()
         if len(self._passes) >= 2 * _MOST_CASES:
@@ -202,7 +210,10 @@ class Recorder:
     def _failed(
         self, ring: Ring, slot: int, record: bytes, error: BaseException, passes: int | None = None
     ) -> None:
-        """End the op's slot, and log its error. Ctrl-C and the program's own alarms are not its errors."""
+        """Mark the op as ended in the ring, and log its error.
+
+        Ctrl-C and the program's own alarms are not its errors.
+        """
         if isinstance(error, Exception) and not is_from_a_handler(error):
             ring.raised(slot, self._log_error(record, error, passes))
         else:
@@ -217,7 +228,7 @@ class Recorder:
             self._failed(ring, ring.begin(record), record, error)
 
     def _log_error(self, record: bytes, error: Exception, passes: int | None) -> str:
-        """Log each distinct error of a call once. Returns its first line."""
+        """Log an op's error, once for each distinct call and message, and return its first line."""
         self.last_error = str(error)
         message = secrets.of_this_process().hide(f"{type(error).__name__}: {self.last_error}")
         message = message.strip().partition("\n")[0][:500]

@@ -31,7 +31,7 @@ _IN_EAGER = "the eager run that --check compares with"
 
 
 def compare_inductors_graphs(kernels: Kernels, checker: Checker, compile_fx: Any) -> None:
-    """Wrap the two functions of that module that are given graphs. A torch without them is left alone."""
+    """Wrap the two functions through which Inductor receives graphs. A torch without them is left alone."""
     if not hasattr(compile_fx, "compile_fx_forward"):
         return
     # A hit in AOTAutograd's cache would skip them. Inductor's own cache comes later, and still saves the compiling.
@@ -62,13 +62,15 @@ def unseen_by_the_program() -> Iterator[None]:
 
 
 def with_a_deadline(recorder: Recorder, gpu: Any, caller: Any) -> Call:
-    """Return the way to run eager's ops for a comparison. They may hang too, so each is recorded."""
+    """Return a function that runs the eager ops of a comparison. They may hang too, so each is recorded."""
     in_eager = Description(_IN_EAGER, opening({"op": _IN_EAGER}), gpu, None)
     return lambda function, args, kwargs: recorder.run(in_eager, function, function, args, kwargs, caller, None)
 
 
 class _ComparedGraph:
-    """Takes the place of a graph's compiled code, and calls it once each time."""
+    """Wraps a graph's compiled code: calls it exactly once per call, and compares some of the
+    results with eager.
+    """
 
     def __init__(self, kernels: Kernels, checker: Checker, op: str, graph: EagerGraph, compiled: Any) -> None:
         self._kernels, self._recorder, self._checker = kernels, kernels.recorder, checker
@@ -86,10 +88,10 @@ class _ComparedGraph:
         return outputs
 
     def _begin(self, inputs: list[Any], caller: Any) -> Callable[[Any], None] | None:
-        """Return the function that judges this call's outputs, if it is to be compared.
+        """Return a function that judges this call's outputs, or None if the call is not to be compared.
 
-        Those are the first with each set of shapes, and calls 2, 4, 8 and so on: a CUDA graph is replayed only from
-        the second, and some faults need the data of a later step.
+        The first call with each set of shapes is compared, and calls 2, 4, 8 and so on: a CUDA graph is replayed
+        only from the second, and some faults need the data of a later step.
         """
         shapes = arguments.key(value for value in inputs if isinstance(value, torch.Tensor))
         is_new = shapes not in self._shapes and len(self._shapes) < _MOST_SHAPES

@@ -1,4 +1,6 @@
-"""Marking the calls of each graph that torch.compile makes, so that the ops and kernels in it name its function."""
+"""Marks the calls of each graph that torch.compile makes, so that its ops and kernels can name the compiled
+function.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def notice_regions(recorder: Recorder, checker: Checker | None, output_graph: Any) -> None:
-    """Wrap the call of the backend, which no cache skips."""
+    """Wrap Dynamo's call of the backend, which no cache skips, so that each compiled graph is marked and listed."""
     begin, real = output_graph.OutputGraph.__init__, output_graph.OutputGraph.call_user_compiler
 
     @functools.wraps(begin)

@@ -26,20 +26,23 @@ _MARK = "_hangbisect_from_handler"
 
 
 def postpones(function: _Function) -> _Function:
-    """Mark a way into the tracer: handlers wait while what it calls is running. It must `run_postponed`."""
+    """Mark a function as an entry into the tracer: handlers wait while its callees run.
+
+    It must call `run_postponed`.
+    """
     _ways_in.add(function.__code__)
     return function
 
 
 def _allows(function: _Function) -> _Function:
-    """Mark a way back into the program's code, where handlers run at once."""
+    """Mark a function as an exit back into the program's code, where signal handlers run at once."""
     _ways_out.add(function.__code__)
     return function
 
 
 @postpones
 def uninterrupted(function: Callable[..., Any], *args: Any) -> Any:
-    """Call a function of ours, and then any handlers whose signals came meanwhile."""
+    """Call a function of the tracer, and then run the handlers of any signals that arrived meanwhile."""
     try:
         return function(*args)
     finally:
@@ -49,7 +52,9 @@ def uninterrupted(function: Callable[..., Any], *args: Any) -> Any:
 
 @_allows
 def interruptible(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Call an op with handlers allowed, since one may be the program's only way out of it."""
+    """Call an op without postponing the program's signal handlers, since one may be its only way
+    out of a stuck op.
+    """
     if postponed:
         run_postponed()
     return function(*args, **kwargs)
@@ -57,7 +62,7 @@ def interruptible(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 @_allows
 def run_postponed() -> None:
-    """Run the handlers that had to wait. Only the main thread does, and only once it is out of the tracer."""
+    """Run the postponed signal handlers, but only in the main thread, and only once it is out of the tracer."""
     if threading.current_thread() is not threading.main_thread() or _is_in_the_tracer(sys._getframe(1)):
         return
     while postponed:
@@ -66,7 +71,7 @@ def run_postponed() -> None:
 
 
 def is_from_a_handler(error: BaseException) -> bool:
-    """Whether a signal handler raised this, and not the op that it came out of."""
+    """Return whether a signal handler raised this error, and not the op that it came out of."""
     return _MARK in vars(error)
 
 
@@ -79,7 +84,10 @@ def _run(handler: _Handler, number: int, frame: FrameType | None) -> None:
 
 
 def _is_in_the_tracer(innermost: FrameType | None) -> bool:
-    """Whether the main thread is below a way in. That function's own frame is safe, and may be about to return."""
+    """Return whether this stack is in a callee of a `postpones` function.
+
+    That function's own frame does not count: it is safe, and may be about to return.
+    """
     frame = innermost
     while frame and frame.f_code not in _ways_out:
         if frame.f_code in _ways_in and frame is not innermost:
@@ -104,7 +112,10 @@ def _unwrapped(handler: Any) -> Any:
 
 
 def wrap_handlers(on_set: Callable[[int], None]) -> None:
-    """Wrap each handler that is set, now or later. The program only ever sees its own. `on_set` gets the signal."""
+    """Wrap every signal handler, now or later, so that it can be postponed. The program still sees only its own.
+
+    `on_set` is called with each signal for which a handler is set.
+    """
     real_set, real_get = _signal.signal, _signal.getsignal
 
     def set_handler(number: int, handler: Any, /) -> Any:

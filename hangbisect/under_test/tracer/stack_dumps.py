@@ -1,6 +1,6 @@
 """The file into which faulthandler prints a process's stacks: at a crash, and when the supervisor signals.
 
-Whatever the program itself does with faulthandler or with that signal comes first.
+Whatever the program itself does with faulthandler or with that signal takes priority.
 """
 
 from __future__ import annotations
@@ -44,7 +44,10 @@ class StackDumps:
             self.note_handler(this_process.STACK_REQUEST)
 
     def note_handler(self, number: int) -> None:
-        """The program has set a handler for this signal. If that is ours, tell the supervisor not to send it."""
+        """Note that the program has set a handler for a signal.
+
+        If it is our stack signal, tell the supervisor not to send it.
+        """
         if number == this_process.STACK_REQUEST:
             self._program_has_the_signal = True
             with contextlib.suppress(OSError):
@@ -54,7 +57,9 @@ class StackDumps:
         return os.path.join(self._folder, f"{prefix}{os.getpid()}")
 
     def _follow_the_program(self) -> None:
-        """Make `is_enabled` tell of the program's own calls alone, since many enable it only if it is not."""
+        """Make `faulthandler.is_enabled` reflect only the program's own calls, since many enable it only if it is
+        off.
+        """
 
         def after(name: str, note: Callable[..., None]) -> None:
             real = getattr(faulthandler, name)

@@ -1,4 +1,4 @@
-"""Which stream an op's kernels go to, and whether the GPU may be asked about its work now."""
+"""Which stream an op's kernels go to, and whether it is safe to query or wait for the GPU now."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 
 from ..os import this_process
 
-GPU_TYPE = "cuda"  # ROCm's too
+GPU_TYPE = "cuda"  # on ROCm too
 
 
 def gpu_among(devices: Iterable[Any]) -> Any:
@@ -25,7 +25,7 @@ class Stream(NamedTuple):
 
 
 class Streams:
-    """All that the tracer asks of a GPU.
+    """All of the tracer's queries and waits on GPU streams.
 
     While a graph is captured, a query or a wait can break the capture, even from another thread and about another
     stream. So none is made then.
@@ -78,7 +78,8 @@ class Streams:
         return self._known.get(key) or self._add(key)
 
     def _add(self, key: tuple[int, int]) -> Stream:
-        bare: Any = super(torch.cuda.Stream, torch.cuda.current_stream(key[0]))  # its own methods only forward
+        # The subclass's methods only forward to these.
+        bare: Any = super(torch.cuda.Stream, torch.cuda.current_stream(key[0]))
         stream = self._known[key] = Stream(bare.query, bare.synchronize)
         return stream
 
@@ -86,10 +87,12 @@ class Streams:
         return bool(torch.cuda.is_current_stream_capturing())
 
     def mark(self, device: Any) -> Callable[[], bool]:
-        """Return a query of whether the work that is on this thread's stream now has ended."""
+        """Record an event on this thread's stream, and return a function that says whether the GPU
+        has reached it.
+        """
         return torch.cuda.current_stream(device).record_event().query  # type: ignore[no-any-return]
 
     def ask(self, query: Callable[[], bool]) -> bool | None:
-        """Return the query's answer, or None while a graph is captured. No capture begins during the query."""
+        """Call `query` and return its answer, or None while a graph is captured. No capture can begin meanwhile."""
         with self._query_lock:
             return None if self._capturing else query()

@@ -1,4 +1,4 @@
-"""Which tensor subclasses only wrap other tensors, as quantised weights and DTensor do.
+"""Detects tensor subclasses that only wrap other tensors, as quantised weights and DTensor do.
 
 An op on one of these launches nothing itself. The ops that it runs on the inner tensors are the ones to record.
 """
@@ -19,7 +19,10 @@ _is_a_wrapper: dict[type, bool] = {}
 
 
 def runs_other_ops(types: Any, args: Any, kwargs: Any) -> bool:
-    """Whether a wrapper among the arguments will take this op apart. `types` are their subclasses."""
+    """Return whether a wrapper subclass among the arguments will turn this op into other ops.
+
+    `types` are their classes.
+    """
     # A mode below ours would be passed over if we left the op to the subclass.
     if _get_current_dispatch_mode() is not None or any(kind.__name__ in _OF_THE_COMPILER for kind in types):
         return False

@@ -1,4 +1,4 @@
-"""torch's global settings, as far as the program has changed them."""
+"""Reads those of torch's global settings that the program has changed."""
 
 from __future__ import annotations
 

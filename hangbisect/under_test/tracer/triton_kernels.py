@@ -12,11 +12,14 @@ from .compiler import hide_from_compiler
 from .kernels import GENERATED, Kernels
 from .signal_handlers import uninterrupted
 
-Naming = Callable[[Any, Any, Any], "tuple[str, Any]"]  # a launcher and its arguments, to a name and a grid
+Naming = Callable[[Any, Any, Any], "tuple[str, Any]"]  # from a launcher and its arguments, to a name and a grid
 
 
 def _by_hand(kernel: Any, args: Any, kwargs: Any) -> tuple[str, Any]:
-    """A grid that is a function is replaced in `kwargs` by its result, so that it is called only once."""
+    """Return the name and grid of a hand-written kernel's launch.
+
+    A grid that is a function is replaced in `kwargs` by its result, so that it is called only once.
+    """
     if callable(kwargs.get("grid")):
         names = getattr(kernel, "arg_names", ())
         defaults = {p.name: p.default for p in getattr(kernel, "params", ()) if p.has_default}
@@ -32,7 +35,7 @@ def _by_inductor(tuner: Any, args: Any, kwargs: Any) -> tuple[str, Any]:
     return name, tuner._interpret_args_grid(args, tuner.launchers[0].config)[1]
 
 
-# The module, its class whose `run` launches, and how to name a launch.
+# By module: its class whose `run` launches a kernel, and the function that names a launch.
 LAUNCHERS: dict[str, tuple[str, Naming]] = {
     "triton.runtime.jit": ("JITFunction", _by_hand),
     "triton.runtime.interpreter": ("InterpretedFunction", _by_hand),
@@ -56,7 +59,7 @@ def wrap_launcher(kernels: Kernels, module: Any) -> None:
         named = {word: value for word, value in kwargs.items() if word not in ("grid", "warmup", "stream")}
         described = kernels.describe(f"triton.{name}", args, {"grid": grid, **named} if grid else named)
         kind = GENERATED if naming is _by_inductor else f"the Triton kernel {name}"
-        # The ops by which Triton tunes or interprets a kernel are no ops of the program's.
+        # The ops with which Triton tunes or interprets a kernel are not the program's, so they are not recorded.
         with torch._C._DisableTorchDispatch():
             return kernels.run(described, kind, real, (kernel, *args), kwargs, caller)
 

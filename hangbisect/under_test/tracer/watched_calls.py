@@ -1,4 +1,4 @@
-"""Reporting the calls that end well at some lines, so that `fix` knows that a call which failed was made again."""
+"""Logs the calls that succeed at chosen lines, so that `fix` knows that a call which failed was made again."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class WatchedCalls:
         self._cases_by_op: collections.Counter[str] = collections.Counter()
 
     def note(self, op: str, place: bytes, case: Any, record: bytes) -> None:
-        """Log this call if it is watched, and `case` is new at its lines. `place` is the end of its record."""
+        """Log this call if it is watched, and `case` is new at its lines. `place` is its encoded call site."""
         lines = self._lines_by_place.get(place)
         if lines is None:
             lines = self._watched_lines_of(place)

@@ -11,9 +11,9 @@ import torch
 
 
 def name_of_compiled_function() -> str:
-    """Return the function that torch.compile is now compiling, such as `Block.forward in model.py`.
+    """Return the name of the function that torch.compile is now compiling, such as `Block.forward in model.py`.
 
-    The parts of a function between its graph breaks share the name. It has no line, so it outlives an edit.
+    The parts of a function between its graph breaks share the name. It has no line number, so it survives an edit.
     """
     frame = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
     code = frame.f_code
@@ -45,25 +45,25 @@ def run_in_eager(function: str | None = None) -> None:
 
 
 def leave_callables_ungraphed() -> None:
-    """Make `make_graphed_callables` hand back what it was given, which computes the same without a graph."""
+    """Make `make_graphed_callables` return its callables unchanged, so that they run without a CUDA graph."""
     for module in (torch.cuda, torch.cuda.graphs):
         module.make_graphed_callables = lambda callables, *args, **kwargs: callables
 
 
 def hold_inductor_settings(settings: dict[str, Any]) -> None:
-    """Keep these settings of Inductor's, whatever the program or a compile mode sets. Unknown ones are skipped.
+    """Force these Inductor settings, whatever the program or a compile mode sets. Unknown ones are skipped.
 
-    They are part of the keys of Inductor's caches, so nothing that was compiled without them is used again.
+    They are part of Inductor's cache keys, so nothing that was compiled without them is reused.
     """
     backend: Any = torch._TorchCompileInductorWrapper
     compile_graph = backend.__call__
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        config = importlib.import_module("torch._inductor.config")  # not before it is needed, since that is slow
+        config = importlib.import_module("torch._inductor.config")  # imported late, since that is slow
         for name in settings.keys() & config._config.keys():
             setattr(config, name, settings[name])
             self.config.pop(name, None)
-            if hasattr(config._config[name], "env_value_force"):  # which outranks later changes, from torch 2.6
+            if hasattr(config._config[name], "env_value_force"):  # from torch 2.6, this overrides later changes
                 config._config[name].env_value_force = settings[name]
         return compile_graph(self, *args, **kwargs)
 

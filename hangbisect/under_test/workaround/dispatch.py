@@ -1,4 +1,4 @@
-"""Putting methods between autograd and an op's kernel. Other ops are not touched."""
+"""Inserts workaround functions (`method`s) between autograd and an op's kernel. Other ops are not touched."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ import torch
 from .exact import write_out
 from .op_calls import Arguments, Kernel, inputs_of, tensors
 
-STRICT = False  # hangbisect sets this to verify the file: a call that no method can take then raises
+STRICT = False  # hangbisect sets this to verify the file: a call that no workaround can handle then raises
 
 
 def add_hook(names: list[str], device: str, method: Any, only_if: Any = None) -> None:
     """Send these ops, and their out= forms, through `method` on this device, wherever `only_if(op, args)` holds.
 
-    `method(kernel, op, args)` returns what `kernel(args)` would, by another way. It returns NotImplemented if that
+    `method(kernel, op, args)` computes what `kernel(args)` would, in another way. It returns NotImplemented if that
     call needs no change, and raises NotImplementedError if it cannot give the op's own result.
     """
     hooked = vars(torch).setdefault("_workarounds", {})  # shared with any other workaround.py
@@ -54,25 +54,27 @@ def has_kernel(op: Any, key: Any) -> Any:
 
 
 def is_composite(op: Any, device: str) -> bool:
-    """Whether torch makes this op of others, and so takes it apart before autograd sees it."""
+    """Return whether torch builds this op from other ops, and so decomposes it before autograd sees it."""
     return has_kernel(op, "CompositeImplicitAutograd") and not has_kernel(op, device.upper())
 
 
 def autograd_sees_parts(op: Any, args: Arguments) -> bool:
-    """Whether autograd will record the ops that a method uses, in place of this one."""
+    """Return whether autograd will record the ops that a workaround calls, instead of this op."""
     needing = [t for t in tensors(args) if t.requires_grad and torch.is_grad_enabled()]
     return bool(needing) and is_composite(op, needing[0].device.type)
 
 
 def this_thread() -> dict[Any, bool]:
-    """Return the ops whose methods are running in this thread, and whether each may use its own kernel."""
+    """Return the ops whose workarounds are running in this thread, and whether each may use its own kernel."""
     ops: dict[Any, bool] = vars(vars(torch).setdefault("_workarounds_running", threading.local()))
     return ops
 
 
 @contextlib.contextmanager
 def running(op: Any, may_use_kernel: bool = True) -> Iterator[None]:
-    """Keep a method's own uses of the op, such as a cast inside a cast, from coming back to it."""
+    """Mark the op's workaround as running, so that its own calls of the op, such as a cast in a cast, do not
+    recurse.
+    """
     ops = this_thread()
     before = dict(ops)
     ops[op.overloadpacket] = may_use_kernel
@@ -84,14 +86,17 @@ def running(op: Any, may_use_kernel: bool = True) -> Iterator[None]:
 
 
 def is_ordinary(op: Any, tensor: Any) -> bool:
-    """Whether methods may see this tensor. The compiler's count for attention, whose backend it chooses once."""
+    """Return whether a workaround may handle this tensor: only a plain dense one.
+
+    The compiler's fake tensors count for attention, whose backend is chosen once, at compile time.
+    """
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor") and "product_attention" in op.name()
     return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
 def methods_for(op: Any, args: Arguments, first: int = 0) -> list[tuple[int, Any]]:
-    """Return the methods that are meant for this call, from the `first` on, each with its number."""
+    """Return the workarounds that apply to this call, from number `first` on, each with its number."""
     hooks, given, found = torch._workarounds.get(op, [])[first:], tensors(args), []
     if hooks and all(is_ordinary(op, t) for t in given):
         for number, (device, method, only_if) in enumerate(hooks, first):
@@ -102,7 +107,10 @@ def methods_for(op: Any, args: Arguments, first: int = 0) -> list[tuple[int, Any
 
 
 def try_methods(kernel: Kernel, op: Any, args: Arguments, first: int = 0) -> Any:
-    """Return the result of the first method that acts, or NotImplemented. Its calls go through the later ones."""
+    """Return the result of the first workaround that handles the call, or NotImplemented.
+
+    The kernel calls that it makes go through the later workarounds.
+    """
     refusal = None
     for number, method in methods_for(op, args, first):
         try:
@@ -123,7 +131,9 @@ def with_methods(kernel: Kernel, op: Any, args: Arguments, first: int = 0) -> An
 
 
 def numbers_as_tensors(op: Any, args: Arguments) -> Arguments:
-    """Turn each number that stands for a tensor back into one, unless the op takes it from Python as it is."""
+    """Turn each number that was passed for a tensor back into a tensor, unless the op accepts
+    numbers from Python.
+    """
     numbers = [name for name, kind in inputs_of(op) if kind == "Tensor" and isinstance(args[name], Number)]
     if not numbers or torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
         return args
@@ -150,12 +160,14 @@ def call_backend(op: Any, keys: Any, args: Arguments) -> Any:
 
 
 def intercept(form: Any, op: Any, device: str) -> None:
-    """Register the kernel that leads `form`, which is `op` or an out= form of it, to the methods of `op`."""
+    """Register a kernel for `form` (`op` or an out= variant) that sends its calls through the
+    workarounds on `op`.
+    """
     key = torch._C.DispatchKey
     defaults = {formal.name: formal.default_value for formal in form._schema.arguments}
     outs = [formal.name for formal in form._schema.arguments if formal.is_out]
 
-    def backend(args: Arguments) -> Any:  # a method may have moved the tensors
+    def backend(args: Arguments) -> Any:  # a workaround may have moved the tensors
         on_gpu = any(t.is_cuda for t in tensors(args))
         return call_backend(op, torch._C.DispatchKeySet(key.CUDA if on_gpu else key.CPU), args)
 
@@ -178,22 +190,22 @@ def intercept(form: Any, op: Any, device: str) -> None:
         args = numbers_as_tensors(form, {**defaults, **dict(zip(defaults, positional)), **named})
         beneath = contextlib.nullcontext if above_autograd else torch._C._AutoDispatchBelowADInplaceOrView
         with torch._C.DisableTorchFunction():
-            with beneath():  # where our own copies bump no version counter
+            with beneath():  # so that our own copies bump no version counter
                 result = by_methods(composite if above_autograd else backend, args)
             if result is not NotImplemented:
                 return result
             return composite(args) if above_autograd else call_backend(form, keys, args)
 
     def kernel(above_autograd: bool, keys: Any, /, *positional: Any, **named: Any) -> Any:
-        # The compiler would take these lines for the model's.
+        # Hide these lines from torch.compile, which would take them for part of the model.
         may_compile = hasattr(sys.modules.get("torch._dynamo"), "disable")
         return (uncompiled if may_compile else handle)(keys, above_autograd, positional, named)
 
     uncompiled = torch._disable_dynamo(handle)
     library = torch.library.Library("aten", "IMPL")
-    vars(torch).setdefault("_workarounds_libraries", []).append(library)  # a kernel goes when its library does
+    vars(torch).setdefault("_workarounds_libraries", []).append(library)  # keeps the kernel registered
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that a kernel of torch's is overridden
+        warnings.simplefilter("ignore")  # the warning that one of torch's kernels is overridden
         library.impl(form, partial(kernel, False), "BackendSelect", with_keyset=True)  # just above the kernel
         if form is op and is_composite(op, device):
             library.impl(op, partial(kernel, True), "Autograd" + device.upper(), with_keyset=True)

@@ -1,4 +1,4 @@
-"""What every method owes the program: the op's own dtypes, strides, aliasing, out= and random numbers."""
+"""Makes a workaround's results match the op's own in dtypes, strides, aliasing, out= and random numbers."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .op_calls import Arguments, Kernel, call_by_name, each, inputs_of, is_point
 
 
 def exactly(method: Any, may_be_random: bool = False) -> Any:
-    """Return the method, made to give results in the op's own form, and to refuse calls where that is in doubt."""
+    """Wrap a workaround so that its results have the op's own dtypes and strides, and it refuses calls in doubt."""
 
     def exact_method(kernel: Kernel, op: Any, args: Arguments) -> Any:
         is_random = torch.Tag.nondeterministic_seeded in op.tags and args.get("dropout_p") != 0
@@ -27,7 +27,7 @@ def exactly(method: Any, may_be_random: bool = False) -> Any:
             return result
         pairs = zip(result, expected) if isinstance(result, (tuple, list)) else [(result, expected)]
         shapes = [(part.shape, model.shape) for part, model in pairs if len(tensors([part, model])) == 2]
-        has_written = op._schema.is_mutable or args.get("training")  # it must not be run a second time
+        has_written = op._schema.is_mutable or args.get("training")  # then it must not be run a second time
         if not has_written and any(shape != wanted for shape, wanted in shapes):
             raise NotImplementedError(f"{op} gave a result of another shape")
         return conformed(result, expected, tensors(args))
@@ -38,7 +38,9 @@ def exactly(method: Any, may_be_random: bool = False) -> Any:
 
 
 def refuse_doubtful_writes(op: Any, args: Arguments) -> None:
-    """Raise for a write that only torch can judge, since its checks would miss it on copies or in pieces."""
+    """Raise NotImplementedError for a write that torch might refuse, since its checks would miss it on copies or
+    pieces.
+    """
 
     def span(t: Any) -> range:
         last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride()))
@@ -62,7 +64,9 @@ def refuse_doubtful_writes(op: Any, args: Arguments) -> None:
 
 
 def expected_result(op: Any, args: Arguments) -> Any:
-    """Return the op's result without its values, as torch.compile expects it. None if its size depends on them."""
+    """Return the op's result as fake tensors, as torch.compile expects it, or None if its size
+    depends on the data.
+    """
 
     def described(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -73,7 +77,7 @@ def expected_result(op: Any, args: Arguments) -> Any:
         with torch.fx.experimental.proxy_tensor.disable_proxy_modes_tracing(), torch.no_grad():
             return call_by_name(op, op, args)
     backends = torch.backends
-    settings = (  # that the result's form depends on
+    settings = (  # those that the result's dtype and strides depend on
         *(getattr(backends.cuda, f"{name}_sdp_enabled")() for name in ("flash", "mem_efficient", "cudnn", "math")),
         *(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")),
         backends.cudnn.enabled,
@@ -149,7 +153,10 @@ def conformed(result: Any, expected: Any, inputs: list[Any]) -> Any:
 
 
 def write_out(compute: Callable[[Arguments], Any], form: Any, op: Any, args: Arguments) -> Any:
-    """Serve a call with out= by `compute`, which takes the other arguments. NotImplemented leaves it to torch."""
+    """Handle a call with out= by `compute`, which takes the other arguments.
+
+    Return NotImplemented to leave it to torch.
+    """
     inputs = {name: args[name] for name, _ in inputs_of(op)}
     outs = [value for name, value in args.items() if name not in inputs]
     try:

@@ -1,4 +1,4 @@
-"""Keeping flags and torch's switches as we set them, even if the program sets them again."""
+"""Keeps flags and torch's switches at our values, even if the program sets them again."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def hold_flags(flags: dict[str, str | None]) -> None:
         def get(self, key: Any, default: Any = None) -> Any:
             return super().get(key) if key in self else default
 
-        def clear(self) -> None:  # the usual one would go on until all are gone
+        def clear(self) -> None:  # the inherited one would loop until all are gone, which held ones never are
             for name in list(self):
                 del self[name]
 
@@ -64,14 +64,14 @@ def hold_switch(setter_name: str, *about: Any) -> None:
     for module in (torch, torch._C, *backends):
         if hasattr(module, setter_name):
             setattr(module, setter_name, held)
-    for backend in backends:  # their attributes keep the function itself
+    for backend in backends:  # their properties hold their own reference to the setter
         for attribute in vars(type(backend)).values():
             if setter and getattr(attribute, "setter", None) is setter:
                 attribute.setter = held
 
 
 def hold_attention_backends(**held: bool) -> None:
-    """Keep these backends on or off. Where the program asks for one that is off, others take its place."""
+    """Keep these attention backends on or off. If the program asks for one that is off, others take its place."""
     names = [
         name for name in ("flash", "mem_efficient", "cudnn", "math") if hasattr(torch._C, f"_set_sdp_use_{name}")
     ]
@@ -84,7 +84,7 @@ def hold_attention_backends(**held: bool) -> None:
         if not any(enabled.values()):
             enabled = {**dict.fromkeys(names, True), **held}
         elif any(wanted[name] and not enabled[name] for name in names):
-            enabled = {**wanted, "math": True, **held}  # which takes any call
+            enabled = {**wanted, "math": True, **held}  # math supports every call
         for name, setter in setters.items():
             setter(enabled[name])
 

@@ -1,4 +1,4 @@
-"""The methods that change an op's sizes. `axes(op, args)` says what sizes a call has, and how each is cut."""
+"""The workarounds that change an op's sizes. `axes(op, args)` gives a call's sizes, and how to split each."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from .same_size import on_copies
 
 class Axis(NamedTuple):
     size: int
-    inputs: dict[str, int] | None = None  # where it lies in each argument. With none, it cannot be cut
-    outputs: tuple[int | None, ...] = ()  # the same for each result, or None where the pieces add up
-    grain: int = 1  # a piece is a multiple of this
-    cut: Any = None  # what does the cutting, where `in_slices` does not
+    inputs: dict[str, int] | None = None  # its dim in each argument. If None, it cannot be split
+    outputs: tuple[int | None, ...] = ()  # its dim in each result, or None if the pieces' results are summed
+    grain: int = 1  # a piece's size is a multiple of this
+    cut: Any = None  # the function that splits it, if not `in_slices`
 
 
 def larger_than(passes: list[dict[str, int]], axes: dict[str, Axis]) -> bool:
-    """Whether a call is larger, along some axis, than each of those that were seen to pass."""
+    """Return whether the call is larger, along some axis, than each of the calls that were seen to pass."""
     return all(any(axis.size > sizes.get(name, 1) for name, axis in axes.items()) for sizes in passes)
 
 
@@ -34,7 +34,8 @@ def in_pieces(kernel: Kernel, op: Any, args: Arguments, axes: Any, most: dict[st
         return NotImplemented
     if STRICT and any(steps[name] > most.get(name, steps[name]) for name in found):
         raise NotImplementedError(f"{op} cannot be cut down to {most}")
-    # Where a size is too large and cannot be cut, others make up for it: first the one that cured the fault.
+    # If an axis is too large and cannot be split, shrink others to make up for it, first the one that cured the
+    # fault.
     cured, *others = most
     room = math.prod(most.values())
     if found.keys() <= most.keys():
@@ -58,7 +59,10 @@ def without_gaps(t: Any) -> Any:
 
 
 def slice_of(value: Any, dim: int, start: int, count: int, size: int) -> Any:
-    """Return the part of an argument that goes with `count` of an axis's `size`, from `start` on."""
+    """Return the part of an argument for positions `start` to `start + count` of an axis of length `size`.
+
+    A tensor is sliced along `dim` unless it is broadcast. Shapes and integers are scaled in proportion.
+    """
     if isinstance(value, list) and isinstance(value[0], int):  # a shape
         return [n * count // size if at == dim % len(value) else n for at, n in enumerate(value)]
     if isinstance(value, list):
@@ -99,7 +103,7 @@ def at_least_fp32(t: Any) -> Any:
 
 
 def empty_like(t: Any, dim: int, length: int) -> Any:
-    """Return an empty tensor that lies in memory as `t` does, with another length along `dim`."""
+    """Return an empty tensor with the memory layout of `t`, but with this length along `dim`."""
     shape = list(t.shape)
     shape[dim] = length
     order = range(t.ndim) if t.is_contiguous() else sorted(range(t.ndim), key=lambda n: -t.stride(n))

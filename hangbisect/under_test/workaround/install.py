@@ -1,4 +1,4 @@
-"""Keeping the file in a Python's environment, so that every program there has it."""
+"""Installs the workaround into a Python's environment, so that every program there gets it."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import sys
 
 
 def install_or_uninstall(option: str) -> None:
-    """Put a copy of this file into site-packages, with a .pth file that imports it, or take both out.
+    """Put a copy of this file into site-packages, with a .pth file that imports it, or remove both.
 
-    The copy's name comes from its text, so several workarounds can be installed, and each copy can remove itself.
+    The copy is named after a hash of its text, so several can be installed, and each can remove itself.
     """
     import hashlib
     import site

@@ -1,4 +1,4 @@
-"""Starting a command on Windows. The supervisor starts programs with these too."""
+"""Starts a command on Windows. The supervisor starts programs with these functions too."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import sys
 from typing import Callable, Iterator, MutableMapping, NoReturn, Sequence
 
 CMD = ["cmd.exe", "/d", "/v:off", "/s", "/c"]
-STARTUP_FOLDERS = "HANGBISECT_STARTUP"  # a variable: what would be on PYTHONPATH, for a Python that ignores that
-FOR_A_CONSOLE = "HANGBISECT_CONSOLE"  # a variable: the output goes through a pipe of ours to the user's console
-# It does nothing without those variables. If a power cut leaves it behind, the next Python there removes it.
-# Windows removes no file that is open, so it lasts while a run needs it.
+STARTUP_FOLDERS = "HANGBISECT_STARTUP"  # an environment variable: PYTHONPATH for a Python that ignores it
+FOR_A_CONSOLE = "HANGBISECT_CONSOLE"  # an environment variable: set if our pipe leads to the user's console
+# The text of the .pth file. It does nothing without those variables. If a power cut leaves it behind, the next
+# Python there removes it. Windows cannot remove an open file, so it lasts as long as a run needs it.
 STARTUP_PTH = (
     "import atexit, contextlib, os, sys; "
     f"sys.path[:0] = [p for p in os.environ.get({STARTUP_FOLDERS!r}, '').split(';') if p and p not in sys.path]; "
@@ -29,7 +29,7 @@ def add_startup_folder(folder: str, env: MutableMapping[str, str]) -> None:
 
 
 def windows_command_line(command: Sequence[str], env: MutableMapping[str, str]) -> str:
-    """Return the line that starts the command with just these arguments. `env` may gain a variable for that."""
+    """Return a command line that passes exactly these arguments. This may add a variable to `env`."""
     import re
     import shutil
     import subprocess
@@ -43,7 +43,7 @@ def windows_command_line(command: Sequence[str], env: MutableMapping[str, str]) 
         interpreter = {".py": [sys.executable], ".ps1": ["powershell.exe", "-File"]}.get(extension, [])
         return subprocess.list2cmdline([*interpreter, os.path.normpath(program), *command[1:]])
     os.stat(program)
-    # cmd reads a batch file's arguments as its own code. Quotes stop all of that but %, which a variable supplies.
+    # cmd parses a batch file's arguments as code. Quotes disarm everything but %, so a variable supplies that.
     env["HANGBISECT_PERCENT"] = "%"
     words = (os.path.abspath(program), *command[1:])
     escaped = (word.replace('"', '""').replace("%", "%HANGBISECT_PERCENT%").replace("\n", " ") for word in words)
@@ -52,7 +52,7 @@ def windows_command_line(command: Sequence[str], env: MutableMapping[str, str]) 
 
 
 def keys_for(command: Sequence[str]) -> bytes:
-    """Return the input that gets a batch file past its `pause`. With none, its status would be 1."""
+    """Return the input that gets a batch file past its `pause`. Without it, the exit status would be 1."""
     return b"\r\n" if any(word.lower().endswith((".bat", ".cmd")) for word in command) else b""
 
 
@@ -75,7 +75,7 @@ def embedded_pythons(command: list[str]) -> list[str]:
 def startup_for_embedded_pythons(
     command: list[str], env: dict[str, str], say: Callable[[str], object]
 ) -> Iterator[None]:
-    """For that long, keep a .pth file in each embedded Python, through which it finds our sitecustomize."""
+    """Within this context, keep a .pth file in each embedded Python, through which it finds our sitecustomize."""
 
     def remove(path: str) -> None:
         with contextlib.suppress(OSError):  # another run still has it open, and will remove it
@@ -108,7 +108,7 @@ def run_and_exit(command: list[str], say: Callable[[str], object]) -> NoReturn:
     import subprocess
 
     env = dict(os.environ)
-    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches the command too, which decides
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches the command too, which decides what to do
     with startup_for_embedded_pythons(command, env, say):
         status = subprocess.call(windows_command_line(command, env), env=env, close_fds=False)
     sys.exit(ctypes.c_int(status).value)

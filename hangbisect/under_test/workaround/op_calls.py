@@ -37,12 +37,12 @@ def written_names(op: Any) -> list[str]:
 
 
 def is_pointwise(op: Any) -> bool:
-    """Whether the op works on each value apart. torch leaves that tag off some in-place forms."""
+    """Return whether the op is elementwise. torch leaves that tag off some in-place forms."""
     plain = getattr(torch.ops.aten, op.overloadpacket.__name__.rstrip("_"), None)
     return torch.Tag.pointwise in (*op.tags, *getattr(getattr(plain, op._overloadname, None), "tags", ()))
 
 
 def call_by_name(function: Any, op: Any, args: Arguments) -> Any:
-    """Call a function that takes the op's arguments, whatever it calls the positional ones."""
+    """Call a function that takes the op's arguments, whatever names it gives the positional ones."""
     named = {formal.name: args[formal.name] for formal in op._schema.arguments if formal.kwarg_only}
     return function(*(args[name] for name, _ in inputs_of(op) if name not in named), **named)

@@ -1,6 +1,6 @@
-"""Keeping torch's optimizers from their fused or foreach kernels, whatever the program or its checkpoint asks for.
+"""Keeps torch's optimizers off their fused or foreach kernels, whatever the program or its checkpoint asks for.
 
-Only the functions that take the step are replaced, so an optimizer's settings and saved state stay as they were.
+Only the step functions are replaced, so an optimizer's settings and saved state stay as they were.
 """
 
 from __future__ import annotations
@@ -29,7 +29,9 @@ def hold_fused_optimizers_off() -> None:
 
 
 def unfused_step(module: Any, name: str, params: list[Any], grads: list[Any], *state: Any, **named: Any) -> None:
-    """Do what a fused step does. A GradScaler leaves it to that step to skip, or to unscale the gradients."""
+    """Do a fused step's work without the fused kernel, including the skipping and unscaling that GradScaler leaves
+    to it.
+    """
     grad_scale, found_inf = named["grad_scale"], named["found_inf"]
     if found_inf is not None and found_inf.item():
         return
@@ -37,6 +39,6 @@ def unfused_step(module: Any, name: str, params: list[Any], grads: list[Any], *s
         grad.div_(grad_scale.to(grad.device).reshape(()))
     named.update(grad_scale=None, found_inf=None)
     on_gpu = all(param.is_cuda for param in params)
-    if on_gpu and "capturable" in named:  # a fused optimizer keeps its step counts there
+    if on_gpu and "capturable" in named:  # a fused optimizer keeps its step counts on the GPU
         named["capturable"] = True
     getattr(module, f"_multi_tensor_{name}" if on_gpu else f"_single_tensor_{name}")(params, grads, *state, **named)

@@ -1,4 +1,4 @@
-"""Where Python code has taken the place of one of torch's functions, the methods go in front of that code too."""
+"""Applies the workarounds to torch functions that Python code has replaced, which may never reach the aten op."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .op_calls import Arguments
 
 
 def wrap_if_replaced(owner: Any, name: str, by_methods: Any) -> None:
-    """If `owner.name` is not torch's own, try `by_methods(function, ...)` before each call of it."""
+    """If `owner.name` is not torch's own function, try `by_methods(function, ...)` before each call of it."""
     function = getattr(owner, name)
 
     def wrapper(*positional: Any, **named: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The methods that leave an op's sizes as they are."""
+"""The workarounds that leave an op's sizes as they are."""
 
 from __future__ import annotations
 
@@ -12,14 +12,17 @@ from .dispatch import autograd_sees_parts, running
 from .exact import expected_result
 from .op_calls import Arguments, Kernel, call_by_name, each, inputs_of, tensors, written_names
 
-DEFINED_BY_DTYPE = (  # these ops read a dtype's limits, steps or bits, or jump at a number that it rounds
+DEFINED_BY_DTYPE = (  # these ops depend on a dtype's limits, steps or bits, or on a rounded threshold
     "nan_to_num|nextafter|logit|pinv|matrix_rank|lstsq|quant|hist|round|floor_divide|remainder|fmod|threshold"
     "|shrink|hardtanh_backward|isclose|hash|_amp_|copy|grid_sampler|margin|_fused_"
 )
 
 
 def on_copies(kernel: Kernel, op: Any, args: Arguments, copy: Callable[[Any], Any]) -> Any:
-    """Call the op on `copy` of each tensor. What it writes to a copy goes back to the original."""
+    """Call the op on `copy(tensor)` for each tensor.
+
+    Whatever it writes to a copy is copied back to the original.
+    """
     copies = each(copy, args)
     result, originals = kernel(copies), {}
     for name in written_names(op):
@@ -37,7 +40,7 @@ def contiguous(kernel: Kernel, op: Any, args: Arguments) -> Any:
 
 
 def laid_out(kernel: Kernel, op: Any, args: Arguments, innermost: dict[str, int]) -> Any:
-    """Call the op on copies in which, for each argument in `innermost`, that axis lies side by side in memory."""
+    """Call the op on copies in which, for each argument in `innermost`, that axis is contiguous in memory."""
     turned = {name: args[name].movedim(dim, -1) for name, dim in innermost.items() if name in args}
     if all(t.is_contiguous() for t in turned.values()):
         return NotImplemented
@@ -45,7 +48,7 @@ def laid_out(kernel: Kernel, op: Any, args: Arguments, innermost: dict[str, int]
 
 
 def widened(kernel: Kernel, op: Any, args: Arguments, wider: dict[Any, Any]) -> Any:
-    """Call the op with each dtype in `wider` replaced. The result is left wide."""
+    """Call the op with each dtype in `wider` replaced by its wider one. The result is not cast back."""
     if not any(t.dtype in wider for t in tensors(args)):
         return NotImplemented
     dtypes = {name: wider.get(value, value) for name, value in args.items() if isinstance(value, torch.dtype)}
@@ -70,7 +73,7 @@ def in_wider_dtype(kernel: Kernel, op: Any, args: Arguments, wider: dict[Any, An
 
 
 def cast_unless_it_overflows(kernel: Kernel, op: Any, args: Arguments, dtype: Any) -> Any:
-    """Skip a cast to `dtype` that would turn finite values into inf. Autograd needs its own casts."""
+    """Skip a cast to `dtype` that would turn finite values into inf. Casts in a backward pass are left alone."""
     source, is_backward = args["self"], torch._C._current_graph_task_id() != -1
     if args["dtype"] != dtype or not source.is_floating_point() or is_backward:
         return NotImplemented
@@ -79,8 +82,8 @@ def cast_unless_it_overflows(kernel: Kernel, op: Any, args: Arguments, dtype: An
 
 
 def on_cpu(kernel: Kernel, op: Any, args: Arguments) -> Any:
-    """Run the op on the CPU, in fp32 where it may: a CPU is slow in half precision, or lacks the kernel."""
-    # These move data themselves, or hand their backward pass buffers that only the same device can read.
+    """Run the op on the CPU, in fp32 where that is safe: a CPU is slow in half precision, or lacks the kernel."""
+    # These ops move data themselves, or give their backward pass buffers that only the same device can read.
     if args.get("device") or re.search("::copy_|log_sigmoid|ctc_loss|embedding_bag", op.name()):
         raise NotImplementedError(f"{op} depends on its device")
 
@@ -90,18 +93,18 @@ def on_cpu(kernel: Kernel, op: Any, args: Arguments) -> Any:
             with contextlib.suppress(NotImplementedError):
                 result = in_wider_dtype(kernel, op, moved, halves)
             return kernel(moved) if result is NotImplemented else result
-        except RuntimeError as error:  # a CPU's kernel may take fewer calls than a GPU's
+        except RuntimeError as error:  # a CPU's kernel may support fewer calls than a GPU's
             raise NotImplementedError(str(error)) from error
 
     result = on_copies(cpu_kernel, op, args, torch.Tensor.cpu)
     if expected_result(op, args) is not None:
-        return result  # which `exactly` moves back
+        return result  # `exactly` moves it back to the device
     device = next((t.device for t in tensors(args) if not t.is_cpu), "cpu")
     return each(lambda t: t.to(device), result)
 
 
 def from_simpler_ops(kernel: Kernel, op: Any, args: Arguments) -> Any:
-    """Take the op apart as torch.compile does, so that its own kernel is never run."""
+    """Decompose the op into simpler ones as torch.compile does, so that its own kernel is never run."""
     decomposition = torch._decomp.decomposition_table.get(op)
     if decomposition is None or autograd_sees_parts(op, args):  # some parts have no backward pass
         raise NotImplementedError(f"torch cannot take {op} apart")

@@ -1,4 +1,4 @@
-"""From `import workaround`, or `python workaround.py -- COMMAND`, to the moment when torch is there."""
+"""Start-up: from `import workaround`, or `python workaround.py -- COMMAND`, until torch has been imported."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def run_next_sitecustomize() -> None:
 
 
 def after_torch_import(apply: Callable[[], object]) -> None:
-    """Call `apply` when torch has been imported. To import it here would slow a Python that has no use for it."""
+    """Call `apply` once torch has been imported. Importing it here would slow a Python that has no use for it."""
 
     def find_spec(name: str, *_: object) -> Any:
         if name != "torch" or finder not in sys.meta_path:
@@ -99,7 +99,7 @@ def after_torch_import(apply: Callable[[], object]) -> None:
 
 
 def notice_changes(version: str | None, card: str | None) -> None:
-    """Say so if torch or the card is not the one that this file was written for."""
+    """Print a notice if torch or the card is not the one that this file was written for."""
 
     def look_at_cards() -> None:
         if card not in map(torch.cuda.get_device_name, range(torch.cuda.device_count())):

@@ -1,4 +1,18 @@
-"""The script of an `aten` case. Its arguments may come from a stranger's list, so only plain data is accepted."""
+"""The script of an `aten` case. Its arguments may come from a stranger's list, so only plain data is accepted.
+
+An argument is a number, a bool, a plain word, a list of arguments, or one of these tables:
+
+    {tensor = [SIZE...], dtype = NAME, order = [AXIS...], gaps = [N...], cpu = true}
+    {dim = SIZE}    {torch = NAME}    {float = "inf"}    {device = "cpu" | "gpu"}    {none = true}
+
+A SIZE is a number, the name of a dim, or an expression such as "d1+64" or "d2*d3". `order` lists the axes as they
+lie in memory, without the broadcast ones. `gaps` gives, for each of those, its stride as a multiple of the span
+of the inner axes. A tensor with no dtype has the case's. Its values are generated, unless it has one of these keys:
+
+    fill = WORD             generated too: "unit" (between 0 and 1), "zeros", "ones" or "eye"
+    values = [NUMBER...]    in row-major order, with one value along a broadcast axis
+    at = N                  likewise, from N bytes after the first line of the file beside the script
+"""
 
 import keyword
 import math

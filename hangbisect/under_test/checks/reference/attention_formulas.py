@@ -1,4 +1,4 @@
-"""Attention and its gradients, for the op of every backend."""
+"""The reference formulas for attention and its gradients, for the op of every backend."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from .formula import Formula
 from .schema import Named, OpSchema
 
-# Kernels differ on a row that is masked whole, whose scores add up to less than this.
+# A row whose scores' logsumexp is below this is fully masked, and kernels differ on such rows.
 _ALL_MASKED = -5e3
 
 
@@ -76,7 +76,10 @@ def _verified_total(scores: Any, given: Any) -> Any:
 
 
 def _weights_of_some_keys(a: Named) -> Any:
-    """Return their weights by the given logsumexp, which takes all keys to compute. Its last row is verified."""
+    """Return the attention weights for a slice of the keys, using the logsumexp that the op was given.
+
+    Computing it would take all of the keys, so only its last row is verified.
+    """
     last_row = {"query": a["query"][..., -1:, :], "rows": a["rows"][-1:], "mask": a["last_mask"]}
     every_key = {"key": a["every_key"], "columns": torch.arange(a["every_key"].size(-2), device="cpu")}
     _verified_total(_scores({**a, **last_row, **every_key}), a["logsumexp"][..., -1:, :])

@@ -1,4 +1,4 @@
-"""Compares one excerpt of a result with its reference, and tells a wrong value from what rounding can do."""
+"""Compares one slice of a result with its reference, and tells a wrong value from a rounding error."""
 
 import contextlib
 import functools
@@ -15,18 +15,18 @@ from .schema import ORDERS, OpSchema, any_of
 from .tensors import DTYPE_NAMES, FLOATS, extremes, is_finite, passes_on, tensors_in, with_tensors
 from .tolerance import allowed_error, products_dtype, tolerance_of
 
-# Two right kernels may disagree on these: in a sign, an order, a pivot, a cut-off or an invalid input.
+# Two correct kernels may disagree on these ops: in a sign, an order, a pivot, a cut-off or an invalid input.
 _AMBIGUOUS = any_of(r""".*(eig|eigvals|qr|geqrf|lstsq|pinv|pinverse|matrix_rank|cond) _?cdist.* _euclidean_dist
     (linalg_|_)?(lu|ldl)(_factor.*|_with.*)? .*unique.* mode _?hist.* _fft_c2r fft_(ir|i?h)fft.* istft .*unpool.*
     logspace .*_window soft_margin_loss.* (adaptive_max|multilabel|.*grid_sampler).*backward""")
 _WRITES_BY_INDEX = any_of("_?(unsafe_)?index_put(_impl)? index_copy scatter put")
-# These may add up in the result's own dtype, as atomics do. So do a GPU's scans, and a CPU's norm gradients.
+# These may accumulate in the result's own dtype, as atomics do. So do a GPU's scans, and a CPU's norm gradients.
 _ADDS_IN_ITS_DTYPE = any_of(r""".*index_(add|reduce|put).* scatter.* put prod col2im .*embedding_(bag|.*backward).*
     .*(pad.d|pool|upsample|unfold).*_backward .*segment_reduce.* bincount trace addbmm""")
-# These keep values between their stages in the inputs' dtype. A loss's gradient has no such stages.
+# These keep intermediate values in the inputs' dtype. A loss's gradient has no such intermediates.
 _HAS_STAGES = any_of(r""".*(loss|entropy)(?!.*backward).*
     .*(dist|transformer|multi_head|linear|rnn|lstm|gru|addbmm|addr|matrix_exp).*""")
-# A fused kernel for what is finite when it is done op by op. Its NaN is no matter of rounding, nor the true result.
+# Fused kernels whose unfused form stays finite, so a NaN from one is neither a rounding error nor the true result.
 _FUSES_ATTENTION = any_of(".*(attention|transformer).*")
 _NEVER_CANCELS = any_of("(_foreach_)?(mul|div)")
 
@@ -36,7 +36,7 @@ class Judgement(NamedTuple):
 
     kind: str  # see expectation._KINDS. "undefined" is a NaN or an infinity that the reference makes too
     message: str = ""
-    fits: Tuple[str, ...] = ()  # the dtypes that would hold an overflow
+    fits: Tuple[str, ...] = ()  # the dtypes in which an overflowing value would fit
 
 
 def _wide(dtype: Any) -> Any:
@@ -48,7 +48,7 @@ def _row_mean(values: Any) -> Any:
 
 
 class ExcerptComparison:
-    """One excerpt of an op's result, and its inputs, on the CPU. `judge` compares it with the reference."""
+    """One slice of an op's result, and its inputs, copied to the CPU. `judge` compares it with the reference."""
 
     def __init__(self, op: OpSchema, excerpt: Excerpt, got: Any, on_cpu: bool) -> None:
         self.op, self.excerpt, self.on_cpu = op, excerpt, on_cpu
@@ -67,10 +67,13 @@ class ExcerptComparison:
         self.tolerance = tolerance_of(self.narrowest, products)
         implicit = torch._C._dispatch_has_kernel_for_dispatch_key(op.func.name(), "CompositeImplicitAutograd")
         staged = excerpt.formula.result == "-" and (implicit or _HAS_STAGES(op.name))
-        self.inner = torch.finfo(self.narrowest if staged else torch.float32)  # of the values on the way
+        # The precision of the op's intermediate values.
+        self.inner = torch.finfo(self.narrowest if staged else torch.float32)
 
     def chosen(self, result: Any) -> Any:
-        """Return the result, with indices replaced by the values that they choose, since any of a tie will do."""
+        """Return the result with indices replaced by the values that they select, since any index of a tie is
+        right.
+        """
         if not self.by_value:
             return result
         x, dim = self.a["self"], self.a.get("dim")
@@ -78,7 +81,10 @@ class ExcerptComparison:
         return x.gather(dim, result.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :]).clamp(0, x.size(dim) - 1))
 
     def reference(self, change: Callable[[Any], Any] = lambda t: t, wide: Callable[[Any], Any] = _wide) -> Any:
-        """Compute the excerpt in the dtypes that `wide` gives, with `change` applied to each float input."""
+        """Compute on the CPU the expected values for this slice of the result.
+
+        `wide` maps each dtype to the one to compute in, and `change` is applied to each float input.
+        """
 
         def copied(name: str, tensor: Any) -> Any:
             copy = tensor.to(wide(tensor.dtype), copy=True, memory_format=torch.contiguous_format)
@@ -95,10 +101,10 @@ class ExcerptComparison:
         want = self.chosen(want)
         if want.shape != self.got.shape:
             raise ValueError("the reference has another shape")
-        return want.to(_wide(self.got.dtype), copy=True)  # which settles a lazy conjugate
+        return want.to(_wide(self.got.dtype), copy=True)  # the copy resolves a lazy conjugate
 
     def judge(self) -> Judgement:
-        """Return whether the excerpt is right, wrong, an overflow, undefined, or cannot be checked."""
+        """Judge this slice of the result: right, wrong, an overflow, undefined, or impossible to check."""
         if self.excerpt.formula.products and not self.excerpt.formula.axes and not all(map(is_finite, self.floats)):
             return Judgement("unchecked", "LAPACK can crash on inputs that are not finite")
         want, got = self.reference(), self.got.to(_wide(self.got.dtype))
@@ -138,7 +144,7 @@ class ExcerptComparison:
         return allowed_error(step, step.square().mean().sqrt(), tolerance, self.got.dtype) + rounding
 
     def largest(self) -> float:
-        """Return the size of the largest input value, apart from masks."""
+        """Return the largest magnitude among the input values, ignoring mask values."""
         sizes = [t.abs().double().masked_fill(t.real <= 0.99 * torch.finfo(t.dtype).min, 0) for t in self.floats]
         numbers = [
             abs(n) for n in self.inputs if isinstance(n, (int, float)) and self.excerpt.formula.result == "*"
@@ -163,12 +169,13 @@ class ExcerptComparison:
         return Judgement("overflow", f"{what} {peak:.3g}, and {name} ends at {limits.max:.5g}", tuple(roomy[:2]))
 
     def disagreement(self, want: Any, bad: Any, allowed: Any) -> Judgement:
-        """Judge the values marked `bad`: wrong, unless a right kernel could have given them."""
+        """Judge the values marked `bad`: wrong, unless a correct kernel could have given them."""
         if self.is_ambiguous():
             return Judgement("unchecked", "right kernels may disagree on these inputs")
         if _FUSES_ATTENTION(self.op.name) and (bad & ~self.got.isfinite()).any():
             bad = bad & ~self.got.isfinite()
-        elif not self.excerpt.formula.step_from:  # there, to nudge the inputs would move more than the step does
+        # For an optimizer, perturbing the inputs would move more than its step.
+        elif not self.excerpt.formula.step_from:
             bad = bad & ~self.within_rounding(want, allowed)
         if not bad.any():
             return Judgement("unchecked", "rounding alone could move the result that far")
@@ -182,7 +189,7 @@ class ExcerptComparison:
         return Judgement("wrong", f"in {subject}, {message}" if subject else message)
 
     def is_ambiguous(self) -> bool:
-        """Return whether two right kernels may give different results for these inputs."""
+        """Return whether two correct kernels may give different results for these inputs."""
         name, a, largest = self.op.name, self.a, self.largest()
         takes_masks = re.search("softmax|attention|^add$", name) or ORDERS(name)
         if not self.finite_inputs and not (takes_masks and all(extremes(v)[1] < math.inf for v in self.inputs)):
@@ -202,10 +209,12 @@ class ExcerptComparison:
                 return True
             return "nearest" in name and may_take_other_pixels(name, self.floats[0], self.got)
         from_floats = self.floats or any(isinstance(value, float) for value in self.inputs)
-        means = tensors_in([a.get("mean"), a.get("save_mean")])  # of one value each, the result is all rounding
+        # With one value per mean, the result is all rounding error.
+        means = tensors_in([a.get("mean"), a.get("save_mean")])
         return bool(
             _AMBIGUOUS(name)
-            or (from_floats and self.got.dtype not in FLOATS and self.got.dtype is not torch.bool)  # out of range
+            # The cast may be out of range.
+            or (from_floats and self.got.dtype not in FLOATS and self.got.dtype is not torch.bool)
             or (name == "topk" and not a["sorted"])
             or ("rms_norm" in name and a.get("eps", 0) is None and self.narrowest is not torch.float32)
             or (name.endswith("batch_norm_backward") and not a.get("train", True))  # it is given two variances
@@ -214,9 +223,11 @@ class ExcerptComparison:
         )
 
     def within_rounding(self, want: Any, allowed: Any) -> Any:
-        """Return a mask of the values that small changes to the inputs, or a long sum, could put as far off."""
+        """Return a mask of the values whose error could come from small changes to the inputs, or
+        from a long sum.
+        """
         got, others = self.got.to(want.dtype), list(map(self.reference, self.nudges()))
-        if not self.on_cpu or got.dtype not in FLOATS:  # what the CPU does too is no fault of a GPU's
+        if not self.on_cpu or got.dtype not in FLOATS:  # an error that the CPU makes too is not the GPU's fault
             with contextlib.suppress(RuntimeError):
                 others.append(self.reference(wide=lambda dtype: dtype))
         if got.dtype not in FLOATS:
@@ -227,13 +238,15 @@ class ExcerptComparison:
         return ((got - want).abs() <= room) | (4 * spread * self.tolerance > allowed)
 
     def floor(self) -> float:
-        """Return the error that any value may have, however small it is, from what the op computes on the way."""
+        """Return the absolute error allowed for any value, however small, due to the op's intermediate values."""
         cancellation = 0 if _NEVER_CANCELS(self.op.name) else 4 * self.inner.eps * self.largest()
         coordinates = coordinate_error(self.op.name, self.floats[0], self.got) if self.floats else 0
         return float(cancellation + coordinates + torch.finfo(self.narrowest).tiny)
 
     def drift(self) -> Any:
-        """Return the share of each value that a sum of as many terms could lose."""
+        """Return the relative error that rounding could accumulate in each value, given how many
+        terms its sum has.
+        """
         name, excerpt = self.op.name, self.excerpt
         labelled = zip(labels_of(excerpt.formula.result, self.got.dim()), self.got.shape)
         apart = math.prod(size for label, size in labelled if not label.isupper())
@@ -241,7 +254,7 @@ class ExcerptComparison:
         on_this_device = "_norm_backward" in name and excerpt.place if self.on_cpu else "cum" in name
         if not (_ADDS_IN_ITS_DTYPE(name) or on_this_device):
             return most_terms * 2**-26
-        # In half precision a few hundred terms excuse any result, so they are counted wherever they can be.
+        # In half precision a few hundred terms would excuse any result, so count them exactly where possible.
         is_plain_sum = not re.search("prod|multiply|norm|logcum", f"{name} {self.a.get('reduce')}")
         return (self.terms() if is_plain_sum else most_terms) * torch.finfo(self.narrowest).eps
 
@@ -257,7 +270,9 @@ class ExcerptComparison:
         return (weights / one_weight).nan_to_num(1)
 
     def nudges(self) -> Iterator[Callable[[Any], Any]]:
-        """Yield changes of a rounding or two: to every value at random, and to whole inputs in turn."""
+        """Yield functions that perturb the inputs by a rounding or two: each value at random, then each input as a
+        whole.
+        """
         step, tiny = self.tolerance / 8, torch.finfo(self.narrowest).tiny
 
         def shaken(random: Any, step: float, t: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Cutting a result, and the inputs that it comes from, into excerpts that a CPU can afford."""
+"""Cuts a result, and the inputs that it comes from, into slices (excerpts) small enough to check on a CPU."""
 
 from typing import Any, Dict, Iterator, List, NamedTuple, Tuple
 
@@ -6,16 +6,16 @@ from .formula import Formula, Windows, labels_of
 from .schema import Named
 from .tensors import is_finite, tensors_in, with_tensors
 
-# Work is counted in values, and 32 multiplications count as one. Past _WHOLE, excerpts stand for the rest.
+# Work is counted in values, and 32 multiplications count as one. Above _WHOLE, only some slices are checked.
 _EXCERPT, _WHOLE, _MOST_IN_AN_EXCERPT = 2**19, 2**22, 2**24
 
 
 class Excerpt(NamedTuple):
-    """A window of one result, with the parts of the inputs that it is computed from."""
+    """A slice (`window`) of one result, with the parts of the inputs that it is computed from."""
 
     formula: Formula
     inputs: Named
-    place: int  # among the results
+    place: int  # its position among the op's results
     shape: Tuple[int, ...]  # of the whole result, as the formula sees it
     window: Tuple[slice, ...]
 
@@ -26,7 +26,10 @@ def _window(shape: Tuple[int, ...], pattern: str, windows: Windows) -> Tuple[sli
 
 
 def _first_not_finite(tensor: Any) -> List[int]:
-    """Return the position of the first NaN or infinity, by halving: a mask might not fit on the device."""
+    """Return the position of the first NaN or infinity.
+
+    It is found by bisection, since a mask might not fit in memory.
+    """
     position = []
     while tensor.dim():
         low, high = 0, len(tensor)
@@ -39,7 +42,10 @@ def _first_not_finite(tensor: Any) -> List[int]:
 
 
 def excerpts_of(formula: Formula, a: Named, place: int, got: Any, *, finite: bool) -> Iterator[Excerpt]:
-    """Yield a small result whole. Of others: the start, the end, some between, and the first NaN or infinity."""
+    """Yield the slices of a result to check: all of a small one.
+
+    Of a large one, yield the start, the end, some between, and the slice with the first NaN or infinity.
+    """
     labels = labels_of(formula.result, got.dim())
     sizes = {label: size for label, size in zip(labels, got.shape) if not label.isupper()}
     for name, pattern in formula.axes.items():

@@ -1,4 +1,4 @@
-"""Whether an op's result is right. Call `expect` before the op, and `judge` after it."""
+"""Checks whether an op's result is right. Call `expect` before the op, and `judge` after it."""
 
 import itertools
 from typing import Any, Iterator, List, Optional
@@ -12,7 +12,7 @@ from .optimizer_formulas import FUSED_STEP
 from .schema import Named, OpSchema, any_of, has_tag, schema_of
 from .tensors import is_finite, is_plain, storage_of, tensors_in, with_tensors
 
-MOST_COPIED = 2**26  # values that an op is about to overwrite. Of more, only excerpts are kept
+MOST_COPIED = 2**26  # the most values to copy before an op overwrites them. Beyond it, only slices are kept
 _MOST_RESULTS = 4
 _NO_REFERENCE = any_of(r""".*empty.* .*resize.* set as_strided.* view_copy _amp_.* .*flatten_weight nextafter
     nan_to_num .*pin_memory from_file _?print.* _assert.* _cufft.* .*fractional.* _nested.* .*quantize.*
@@ -21,7 +21,7 @@ _KINDS = ("wrong", "overflow", "undefined", "right", "unchecked")
 
 
 def _spread_over(places: List[int]) -> List[int]:
-    """Return the first, the last and a few between."""
+    """Return an even sample of the list: its first item, its last, and a few between."""
     return [places[(len(places) - 1) * n // (_MOST_RESULTS - 1)] for n in range(_MOST_RESULTS)]
 
 
@@ -83,7 +83,7 @@ class ExpectedResult:
                 yield Judgement("unchecked", f"the reference raised {type(error).__name__}: {error}"[:200])
 
     def judge(self, result: Any) -> Judgement:
-        """Compare excerpts of the result with the reference, and return the worst that is found."""
+        """Compare slices of the result with the reference, and return the worst judgement."""
         found = []
         try:
             for judgement in self._judgements(result):
@@ -97,7 +97,10 @@ class ExpectedResult:
 
 
 def expect(func: Any, args: Any, kwargs: Named) -> Optional[ExpectedResult]:
-    """Return what will judge the overload's result, or None if it has no reference. Call it before the op runs."""
+    """Return an object that will judge the op's result, or None if the op has no reference.
+
+    Call it before the op runs.
+    """
     op = schema_of(func)
     a = op.named(args, kwargs)
     chance = next((a[name] for name in ("dropout_p", "dropout") if name in a), 1) and a.get("train") is not False
@@ -108,5 +111,5 @@ def expect(func: Any, args: Any, kwargs: Named) -> Optional[ExpectedResult]:
         return None
     try:
         return ExpectedResult(op, a)
-    except Exception:  # such as no memory for a copy. It is the op's part to object to its arguments
+    except Exception:  # such as no memory for a copy. Invalid arguments are left for the op itself to refuse
         return None

@@ -1,4 +1,4 @@
-"""The formula for each kind of op, and the choice among them."""
+"""The reference formula for each kind of op, and how one is chosen for a call."""
 
 import contextlib
 import functools
@@ -39,7 +39,10 @@ _PATTERNS = (
 
 
 def _by_torch(op: OpSchema, index: int, by_twin: bool, a: Named) -> Any:
-    """Compute a result by the op itself. If the CPU is under test, use its `out=` twin, another way in."""
+    """Compute a result by calling the op itself.
+
+    If the CPU is under test (`by_twin`), use the op's `out=` overload where it has one, as a different code path.
+    """
     if "output_mask" in a:
         a["output_mask"] = [place == index for place in range(len(a["output_mask"]))]
     if "input_size" in a and "upsample" in op.name:

@@ -40,7 +40,7 @@ def check_gradients(
 
     `reference` gives a part of the result from parts of the inputs, on the CPU. Only that part is weighted.
     """
-    for count in (len(inputs), 1):  # some inputs, such as running statistics, may not ask for a gradient
+    for count in (len(inputs), 1):  # some inputs, such as running statistics, cannot require a gradient
         try:
             result, wanted = _gradients(reference, [input_part(t).cpu() for t in inputs], count)
             break
@@ -52,10 +52,10 @@ def check_gradients(
         got, found = _gradients(lambda *leaves: result_part(op(*leaves)), inputs, count)
     except RuntimeError as error:
         if "out of memory" in str(error) or "not implemented for" in str(error):
-            return  # nor can the program take it, at this size
+            return  # the program could not take this gradient either, at this size
         raise
     if got.shape != result.shape or not result.isfinite().all() or _is_off(got, result, 0):
-        return  # the values have been found right, so the op is random, or this part depends on the rest
+        return  # the values already passed, so the op is random, or this part depends on the rest
     floor = _largest(result) / 10  # a gradient that cancels to zero is all rounding
     for n, (gradient, want) in enumerate(zip(found, wanted), 1):
         is_known = want is not None and want.isfinite().all()
@@ -66,7 +66,7 @@ def check_gradients(
 def check_gradients_in_float64(op: Callable[..., Any], inputs: List[Any]) -> None:
     """Check the gradients of an op that has no reference of its own against the same op's in float64.
 
-    Of large tensors it takes the last rows, since real faults begin past 2^31 elements.
+    Of large tensors only the last rows are checked, since real faults begin past 2^31 elements.
     """
     largest = max(inputs, key=torch.numel)
     axis = next((n for n, size in enumerate(largest.shape) if size > 1), 0)

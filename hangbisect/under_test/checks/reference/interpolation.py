@@ -1,10 +1,10 @@
-"""What rounding does to an interpolation. Kernels compute source coordinates in fp32, in half precision too."""
+"""The rounding errors of interpolation. Kernels compute source coordinates in fp32, even in half precision."""
 
 from typing import Any, List, Tuple
 
 import torch
 
-# Of a coordinate, as a share of its axis: the scale is rounded, and so is its product with the position.
+# A coordinate's error, as a fraction of its axis: the scale is rounded, and so is its product with the position.
 _COORDINATE_ROUNDING = 2**-22
 
 

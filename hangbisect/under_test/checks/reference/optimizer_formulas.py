@@ -1,4 +1,4 @@
-"""The steps of the fused optimizers, for one parameter. They owe nothing to torch's own fused kernels."""
+"""Reference formulas for a fused optimizer's step on one parameter, independent of torch's fused kernels."""
 
 from typing import Any, Callable, Dict
 
@@ -66,12 +66,12 @@ _STEPS: Dict[str, Callable[[Named], Named]] = {
 
 
 def fused_step_formula(op: OpSchema, a: Named, index: int) -> Formula:
-    """Return the formula for list number `index` of those that the step writes. Each list has one tensor."""
+    """Return the formula for the `index`th list of tensors that the step writes. Each list holds one tensor."""
     lists = [name for name, kind in op.types.items() if kind.startswith("List[Tensor")]
     name = lists[index]
     is_skipped = a["found_inf"] is not None and a["found_inf"].item() == 1
     is_first = bool(a.get("is_first_step"))
-    if is_first:  # it is memory that was never written
+    if is_first:  # the momentum buffer is still uninitialised
         a[_MOMENTUM] = []
     if is_skipped:  # the gradients hold an infinity, which is not read
         a.update({other: [] for other in lists if other not in (name, "self")})

@@ -26,7 +26,7 @@ class OpSchema(NamedTuple):
     func: Any
     name: str  # the same for its in-place form
     defaults: Named  # every argument, in order
-    types: Dict[str, str]  # of those that are not `out=`
+    types: Dict[str, str]  # of the arguments that are not `out=`
     written: List[str]
     outs: List[str]
 
@@ -35,9 +35,9 @@ class OpSchema(NamedTuple):
         return {**self.defaults, **dict(zip(self.defaults, args)), **kwargs}
 
     def unread(self, a: Named) -> List[str]:
-        """Return the arguments whose values it ignores, and which may be memory that was never written."""
+        """Return the arguments whose values the op ignores, and which may be uninitialised memory."""
         no_share = isinstance(a.get("beta"), (int, float)) and a["beta"] == 0 and "add" in self.name
-        unread = [*self.outs, "logsumexp"]  # which is padded
+        unread = [*self.outs, "logsumexp"]  # logsumexp has uninitialised padding
         if no_share or _IGNORES_SELF(self.name):
             return [*unread, "self"]
         return [*unread, "running_mean", "running_var"] if a.get("training") else unread

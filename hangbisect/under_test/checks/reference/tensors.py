@@ -1,4 +1,4 @@
-"""Small questions about a tensor's kind and its values."""
+"""Small helpers that inspect a tensor's kind and its values."""
 
 import math
 from typing import Any, Callable, List, Tuple
@@ -7,7 +7,7 @@ import torch
 
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 FLOATS = {*DTYPE_NAMES, torch.complex64, torch.complex128}
-_SEED_DTYPE = getattr(torch, "uint64", torch.int64)  # attention's
+_SEED_DTYPE = getattr(torch, "uint64", torch.int64)  # the dtype of attention's random seed
 _DTYPES = {*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, _SEED_DTYPE}
 
 
@@ -20,7 +20,7 @@ def tensors_in(value: Any) -> List[Any]:
 
 
 def is_plain(tensor: Any) -> bool:
-    """Return whether it is an ordinary dense tensor, whose values can be read."""
+    """Return whether this is an ordinary dense tensor, whose values can be read."""
     dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return dense and tensor.dtype in _DTYPES and not (tensor.is_nested or tensor.is_meta or tensor._is_zerotensor())
 
@@ -30,7 +30,10 @@ def storage_of(tensor: Any) -> Any:
 
 
 def extremes(value: Any) -> Tuple[float, float]:
-    """Return the least and the greatest value of a number or a tensor, without a copy. NaN if it holds one."""
+    """Return the least and the greatest value of a number or a tensor, without a copy.
+
+    Both are NaN if it has a NaN.
+    """
     if not isinstance(value, torch.Tensor):
         return (value, value) if isinstance(value, float) else (0, 0)
     if value.dtype not in FLOATS or not value.numel():
@@ -48,7 +51,9 @@ def is_finite(value: Any) -> bool:
 
 
 def passes_on(inputs: List[Any], result: Any) -> bool:
-    """Return whether a result that is not finite owes that to its inputs: to a NaN, an infinity, or a mask."""
+    """Return whether a NaN or an infinity in the result is explained by the inputs: by a NaN, an infinity or a
+    mask.
+    """
     masked = False
     for value in inputs:
         low, high = extremes(value)

@@ -1,4 +1,4 @@
-"""How far a value may be from its reference. Every check of values or gradients gets its answer here."""
+"""How far a value may be from its reference. Every check of values or gradients uses these tolerances."""
 
 import contextlib
 from typing import Any
@@ -10,12 +10,12 @@ TOLERANCE = {torch.float32: 5e-4, torch.float16: 0.015625, torch.bfloat16: 0.125
 
 
 def tolerance_of(*dtypes: Any) -> float:
-    """Return the share by which a value may be off, if it went through all of these dtypes."""
+    """Return the relative tolerance for a value that has passed through all of these dtypes."""
     return max(TOLERANCE.get(dtype, TOLERANCE[torch.float32]) for dtype in dtypes)
 
 
 def products_dtype(dtype: Any, on_cpu: bool, uses_cudnn: bool = False) -> Any:
-    """Return the dtype with as many digits as torch's settings leave to a matrix product. TF32 has fp16's."""
+    """Return a dtype with the precision that torch's settings give a matrix product. TF32 counts as fp16."""
     # Older releases lack these settings, and some say so with an AssertionError.
     with contextlib.suppress(AttributeError, AssertionError):
         if dtype is torch.float16 and not on_cpu and torch.backends.cuda.matmul.allow_fp16_accumulation:
@@ -30,7 +30,9 @@ def products_dtype(dtype: Any, on_cpu: bool, uses_cudnn: bool = False) -> Any:
 
 
 def allowed_error(size: Any, typical: Any, tolerance: float, dtype: Any) -> Any:
-    """Return how far off a value may be: a share of its size and of a typical one, and the dtype's least step."""
+    """Return how far off a value may be: a fraction of its size and of a typical size, plus the
+    dtype's least step.
+    """
     limits = torch.finfo(dtype)
     return tolerance * size + (tolerance * typical + limits.tiny * limits.eps)
 
