@@ -5,7 +5,7 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
-from traced_forks import events, line, run_traced
+from traced_forks import events, line, records, run_traced
 from workaround_cases import CPU, file_for
 
 from hangbisect.diagnosis.failure import Failure
@@ -70,9 +70,9 @@ def test_a_kernel_of_inductors_is_recorded_and_one_wrong_value_of_it_is_found():
     assert ran.code == 0, ran.err
     (value,) = wrong_values()
     assert "element 0 of" in value["words"] and "1 of 100001" in value["words"]
-    cases = map(json.loads, Path("record/cases.jsonl").read_text().splitlines())
+    cases = (slot.record for slot in records())
     (kernel,) = (case for case in cases if case["op"].startswith("cpp_fused_abs"))
-    assert kernel["region"]["function"] == "size in app.py" and kernel["lines"][-1] == line(7)
+    assert kernel["region"]["function"] == "size in app.py" and kernel["lines"][-1] == line(6)
 
 
 def test_a_healthy_function_raises_no_alarm_and_keeps_its_buffers_and_random_numbers(forked):
