@@ -1,1 +1,1 @@
-"""What a record or a snapshot of a program means: its verdict, the suspect op, stalls and ranks."""
+"""Interprets a program's recording or snapshot: its verdict, the suspect op, stalls and ranks."""

@@ -8,18 +8,18 @@ from hangbisect.diagnosis.recording import Recording, ThreadDied, UncaughtError,
 from hangbisect.under_test.common.protocol import ProcessStacks
 from hangbisect.under_test.os import exits
 
-# A snapshot with so many processes may have left some out.
+# A snapshot with this many processes may have left some out.
 _FULL_SNAPSHOT = 64
 
 
 class Death(NamedTuple):
     description: str
-    line: str | None  # the user's own, in its traceback
+    line: str | None  # the user's own line in its traceback
     time: float
 
 
 def latest_death(processes: Sequence[ProcessStacks], recording: Recording) -> Death | None:
-    """Return the most recent death of a worker, or of a thread in a process that is still there."""
+    """Return the most recent death of a worker, or of a thread in a process that is still alive."""
     alive = {process.pid for process in processes if process.state != "Z"}
     deaths = [
         *(_of_a_thread(death) for death in recording.events(ThreadDied) if death.pid in alive),
@@ -61,7 +61,7 @@ def _of_workers(alive: set[int], recording: Recording, *, has_seen_all: bool) ->
 
 
 def _missing_pool_thread(processes: Sequence[ProcessStacks]) -> Death | None:
-    """Notice a pool without its result thread from the stacks alone, where no tracer saw the exception."""
+    """Detect from the stacks alone a pool whose result thread has died, in case no tracer saw the exception."""
     for process in processes:
         own = (frame for thread in process.threads for frame in frames.of_its_own(thread.python))
         pool_frames = [frame for frame in own if "multiprocessing/pool.py:" in frame]

@@ -17,7 +17,7 @@ OF_A_PEER = re.compile(
 
 
 def main_pid(recording: Recording) -> int | None:
-    """Return the program's first Python."""
+    """Return the pid of the program's first Python process."""
     return next((event.pid for event in recording.events(Began)), None)
 
 
@@ -31,7 +31,7 @@ def uncaught_error(recording: Recording, pid: int | None) -> Died | None:
 
 
 def exit_status(recording: Recording, pid: int) -> int | None:
-    """Return its exit code, or minus the signal, if it or its parent recorded that."""
+    """Return the process's exit code or negated signal number, if it or its parent recorded one."""
     statuses = (event.status for event in recording.events(Reaped) if event.child == pid)
     return next(statuses, recording.exit_codes.get(pid))
 
@@ -67,19 +67,21 @@ def signalled_at(recording: Recording, pid: int) -> float | None:
 
 
 def was_asked_to_stop(recording: Recording, pid: int) -> bool:
-    """Return whether the program sent it a signal such as SIGTERM, as a pool does when it is shut down."""
+    """Return whether the program sent this process a signal such as SIGTERM, as a pool does when it shuts down."""
     return any(exits.is_request_to_stop(event.number) for event in _signals_to_end(recording, pid))
 
 
 def _signals_to_end(recording: Recording, pid: int) -> list[Signalled]:
-    """Return those that another process sent to it, or to a process group that it may be in."""
+    """Return the stop or kill signals that other processes sent to `pid`, or to a process group
+    that it may be in.
+    """
     signals = recording.events(Signalled)
     targets = {0, pid, *(-leader for leader in lineage(recording, pid))} if signals else set()
     return [event for event in signals if event.target in targets and event.pid != pid]
 
 
 def lineage(recording: Recording, pid: int) -> list[int]:
-    """Return the process and its ancestors, as far as the first that is no traced Python."""
+    """Return the pids of the process and its ancestors, up to the first that is not a traced Python."""
     parents = {event.pid: event.parent for event in recording.events(Began)}
     family = [pid]
     while family[-1] in parents and parents[family[-1]] not in family:
@@ -106,7 +108,7 @@ def first_to_fail(recording: Recording) -> int | None:
     if main is not None and crash_reason(recording, main):
         return main
     if not recording.ranks and not of_main and recording.rings.get(main or 0):
-        return main  # it ran ops itself and left in silence, so it may have recovered from a child's failure
+        return main  # it ran ops itself and exited silently, so it may have recovered from a child's failure
     own = [d.pid for d in deaths if not OF_A_CHILD.search(d.with_causes) and not OF_A_PEER.search(d.with_causes)]
     silent_ranks = {rank.pid for rank in recording.ranks.values()} - {death.pid for death in deaths}
     vanished = [event.pid for event in recording.events(Ended) if event.pid in silent_ranks]

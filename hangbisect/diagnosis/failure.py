@@ -17,13 +17,15 @@ class Failure:
 
     @property
     def is_programs_mistake(self) -> bool:
-        """Whether no remedy could cure it: a typo, a missing module or file, mismatched tensors, or 0/0.
+        """Whether the failure is a bug that no remedy could cure: a typo, a missing module or file, bad shapes, or
+        0/0.
 
-        A failed `assert`, a failed test and any other failing exit may come from a wrong result, so they are not.
+        A failed `assert`, a failed test and any other failing exit may come from a wrong result, so they do not
+        count.
         """
         if self.verdict == "nan":
             return self.message.endswith(messages.IN_THE_REFERENCE_TOO)
-        # torch.compile checks shapes and dtypes as it captures, so tensors that disagree later may be its doing.
+        # torch.compile checks shapes and dtypes as it captures, so tensors that disagree later may be its fault.
         if (self.call and self.call.region) or messages.FROM_THE_COMPILER.search(self.message):
             return False
         return self.verdict == "error" and messages.is_programs_mistake(self.message)

@@ -1,4 +1,4 @@
-"""Lines (`path:number`) and frames (`path:number in function`): whose they are, and their short forms."""
+"""Classifies and shortens source lines (`path:number`) and stack frames (`path:number in function`)."""
 
 import os
 import re
@@ -38,7 +38,10 @@ def is_the_supervisors(frame: str) -> bool:
 
 
 def is_plumbing(frame: str) -> bool:
-    """Return whether it is torch's, Python's or filelock's, which says how a thread waits but not what for."""
+    """Return whether the frame is in torch, the standard library or filelock.
+
+    Those say how a thread waits, not why.
+    """
     return bool(_PLUMBING.search(frame))
 
 

@@ -19,7 +19,7 @@ from hangbisect.model import messages
 from hangbisect.model.call import Call
 from hangbisect.model.outcome import Verdict
 
-# An op that was cut short is called stuck only after so many seconds. A program that gives up waits longer.
+# An op that never ended counts as stuck only after this many seconds. A program that gives up waits longer.
 _STUCK_AFTER = 0.75
 
 
@@ -32,7 +32,10 @@ def faults(recording: Recording, *, with_unfinished_ops: bool) -> list[Failure]:
 
 
 def other_errors(recording: Recording) -> list[Failure]:
-    """Return the uncaught exceptions and failing exits of those processes and threads that did the work."""
+    """Return the uncaught exceptions and non-zero exits of the program and its workers.
+
+    Those of helper commands, and errors during shutdown, are ignored.
+    """
     deaths: list[UncaughtError] = [*recording.events(Died), *recording.events(ThreadDied)]
     counted = [death for death in deaths if _counts(death, recording)]
     # An error that only reports another's failure comes last.
@@ -76,7 +79,7 @@ def _crashes(recording: Recording) -> Iterator[Failure]:
     for pid in endings.crashed(recording):
         call = suspect.in_flight_at_crash(recording, pid)
         is_in_an_op = call is not None and suspect.is_an_op(call)
-        # Outside an op, a crash may be what a helper was started to find out.
+        # Outside an op, a crash may be just what a helper process was started to test for.
         if is_in_an_op or _is_a_worker(pid, recording) or _was_launched_to_work(pid, recording):
             line = None if call else endings.crashed_at(recording, pid)
             who, reason = endings.process_name(recording, pid), endings.crash_reason(recording, pid)
@@ -90,7 +93,7 @@ def _in_an_op(verdict: Verdict, message: str, call: Call | None) -> Failure:
 def _unfinished_ops(recording: Recording) -> Iterator[Failure]:
     """Yield the ops that never ended, in processes that are not known to have crashed."""
     if not recording.events(EndingsLogged):
-        return  # then a process that was ended on purpose looks like one that died
+        return  # without that log, a process that was ended on purpose looks like one that died
     for pid in recording.rings.keys() - set(endings.crashed(recording)):
         for call in suspect.in_flight(recording, pid):
             if failure := _of_an_unfinished_op(call, recording):
@@ -131,7 +134,7 @@ def _counts(death: UncaughtError, recording: Recording) -> bool:
 
 
 def _was_launched_to_work(pid: int, recording: Recording) -> bool:
-    """Return whether this is the program proper, behind a shell or another launcher that runs no op itself."""
+    """Return whether this process is the real program, started by a shell or a launcher that runs no op itself."""
     if _is_a_helper(pid, recording):
         return False
     if recording.cases:
@@ -142,7 +145,7 @@ def _was_launched_to_work(pid: int, recording: Recording) -> bool:
 
 
 def _is_a_helper(pid: int, recording: Recording) -> bool:
-    """Return whether it is a command that the program proper ran, and whose failure is for that to judge."""
+    """Return whether this process is a helper command that the real program ran, and whose failure it handles."""
     is_forked = all(event.pid != pid for event in recording.events(EndingsLogged))
     if is_forked or _is_a_worker(pid, recording):
         return False

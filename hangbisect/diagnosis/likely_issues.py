@@ -1,4 +1,6 @@
-"""The known issues that a result matches, by its machine and by all that its failures left in writing."""
+"""Finds the known issues that a result matches, by its machine and by the messages, stacks and logs of its
+failures.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,7 +21,7 @@ _LOOK_AT_THE_MACHINE = ("doctor", "attach")
 
 
 def likely_issues(result: Result) -> tuple[KnownIssue, ...]:
-    """Return none for a run in which nothing failed, unless its command is there to look at the machine."""
+    """Return the known issues that the result matches. If nothing failed, only `doctor` and `attach` get any."""
     verdicts = [result.verdict, *(finding.verdict for finding in result.findings)]
     kinds: list[FailureKind | None] = list(dict.fromkeys(_KINDS[one] for one in verdicts if one in _KINDS))
     if not kinds and result.command not in _LOOK_AT_THE_MACHINE and result.status != "wedged":

@@ -1,4 +1,6 @@
-"""The verdict on running processes, from one look at each of their machines: stuck, busy or idle, and where."""
+"""The verdict on running processes, from one observation of each of their machines: stuck, busy or
+idle, and where.
+"""
 
 import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
@@ -18,8 +20,8 @@ _ONE_CALL = "It stayed on one line for the whole look, which a long computation 
 class LiveVerdict(NamedTuple):
     stall: Stall
     notes: tuple[str, ...]
-    identities: set[Hashable]  # of all that is stuck
-    host: str | None  # of the process to look at first
+    identities: set[Hashable]  # a key for each stuck thread and queue
+    host: str | None  # the host of the process to look at first
 
 
 class _OfAProgram(NamedTuple):
@@ -31,7 +33,10 @@ class _OfAProgram(NamedTuple):
 
 
 def judge(looks: Sequence[Observed]) -> LiveVerdict:
-    """Return the verdict on the program that is worst off, with a note on each other. One look has a process."""
+    """Return the verdict on the program that is worst off, with a note on each other one.
+
+    At least one of the observations must contain a process.
+    """
     programs = _programs(looks, suspects_the_worst=False)
     found = [holdups.find(program) for program in programs]
     worst, *others = sorted(map(_of_a_program, programs, found), key=lambda one: _ORDER.index(one.state))
@@ -60,13 +65,13 @@ def judge(looks: Sequence[Observed]) -> LiveVerdict:
 
 
 def suspects(look: Observed) -> set[Hashable]:
-    """Return the identities of all that may be stuck, by a look that has no native stacks."""
+    """Return a key for each thread and queue that may be stuck, judging by an observation without native stacks."""
     programs = _programs([look], suspects_the_worst=True)
     return {identity for program in programs for identity in holdups.find(program).identities}
 
 
 def _programs(looks: Sequence[Observed], *, suspects_the_worst: bool) -> list[list[SeenProcess]]:
-    """Group the processes by tree, and join the trees whose ranks are of one job."""
+    """Group the processes into programs: by process tree, joining the trees whose ranks belong to one job."""
     programs: dict[Hashable, list[SeenProcess]] = {}
     known: set[Hashable] = set()  # two launchers may lead to one machine
     for look in looks:
@@ -142,7 +147,7 @@ def _most_telling(held: Sequence[SeenThread]) -> tuple[ProcessStacks, int]:
 
 
 def _without_side_work(process: SeenProcess) -> ProcessStacks:
-    """Return its stacks as if the side threads that ran had no frames: a monitor is not what the rest waits for."""
+    """Return the process's stacks, emptied for side threads that ran: a monitor is not what the rest waits for."""
     threads = (
         dataclasses.replace(seen.thread, python=())
         if not seen.is_main and seen.has_run and seen.status in (Status.IDLE, Status.SERVES, Status.WORKS)

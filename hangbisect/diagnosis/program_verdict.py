@@ -55,7 +55,7 @@ def judge_program(
 ) -> ProgramVerdict:
     """Return the verdict on one run. For a run that was not traced, `recording` is empty.
 
-    `last_stall` is where the program stood when it was last looked at, in a silence or at Ctrl-C.
+    `last_stall` is where the program was when it was last sampled, during a silence or at Ctrl-C.
     """
     is_stopped = outcome.stopped_for == "user"
     ending = _failure_at_the_end(recording, outcome)
@@ -97,7 +97,9 @@ def judge_program(
 
 
 def error_key(call: Call) -> tuple[str, str]:
-    """Return what two failed calls share if they are one fault: the op, and the message without its numbers."""
+    """Return a key that is equal for calls that failed in the same way: the op, and the message without its
+    numbers.
+    """
     return call.op, without_numbers(call.error or "")
 
 
@@ -110,9 +112,9 @@ def _failure_at_the_end(recording: Recording, outcome: Outcome) -> Failure | Non
     verdict, message = outcome.verdict, (call and call.error) or outcome.message
     death = endings.uncaught_error(recording, pid)
     if death and verdict == "error" and not call and not outcome.stack:
-        message = death.message.removeprefix("AssertionError: ")  # which a test runner keeps from stderr
+        message = death.message.removeprefix("AssertionError: ")  # a test runner keeps it from stderr
     if pid is not None and verdict == "error" and endings.crash_reason(recording, pid):
-        verdict = "crash"  # which a shell or a parent passed on as an exit code
+        verdict = "crash"  # a shell or a parent passed it on as an exit code
     if pid is not None and pid != endings.main_pid(recording) and verdict != "hang":
         who, cause = endings.process_name(recording, pid), endings.cause_of_death(recording, pid)
         message = f"{who} died: {cause}" if cause else f"{who} was the first to end, and said nothing"
@@ -135,7 +137,7 @@ def _survived_faults(recording: Recording, outcome: Outcome, ending: Failure | N
 
 
 def _is_a_repeat(call: Call, other: Call) -> bool:
-    """Return whether it is the same call, or failed in the same way at the same line."""
+    """Return whether both are the same call, or failed in the same way at the same line."""
     is_same_call = (call.pid, call.began) == (other.pid, other.began)
     return is_same_call or (call.lines, error_key(call)) == (other.lines, error_key(other))
 
@@ -169,7 +171,7 @@ def _status(outcome: Outcome) -> str:
 
 
 def _doubts(failure: Failure, outcome: Outcome) -> list[str]:
-    """Return notes on what the suspect does not prove."""
+    """Return notes that warn where the suspect may be misleading."""
     call, notes = failure.call, []
     if call and messages.may_be_a_bad_index(call.op, failure.message):
         notes.append("Most likely an index is out of range: that is how a GPU reports one. --save-inputs tells.")
@@ -183,7 +185,7 @@ def _doubts(failure: Failure, outcome: Outcome) -> list[str]:
 
 
 def _caught(recording: Recording, ending: Failure | None, faults: list[Failure]) -> list[Call]:
-    """Return the failed ops that the program outlived, one for each op, line and message, the GPU's first."""
+    """Return the failed ops that the program survived, one for each op, line and message, with GPU errors first."""
     raised = suspect.raised_calls(recording)
     fatal = {endings.cause_of_death(recording, pid) for pid in {call.pid for call in raised}}
     last = ending.call if ending else None

@@ -48,12 +48,12 @@ def difference(processes: Sequence[ProcessStacks]) -> tuple[str, str | None] | N
 
 
 def places(processes: Sequence[ProcessStacks]) -> list[list[ProcessStacks]]:
-    """Return the ranks that stand in each place, the odd ones first."""
+    """Group the ranks by where they are in the program, the smallest group first."""
     return [ranks for _, ranks in _odd_ones_first(_by_stack(processes))]
 
 
 def _odd_ones_first(groups: dict[Stack, list[ProcessStacks]]) -> list[tuple[Stack, list[ProcessStacks]]]:
-    """Sort by size. Of two equal groups, the one that is in a collective waits for the other."""
+    """Sort groups of ranks by size. On a tie, the one in a collective comes last, since it waits for the other."""
 
     def is_in_a_collective(rank: ProcessStacks) -> bool:
         return any("torch/distributed/" in frame for frame in rank.threads[0].python[:3])
@@ -62,7 +62,10 @@ def _odd_ones_first(groups: dict[Stack, list[ProcessStacks]]) -> list[tuple[Stac
 
 
 def is_a_rank(process: ProcessStacks) -> bool:
-    """Return whether it is one. Seen from outside, a rank that `mp.spawn` started has its threads but no number."""
+    """Return whether the process is a rank.
+
+    Seen from outside, one that `mp.spawn` started has no rank number, but has gloo's or NCCL's threads.
+    """
     has_their_threads = any(_THREAD_OF_A_RANK.match(thread.name) for thread in process.threads)
     return process.rank is not None or (process.host is not None and has_their_threads)
 
@@ -86,7 +89,7 @@ def share_the_users_line(processes: Sequence[ProcessStacks]) -> bool:
 
 
 def _by_stack(processes: Sequence[ProcessStacks]) -> dict[Stack, list[ProcessStacks]]:
-    """Group the ranks by their main thread's stack, as far in as its last frame outside torch and Python."""
+    """Group the ranks by their main thread's stack, ignoring frames in torch and the standard library."""
     groups: dict[Stack, list[ProcessStacks]] = {}
     for process in processes:
         stack = frames.of_its_own(process.threads[0].python)
@@ -96,7 +99,9 @@ def _by_stack(processes: Sequence[ProcessStacks]) -> dict[Stack, list[ProcessSta
 
 
 def _path(stack: Stack) -> str:
-    """Describe the frames by the outermost, where the ranks part, and the innermost, where this one is now."""
+    """Describe a stack by its outermost frame, where the ranks diverge, and its innermost, where
+    this rank is now.
+    """
     if not stack:
         return "inside torch"
     outermost, innermost = frames.short(stack[0]), frames.short(stack[-1])

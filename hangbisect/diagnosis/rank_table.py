@@ -20,7 +20,7 @@ def _row(number: int, rank: Rank, recording: Recording) -> RankRow:
     if not rank.collectives:
         return RankRow(number, 0, None, cause)
     last = rank.collectives[-1]
-    # A rank may die before it has noticed the end of its last.
+    # A rank may die before it has noticed that its last collective ended.
     pending = last.pending and not cause and all(event.pid != rank.pid for event in recording.events(Ended))
     return RankRow(number, last.number, LastCollective(last.op, last.shape, _line(last), pending), cause)
 
@@ -51,7 +51,10 @@ def disagreement(recording: Recording) -> tuple[str, str | None] | None:
 def who_waits(
     recording: Recording, alive: Mapping[int, ProcessStacks], main_activity: MainActivity
 ) -> tuple[str, str | None] | None:
-    """Return which rank waits for which, and the line. None unless a live rank waits in a collective."""
+    """Return a sentence on which rank waits for which, and the line.
+
+    None unless a live rank waits in a collective.
+    """
     ranks = recording.ranks
     has_lost_one = any(rank.pid not in alive for rank in ranks.values())
     may_wait = {pid for pid, process in alive.items() if has_lost_one or not is_outside_torch(process)}

@@ -44,12 +44,12 @@ def as_in_the_program(case: Case, call: Call, recording: Recording) -> Case:
 
 
 def replays_of(call: Call, recording: Recording) -> list[Case]:
-    """Return the cases that replay a call: one of our own ops, which has more axes, and the recorded op itself."""
+    """Return the cases that replay a call: as one of our own ops, which has more options, and as recorded."""
     return [as_in_the_program(case, call, recording) for case in (_known(call), as_aten(call)) if case]
 
 
 def leading_up_to(call: Call, recording: Recording) -> list[Case]:
-    """Return the cases before a call: its process's last ops, preceded by the distinct cases from before those."""
+    """Return the cases that ran before a call: the earlier distinct cases, followed by its process's last ops."""
     recent = [known for known in recording.rings.get(call.pid, ()) if known.began < call.began and not known.error]
     since = recent[0].began if recent else call.began
     earlier = [known for known in recording.cases if known.began < since][-_MOST_EARLIER_CASES:]

@@ -24,8 +24,8 @@ class _Event(msgspec.Struct, frozen=True, tag_field="event", tag=str.lower):
 
 class Began(_Event, frozen=True):
     parent: int
-    rank: str | None  # as its environment says, which its own children inherit
-    forked_beside: tuple[str, ...]  # the other threads of its parent
+    rank: str | None  # from its environment, which its own children inherit
+    forked_beside: tuple[str, ...]  # the other threads that its parent had at the fork
 
 
 class EndingsLogged(_Event, frozen=True):
@@ -47,7 +47,7 @@ class Ended(_Event, frozen=True):
 class Signalled(_Event, frozen=True):
     """The process has sent a signal that ends a process."""
 
-    target: int  # a pid, or minus a process group
+    target: int  # a pid, or a negated process group id
     number: int
 
 
@@ -55,7 +55,7 @@ class Reaped(_Event, frozen=True):
     """The process has waited for a child that did not exit with 0."""
 
     child: int
-    status: int  # the exit code, or minus the signal
+    status: int  # the exit code, or the negated signal number
 
 
 class UncaughtError(_Event, frozen=True, rename={"message": "words", "with_causes": "whole"}):
@@ -84,7 +84,7 @@ class Raised(_Event, frozen=True):
 
 
 class Completed(_Event, frozen=True):
-    """A call that the tracer was told to watch for has ended well."""
+    """A call that the tracer was told to watch for has succeeded."""
 
     call: Call
 
@@ -122,20 +122,20 @@ class Program(msgspec.Struct, frozen=True):
     python: str | None = None
     flags: dict[str, str] = {}
     facts: dict[str, str] = {}  # the versions of its Python and its torch, by their names in `Machine`
-    workarounds: tuple[str, ...] = ()  # that were active in it
+    workarounds: tuple[str, ...] = ()  # the workarounds that were active in it
 
 
 @dataclass(frozen=True)
 class Recording:
     """All that the tracer recorded of one run. It is empty for a program that was not traced."""
 
-    cases: tuple[Call, ...] = ()  # each distinct one, in the order in which it first ran
+    cases: tuple[Call, ...] = ()  # each distinct case, in the order in which it first ran
     rings: Mapping[int, tuple[Call, ...]] = field(default_factory=dict)  # each process's last ops, oldest first
     ranks: Mapping[int, Rank] = field(default_factory=dict)
-    dumps: Mapping[int, str] = field(default_factory=dict)  # faulthandler's
+    dumps: Mapping[int, str] = field(default_factory=dict)  # faulthandler's stack dumps, by pid
     program: Program = field(default_factory=Program)
     all_events: tuple[Event, ...] = ()
-    exit_codes: Mapping[int, int] = field(default_factory=dict)  # as processes saved their own
+    exit_codes: Mapping[int, int] = field(default_factory=dict)  # by pid, as each process saved its own
 
     def events(self, kind: type[_Kind]) -> list[_Kind]:
         """Return the events of one kind, oldest first."""
@@ -217,6 +217,6 @@ def _calls(pid: int, data: bytes) -> Iterator[Call]:
 
 
 def _dump_text(data: bytes) -> str:
-    """Return a dump of faulthandler's as it would be on Linux. It writes letters outside ASCII as escapes."""
+    """Return a faulthandler dump as it would read on Linux, keeping its escapes for letters outside ASCII."""
     text = re.sub(r"\\(?!x[89a-f][0-9a-f]|u[0-9a-f]{4})", "/", data.decode(errors="replace").replace("\r\n", "\n"))
     return with_one_crash_heading(text)

@@ -1,4 +1,4 @@
-"""Whether a call that had failed was made again in a later run, and ended well: that op, line and size."""
+"""Checks whether a call that had failed succeeded in a later run: the same op, at the same line and size."""
 
 import math
 
@@ -14,14 +14,18 @@ def text_to_watch(call: Call) -> str:
 
 
 def is_same_call(call: Call, other: Call) -> bool:
-    """Return whether two runs failed in one call. In compiled code that is a region, whatever its kernels are."""
+    """Return whether two runs failed in the same call.
+
+    In compiled code the same graph counts, whatever its kernels.
+    """
     if call.region and other.region:
         return call.region == other.region
     return (call.op, call.args, text_to_watch(call)) == (other.op, other.args, text_to_watch(other))
 
 
 def size_made_again(call: Call, recording: Recording, *, as_other_ops: bool) -> float:
-    """Return the size of the largest such call from that line, as a share of this one's. A warm-up gives near 0.
+    """Return the size of the largest matching call that succeeded, as a fraction of this one's. A warm-up gives
+    near 0.
 
     `as_other_ops` allows for a remedy under which the line calls other kernels, such as another backend.
     """

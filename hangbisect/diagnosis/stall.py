@@ -15,7 +15,7 @@ from hangbisect.under_test.common import ring, trace_files
 from hangbisect.under_test.common.gpu_state import GpuState
 from hangbisect.under_test.common.protocol import ProcessStacks, Snapshot, ThreadStack
 
-# A program that has ended an op as lately as this is not silent.
+# A program that has finished an op this recently is not silent.
 _JUST_NOW = 1.0
 _LEAST_ROUNDS_OF_A_LOOP = 8
 _ROLES = (
@@ -62,7 +62,7 @@ def _of_collectives(processes: tuple[ProcessStacks, ...], recording: Recording) 
 
 
 def of_one(process: ProcessStacks, thread: int) -> tuple[str, str | None]:
-    """Return a sentence on what one thread does, given by its index, and the line."""
+    """Return a sentence on what the thread with this index is doing, and its line."""
     candidate = _Candidate(
         process, process.threads[thread], waits.doing(process.threads[thread], is_main=not thread)
     )
@@ -70,7 +70,7 @@ def of_one(process: ProcessStacks, thread: int) -> tuple[str, str | None]:
 
 
 def with_roles(processes: Sequence[ProcessStacks], recording: Recording | None = None) -> list[ProcessStacks]:
-    """Return the processes of one program with their ranks and roles."""
+    """Return the processes of one program with their ranks and roles filled in."""
     recording = recording or Recording()
     return [_with_role(process, recording, is_first=process is processes[0]) for process in processes]
 
@@ -99,7 +99,7 @@ def who(process: ProcessStacks) -> str:
 
 
 def _main_activity(process: ProcessStacks) -> tuple[str, str | None]:
-    """Return what its main thread does, and the line."""
+    """Return what the process's main thread is doing, and its line."""
     doing = waits.doing(process.threads[0], is_main=True)
     return _activity(doing), doing.line
 
@@ -167,7 +167,7 @@ def _running(calls: tuple[Call, ...]) -> tuple[str, str | None]:
 
 
 def _period(steps: list[tuple[str, tuple[str, ...]]]) -> int | None:
-    """Return the least length at which the later half of the record repeats itself."""
+    """Return the shortest period with which the later half of these ops repeats, or None."""
     recent = steps[len(steps) // 2 :]
     lengths = range(1, len(steps) // _LEAST_ROUNDS_OF_A_LOOP + 1)
     return next((length for length in lengths if recent[length:] == recent[:-length]), None)

@@ -1,4 +1,4 @@
-"""What a look at ROCm's queues shows: the work that does not end, and the case that would run it again."""
+"""Interprets a sample of ROCm's queues: the work that does not end, and the case that would run it again."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -48,7 +48,7 @@ def entries(state: GpuState) -> list[Entry]:
 
 
 def most_telling(queues: Sequence[GpuQueue]) -> list[GpuQueue]:
-    """Return the stuck queues, less those that only wait for another that is shown. Collectives come last."""
+    """Return the stuck queues, without those that only wait for another that is returned. Collectives come last."""
     stuck = sorted((queue for queue in queues if queue.is_stuck), key=_is_in_a_collective)
     working = [queue for queue in stuck if _is_working(queue)]
     explained = {(queue.host, queue.pid) for queue in working}
@@ -56,7 +56,7 @@ def most_telling(queues: Sequence[GpuQueue]) -> list[GpuQueue]:
 
 
 def needs_no_peer(queue: GpuQueue) -> bool:
-    """Return whether the queue stands at a kernel or a copy that other ranks have no part in."""
+    """Return whether the queue is stopped at a kernel or a copy in which other ranks have no part."""
     return _is_working(queue) and not _is_in_a_collective(queue)
 
 

@@ -13,7 +13,7 @@ from hangbisect.model.call import Call
 from hangbisect.model.outcome import Outcome
 from hangbisect.under_test.common import ring, trace_files
 
-# An op is taking unusually long once it has taken so many times what the same call took before.
+# An op is taking unusually long once it has taken this many times as long as the same call did before.
 _TIMES_THE_USUAL = 10
 
 
@@ -56,7 +56,7 @@ def call_behind(death: UncaughtError, recording: Recording) -> Call | None:
 
 
 def in_flight(recording: Recording, pid: int) -> Iterator[Call]:
-    """Yield the process's ops that have not ended, but for those that only wait behind a collective."""
+    """Yield the process's ops that have not ended, except those that are only queued behind a collective."""
     return (call for call in recording.rings.get(pid, ()) if call.state == ring.IN_FLIGHT and not call.behind)
 
 
@@ -70,7 +70,9 @@ def in_flight_at_crash(recording: Recording, pid: int) -> Call | None:
 
 
 def in_flight_at_ctrl_c(recording: Recording, outcome: Outcome) -> Call | None:
-    """Return the op that the user stopped the program in. A busy program is always in some op, which is not one."""
+    """Return the op that was stuck when the user stopped the program, or None if it had taken no
+    longer than usual.
+    """
     call = _stuck_op(recording, outcome)
     if call is None or not is_an_op(call) or is_usual_time(call, recording.last_time - call.began, recording):
         return None
@@ -78,7 +80,7 @@ def in_flight_at_ctrl_c(recording: Recording, outcome: Outcome) -> Call | None:
 
 
 def _stuck_op(recording: Recording, outcome: Outcome) -> Call | None:
-    """Return the op that the supervisor saw not to end. Ctrl-C may have ended it since."""
+    """Return the op that the supervisor saw stuck. Ctrl-C may have ended it since."""
     pid, number = outcome.stuck_op or (0, 0)
     return next((call for call in recording.rings.get(pid, ()) if call.number == number), None)
 
@@ -105,7 +107,10 @@ def _at_power_cut(recording: Recording) -> Call | None:
 
 
 def bad_value(recording: Recording) -> Value | None:
-    """Return the first bad value of `--check`. A wrong result, which may cause an overflow, comes first."""
+    """Return the first bad value that `--check` found.
+
+    A wrong result takes priority, since it may cause an overflow.
+    """
     return min(recording.events(Value), key=lambda value: (value.kind != "wrong", value.time), default=None)
 
 

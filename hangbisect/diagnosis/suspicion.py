@@ -1,19 +1,19 @@
-"""For how long each thread or queue of a watched program has seemed stuck, and so what the next look should be."""
+"""Tracks how long each thread or queue of a watched program has seemed stuck, to plan the next observation."""
 
 from collections.abc import Hashable, Mapping, Set
 from dataclasses import dataclass, field
 
 _SHORTEST_LOOK = 2.0
 _LONGEST_LOOK = 10.0
-# What was judged once is timed again after this many timeouts, since it may have changed within one line.
+# A suspect that was judged once is timed again after this many timeouts, since it may have changed within one line.
 _TIMEOUTS_UNTIL_AGAIN = 10
 
 
 @dataclass(frozen=True)
 class Suspicion:
     timeout: float
-    seconds: Mapping[Hashable, float] = field(default_factory=dict)  # for which each has been seen not to move
-    judged: Mapping[Hashable, float] = field(default_factory=dict)  # when a full look was taken for each
+    seconds: Mapping[Hashable, float] = field(default_factory=dict)  # how long each has been seen not to move
+    judged: Mapping[Hashable, float] = field(default_factory=dict)  # when each was last observed in full
 
     @property
     def overdue(self) -> set[Hashable]:
@@ -21,12 +21,18 @@ class Suspicion:
 
     @property
     def next_look(self) -> float:
-        """The seconds for it. They grow, so that a healthy wait is soon left alone."""
+        """How many seconds the next observation should last.
+
+        They grow, so that a healthy wait is soon left alone.
+        """
         longest = max(self.seconds.values())
         return min(max(_SHORTEST_LOOK, longest), _LONGEST_LOOK, max(1.0, self.timeout - longest))
 
     def after_a_look(self, suspects: Set[Hashable], seconds: float, now: float) -> "Suspicion":
-        """Return it with these suspects alone: any other has moved."""
+        """Return the state after an observation of `seconds` that found these suspects.
+
+        Any other has moved, and is dropped.
+        """
         expired = now - _TIMEOUTS_UNTIL_AGAIN * self.timeout
         judged = {suspect: when for suspect, when in self.judged.items() if suspect in suspects and when > expired}
         timed = {suspect: self.seconds.get(suspect, 0) + seconds for suspect in suspects - judged.keys()}

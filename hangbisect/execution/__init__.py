@@ -1,1 +1,1 @@
-"""How one case runs on one environment."""
+"""Runs one case or one program in one environment."""

@@ -14,7 +14,7 @@ _MOST_LOST_LINKS = 3
 
 
 class CachedProbe:
-    """The n-th request for a case gets its n-th run in the journal.
+    """A probe that answers the n-th request for a case with its n-th run in the journal, running it if need be.
 
     All of its state follows from the outcomes that it has served, so a resumed search takes the same course.
     """
@@ -36,7 +36,7 @@ class CachedProbe:
             return refusal
         for _ in range(_MOST_LOST_LINKS + 1):
             if self.recorded(case, strictness) is None:
-                runner.health.require()  # which may find that this very case took the machine down
+                runner.health.require()  # this may find that this very case took the machine down
             if (probe := self.recorded(case, strictness)) is not None:
                 return self._serve(case, probe)
             runner.run.check_budget()

@@ -1,4 +1,7 @@
-"""One environment's supervisor, restarted whenever it is lost. All that runs through it is journalled."""
+"""The connection to one environment's supervisor, restarted whenever it is lost.
+
+Every probe through it is journalled.
+"""
 
 import os
 import shutil
@@ -27,11 +30,11 @@ from hangbisect.under_test.common import protocol
 
 CHUNK_BYTES = 2**22
 _STALLED_SECONDS = 0.05
-_NOT_FOUND = (2, 126, 127)  # srun, docker and a shell, for a program that is not there
+_NOT_FOUND = (2, 126, 127)  # the exit codes of srun, docker and a shell for a missing program
 
 
 class Attempt(msgspec.Struct, frozen=True):
-    """What the journal is told of a probe before it runs."""
+    """What is written to the journal about a probe before it runs."""
 
     case: Case
     role: Role
@@ -50,7 +53,7 @@ class Connection:
         self.system = Machine()  # what the remote side says of itself, without torch
         self.placement = Placement("", environment.launcher, False, {})
         self.lasting_folder = ""  # a temporary folder on the remote side that outlives a reboot; known once open
-        self.cores = 1  # of the remote side; known once open
+        self.cores = 1  # the remote side's core count; known once open
         self._outgoing = OutgoingSecrets(run.job, run.secrets)
         self._keep_fds = keep_fds
         self._sent_files: set[str] = set()
@@ -61,7 +64,9 @@ class Connection:
         return facts.machine if facts else self.system
 
     def open(self) -> Link:
-        """Connect if need be, and settle the fate of any probe that was in flight when the link last ended."""
+        """Connect if need be, and decide the outcome of any probe that was running when the last
+        connection ended.
+        """
         if self.link is None:
             self.link, self._sent_files = self._connect(), set()
             names = sorted({*self.flag_names, *PLACING_VARIABLES})
@@ -120,7 +125,7 @@ class Connection:
             self.run.observer.note("The machine went down during the last probe: that counts as a hang.")
 
     def _abandon(self, probe: int, why: str) -> None:
-        """Journal that the probe was not seen to its end. A loop keeps what it had counted."""
+        """Journal that the probe was not seen to its end. A loop keeps the repeats that it had counted."""
         journal = self.run.journal
         count = journal.history.count(probe)
         journal.append(End(probe, Outcome("interrupted", count=count)) if count else Void(probe, why))
@@ -159,7 +164,10 @@ class Connection:
         listener: Listener,
         judge: Callable[[protocol.Observation], Outcome],
     ) -> tuple[int, protocol.Observation]:
-        """Journal a probe's start, run it and journal its end. If the link is lost, `open` settles it later."""
+        """Journal a probe's start, run it and journal its end.
+
+        If the connection is lost, `open` journals the end later.
+        """
         self.open()
         for digest in attempt.case.files.values():
             self._send_file(digest)

@@ -18,7 +18,10 @@ from hangbisect.under_test.common.secrets import Secrets
 
 
 class Meter:
-    """What this process has done so far. Until its first probe, a resumed run is only replaying."""
+    """Counts what this process has done so far.
+
+    Until its first probe, a resumed run is only rereading its journal.
+    """
 
     def __init__(self) -> None:
         self.probes = 0
@@ -57,7 +60,8 @@ class RunContext:
     stop: StopSignal = field(default_factory=StopSignal)
     gpu_locks: GpuLocks = field(default_factory=GpuLocks)
     meter: Meter = field(default_factory=Meter)
-    secrets: Secrets = field(default_factory=lambda: Secrets({}))  # that the job's placeholders stand for
+    # The values that the job's placeholders stand for.
+    secrets: Secrets = field(default_factory=lambda: Secrets({}))
 
     @property
     def settings(self) -> Settings:
@@ -91,7 +95,7 @@ class RunContext:
                 task()
             except BaseException as error:
                 raised.append(error)
-                if not isinstance(error, BudgetSpent):  # that lets the others finish the probe that they are in
+                if not isinstance(error, BudgetSpent):  # a spent budget lets the others finish their current probe
                     self.stop.request("failure")
 
         waiting = list(tasks)

@@ -25,14 +25,14 @@ from hangbisect.under_test.os import starting
 
 @dataclass(frozen=True)
 class FailedControl:
-    """The control failed before any case had run, so no size is to blame."""
+    """A control that failed before any case had run, so that no size is to blame."""
 
     case: Case
     outcome: Outcome
 
     @property
     def at_startup(self) -> bool:
-        """Whether it failed in the opening lines, which every case has too."""
+        """Whether the control failed in the opening lines, which every case has too."""
         return self.outcome.phase in STARTUP_PHASES or self.outcome.fatal
 
 
@@ -90,7 +90,10 @@ class Control:
         )
 
     def run(self, role: Role, *, fork: bool = False) -> tuple[int | None, Outcome, Machine]:
-        """Run the control. Return its probe, its outcome and the machine's facts. With no control, it passes."""
+        """Run the control, and return its probe id, its outcome and the machine's facts.
+
+        With no control, return a pass.
+        """
         machine, case = replace(self._connection.system, device=self.device), self.case
         if case is None:
             probe, outcome, machine = None, Outcome("pass"), replace(machine, device=self.device or "cpu")
@@ -134,7 +137,7 @@ class Control:
             raise Wedged(f"{self._connection.environment.title} was lost during the control ({lost})") from None
 
     def _users_mistake(self, failed: FailedControl, machine: Machine) -> str | None:
-        """Return why nothing can be tested, where neither waiting nor a flag would help."""
+        """Return why nothing can be tested if neither waiting nor a flag would help, and None otherwise."""
         outcome, job = failed.outcome, self._run.job
         if not kind_of(failed.case).uses_device:
             may_recover = job.settings.recover and outcome.status == 1

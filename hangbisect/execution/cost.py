@@ -1,4 +1,4 @@
-"""What a failure costs on this environment, in passes. That ratio sets the stride of every scan in the search."""
+"""What a failure costs in this environment, counted in passes. That ratio sets the search's step between sizes."""
 
 import statistics
 from collections.abc import Sequence
@@ -10,11 +10,11 @@ from hangbisect.model.outcome import Outcome
 _RISK_OF_A_GPU_HANG = 15.0
 _RISK_OF_A_FAILURE = 5.0
 _PASSES_TO_KNOW_COST = 15
-# In coarse steps, since a scan starts over whenever the price changes.
+# The possible costs. They are coarse, since a sweep of sizes starts over whenever the cost changes.
 _PRICES = (8.0, 20.0, 40.0, 75.0, 150.0)
 _BEFORE_ANY_PASS = 75.0
 _AFTER_A_WEDGE = 500.0
-# From here up a size takes two scans, whatever the price. A higher one would only spend what spares save.
+# At this cost or more, finding a size takes two sweeps anyway. A higher cost would only spend what spares save.
 _MOST_WITH_SPARES = 40.0
 
 

@@ -1,4 +1,4 @@
-"""How long a probe may take. The supervisor holds it to that, and gives more time to one that gets somewhere."""
+"""How long a probe may take. The supervisor enforces that, and gives more time to one that shows progress."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class Pass(NamedTuple):
 
 
 def limits(settings: Settings, work: float) -> dict[str, float]:
-    """The limit of each of the supervisor's clocks."""
+    """Return the time limit for each of the supervisor's clocks: start-up, work, check and exit."""
     return {
         "start-up": settings.startup_allowance,
         "work": work,
@@ -38,7 +38,7 @@ def control_deadline(settings: Settings) -> float:
 
 
 def short_deadline(case: Case, passes: Sequence[Pass], timeout: float) -> float:
-    """Several times what the passes so far say that this case should take."""
+    """Return a shortened deadline for the case: several times what the passes so far say that it should take."""
     recent = passes[-_RECENT_PASSES:]
     alike = [known for known in recent if known.env == case.env]
     guides = alike if len(alike) >= _PASSES_TO_KNOW_NORMAL else recent

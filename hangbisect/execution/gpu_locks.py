@@ -47,7 +47,7 @@ class GpuLocks:
 
     @contextlib.contextmanager
     def hold(self, placement: Placement) -> Iterator[None]:
-        """Wait until no held placement may be the same GPU. Every holder ends in bounded time."""
+        """Wait until no other holder may be using the same GPU, then hold it. Every holder ends in bounded time."""
         with self._changed:
             self._changed.wait_for(lambda: not any(map(placement.may_share, self._taken)))
             self._taken.append(placement)

@@ -19,14 +19,17 @@ class Health:
     def __init__(
         self, connection: Connection, control_problem: Callable[[], str | None], *, is_known: bool
     ) -> None:
-        """`control_problem` runs the control, and says what is wrong with it."""
+        """`control_problem` runs the control, and returns what is wrong, or None."""
         self._connection, self._run = connection, connection.run
         self._control_problem = control_problem
         self._state: Literal["healthy", "unknown"] | Stop = "healthy" if is_known else "unknown"
         self._waiting_helps = True
 
     def require(self) -> None:
-        """Raise unless the device is healthy. It is called before a probe, so that earlier results come first."""
+        """Raise unless the device is healthy, checking it first if its state is unknown.
+
+        It is called before each probe and not after, so that a wedge does not lose the previous probe's result.
+        """
         if self._state == "unknown":
             self.check()
         if isinstance(self._state, Stop):

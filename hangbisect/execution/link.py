@@ -30,7 +30,7 @@ sys.path.insert(0, home)
 from hangbisect_remote.supervisor.server import serve
 serve(home, {mark!r})
 """
-# The supervisor speaks every second, but for a kill and a read of the kernel's log, which take 20 s at most.
+# The supervisor speaks every second, except during a kill or a read of the kernel's log, which take 20 s at most.
 _SILENCE_SECONDS = 30.0
 _POLL_SECONDS = 0.1
 _MOST_DAMAGED_ANSWERS = 3
@@ -56,11 +56,11 @@ class Link(Protocol):
 
 
 class Launch(msgspec.Struct, frozen=True):
-    argv: Sequence[str]  # which ends with the interpreter
+    argv: Sequence[str]  # it ends with the interpreter
     env: Mapping[str, str]
     cwd: str
     keep_fds: Sequence[int]
-    seconds: float  # for the supervisor's first message
+    seconds: float  # how long to wait for the supervisor's first message
 
 
 LinkOpener = Callable[[Launch, Listener], Link]

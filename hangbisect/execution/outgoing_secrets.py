@@ -15,11 +15,11 @@ _Message = TypeVar("_Message")
 class OutgoingSecrets:
     def __init__(self, job: Job, secrets: Secrets) -> None:
         self.secrets = copy.deepcopy(secrets)  # each remote side may have its own value under one name
-        # Those of a launcher and of --recover stay on this machine.
+        # The secrets that probes need. Those of a launcher and of --recover stay on this machine.
         self._for_probes = names_in((job.entries, job.program, job.setup, job.settings.control, job.settings.flags))
 
     def revealed(self, env: Mapping[str, str]) -> dict[str, str]:
-        """Return the variables with their real values, less those whose value is not known here."""
+        """Return the variables with their secrets filled in, leaving out those whose value is not known here."""
         values = {name: self.secrets.reveal(value) for name, value in env.items()}
         return {name: value for name, value in values.items() if not names_in(value)}
 
@@ -27,7 +27,10 @@ class OutgoingSecrets:
         return self.secrets.carriers([*self._for_probes, *names_in(env)]) | self.revealed(env)
 
     def filled_in(self, request: _Message) -> _Message:
-        """Fill in a program's command and setup. A script fills in its own, so that it runs as the repro reads."""
+        """Fill in the secrets in a program's command and setup.
+
+        A script fills in its own, so it runs just as the repro does.
+        """
         if not isinstance(request, protocol.RunProgram):
             return request
         setup = request.tracer.get("setup")

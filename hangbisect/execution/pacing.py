@@ -1,4 +1,4 @@
-"""Keeping failures apart on Windows, which goes down when its GPU needs too many resets in a short time."""
+"""Spaces out failures on Windows, which crashes if its GPU needs too many resets in a short time."""
 
 import math
 import time
@@ -22,7 +22,9 @@ def seconds_to_wait(failures: Iterable[float], now: float, tdr: Mapping[str, int
 
 
 def wait_for_safety(run: RunContext, boot_id: str, tdr: Mapping[str, int]) -> None:
-    """Wait until a probe may fail on that machine, whichever of the run's environments failed there before."""
+    """Wait until another failure is safe on that machine, counting earlier failures from all of the run's
+    environments.
+    """
     finished = run.journal.history.finished()
     failures = [
         probe.time + outcome.wall for probe, outcome in finished if outcome.failed and probe.boot_id == boot_id

@@ -23,18 +23,19 @@ from hangbisect.under_test.common import protocol
 _GRACE_AFTER_TERMINATION = 10.0
 _TIMES_A_TRACED_RUN = 3
 
-OnStatus = Callable[[Path, protocol.Snapshot, Mapping[str, bytes]], None]  # the record's folder, and its files
+# Gets the recording's folder, a snapshot, and the files.
+OnStatus = Callable[[Path, protocol.Snapshot, Mapping[str, bytes]], None]
 
 
 @dataclass(frozen=True)
 class ProgramRun:
     probe: int
     outcome: Outcome
-    folder: Path  # of the tracer's record
+    folder: Path  # where the tracer recorded it
 
 
 class ProgramRunner:
-    """Runs a program, unless the journal has a run of it that has not been served yet."""
+    """Runs a program, unless the journal has a run of it that has not been returned yet."""
 
     def __init__(self, runner: CaseRunner, streams: list[int], path: Path, on_status: OnStatus) -> None:
         self._runner, self._run, self._connection = runner, runner.run, runner.connection
@@ -47,7 +48,7 @@ class ProgramRunner:
     def run(self, case: Case, announcement: str = "") -> ProgramRun:
         """Return a run of the case. Its params may have `save`, `watched` and `untraced`, for the tracer."""
         if self._recorded(case) is None:
-            self._runner.health.require()  # which may find that the program took the machine down
+            self._runner.health.require()  # this may find that the program took the machine down
         if self._recorded(case) is None:
             self._run.check_budget()
             record = self._folder_of(self._run.journal.history.next_id)
@@ -67,7 +68,7 @@ class ProgramRunner:
         return self._served[-1]
 
     def _folder_of(self, probe: int) -> Path:
-        """Return the folder of the tracer's record: the n-th for the n-th run of the program that has ended."""
+        """Return the folder of this probe's recording: the n-th folder for the n-th finished run of the program."""
         ended = (known for known, _ in self._run.journal.history.finished() if known.role == "program")
         earlier = sum(known.id < probe and known.environment == self._connection.index for known in ended)
         return self._path / (f"trace-{earlier + 1}" if earlier else "trace")
@@ -170,7 +171,7 @@ class ProgramRunner:
         return f"{self._connection.lasting_folder}/{name}"
 
     def _fetch(self, record: Path) -> None:
-        """Bring the record here from behind a launcher. Ctrl-C does not cut that short."""
+        """Copy the recording here from behind a launcher. Ctrl-C does not cut that short."""
         if not self._connection.environment.launcher:
             return
         remote, ask = self._remote_folder(record), self._connection.ask

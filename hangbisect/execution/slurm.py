@@ -16,7 +16,7 @@ def require_a_job_id(job: str) -> None:
 
 
 def nodes_of(job: str, python: str | None) -> tuple[str, list[Environment]]:
-    """Return the number that the job's processes know it by, and an environment on each of its nodes."""
+    """Return the job id that the job's processes see, and an environment for each of its nodes."""
     listed = _ask("squeue", "--noheader", f"--jobs={job}", "--format=%A %T %N").splitlines()
     if len(listed) != 1:
         raise UsageError(f"--job {job}: " + ("name one task of it, as in 4217_3" if listed else "it has ended"))

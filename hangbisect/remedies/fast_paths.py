@@ -26,7 +26,7 @@ _UNGRAPHED = Patch(
     Harm.BACKEND,
     (Hook((), "leave_callables_ungraphed()"),),
 )
-# The ops that only one fast path calls, each with the remedy under which it is never called.
+# The ops that only one fast path calls, each with the remedy that keeps torch from calling it.
 _AVOIDED_BY = (
     (re.compile(r"aten\._fused_(?:adam|sgd|adagrad)"), _optimizers_without("fused")),
     (re.compile("cudnn_attention"), _off("cudnn_sdp")),

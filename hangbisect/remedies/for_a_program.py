@@ -1,4 +1,6 @@
-"""The remedies to try on a program itself, in groups: first what its failure suggests, last the drastic."""
+"""The remedies to try on a program itself, in groups: first those that its failure suggests, last
+the drastic ones.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,10 +24,10 @@ class Symptoms:
     """What is known of a program that has failed."""
 
     suspect: Call | None
-    calls: tuple[Call, ...]  # the distinct ones that it made
-    flags: dict[str, str]  # that it ran with, those that it set itself included
+    calls: tuple[Call, ...]  # the distinct calls that it made
+    flags: dict[str, str]  # the flags that it ran with, including those that it set itself
     machine: Machine
-    hangs: bool = False  # so that each group which does not help costs a hang
+    hangs: bool = False  # if so, each group that does not help costs a hang
 
 
 def groups_for(symptoms: Symptoms, settings: Settings) -> list[Group]:
@@ -58,13 +60,13 @@ def groups_for(symptoms: Symptoms, settings: Settings) -> list[Group]:
         own_flags = usable(flags.remedies_just_for(machine.backend, suspect.op))
         likely = [*own_flags, *fast_paths.turned_off([suspect], machine.backend), *gentle]
     else:
-        # A wrong number is seldom the runtime's doing, and a small group is narrowed in fewer runs.
+        # A wrong number is seldom the runtime's fault, and a small group is narrowed in fewer runs.
         likely = [] if symptoms.hangs else every_path
     suggested = [*named, *unsets, *likely]
     catalogued = usable(flags.remedies(machine))
     experimental = [change for change in catalogued if flags.EXPERIMENTAL & change.env.keys()]
     general = [*every_path, *compiled, *(c for c in catalogued if c not in experimental)]
-    # Flags that make streams take turns can deadlock a program, so the next group goes without them.
+    # Flags that serialise streams can deadlock a program, so the next group goes without them.
     other_values = [change for change in reversed([*named, *general]) if not is_risky(change)]
     groups = [
         first,

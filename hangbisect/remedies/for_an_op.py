@@ -23,7 +23,7 @@ _MOST_PIECES = 1024
 def suggested_by_a_search(start: Case, on_gpu: bool, search: WorkaroundSearch) -> list[Group]:
     """Return the workarounds that the search's own cures and passes suggest, so that none should fail."""
     family = family_of(start)
-    # The kernel of one backend is worked around in the op that chooses it, where this search saw nothing fail.
+    # A backend's own kernel is worked around in the public op that picks it, which this search has not run.
     if family is None or (choosing_case(start) != start and not _has_data(start)):
         return [[cure] for cure in sorted(search.cures, key=harm_of) if not cure.choices][:_MOST_SUGGESTIONS]
     passing, failing = (
@@ -41,7 +41,9 @@ def suggested_by_a_search(start: Case, on_gpu: bool, search: WorkaroundSearch) -
 
 
 def case_to_work_on(replay: Case) -> Case:
-    """Return the case of the op in which a workaround for this one has to act."""
+    """Return the case in which a workaround for this replay has to act: that of the public op that picks its
+    kernel.
+    """
     return replay if _has_data(replay) else choosing_case(replay)
 
 
@@ -66,7 +68,7 @@ def for_a_replay(
             yield _group(methods.in_pieces(piece))
     # If some aligned size has passed, the dtype is less likely to be at fault than the alignment.
     copies = _on_copies(methods, padding_first=bool(search.sizes_that(Answer.PASSES)))
-    # Other kernels altogether are the likeliest to pass, so they come first where they are fast.
+    # Different kernels altogether are the likeliest to pass, so they come first where they are fast.
     if methods.family.ops == ATTENTION:
         yield from ([change] for change in _other_kernels(methods))
     elif any("softmax" in op or "_norm" in op for op in methods.family.ops):
@@ -91,7 +93,9 @@ def without_a_replay(case: Case, on_gpu: bool) -> Group:
 
 
 def _has_data(case: Case) -> bool:
-    """Whether the case runs on the program's own inputs, so that its sizes say nothing."""
+    """Return whether the case runs on the program's saved inputs, so that the failure need not
+    depend on its sizes.
+    """
     return bool(case.files) or any("values" in tensor for tensor in tensor_tables(case))
 
 
@@ -100,7 +104,10 @@ def _group(*changes: Change | None) -> Group:
 
 
 def _can_be_cut(methods: Methods, search: WorkaroundSearch) -> bool:
-    """Whether the op can run in pieces. Only torch knows that of an aten op, and a tiny case asks it at no risk."""
+    """Return whether the op can run in pieces.
+
+    For an aten op only torch knows, so a tiny, harmless case is tried.
+    """
     family = methods.family
     tiny = piece_sizes.smallest_piece(methods.case, family)
     halves: Sizes = tiny | {axis: -(-tiny[axis] // 2) for axis in family.cuttable}
@@ -111,7 +118,9 @@ def _can_be_cut(methods: Methods, search: WorkaroundSearch) -> bool:
 
 
 def _on_copies(methods: Methods, *, padding_first: bool) -> Group:
-    """Return a wider dtype, padding and a plain layout, as far as they would change anything."""
+    """Return the workarounds that run the op on copies (wider, padded or contiguous), if they would change
+    anything.
+    """
     case, family = methods.case, methods.family
     wider = methods.in_dtype(WIDER[case.choices["dtype"]])
     if _has_data(case):

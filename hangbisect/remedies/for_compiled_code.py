@@ -1,4 +1,6 @@
-"""Remedies for code that torch.compile has made: one setting of Inductor's, one function in eager, or all of it."""
+"""Remedies for code that torch.compile has made: one Inductor setting, one function in eager, or all of it in
+eager.
+"""
 
 import re
 from collections.abc import Sequence
@@ -19,7 +21,7 @@ class _Setting:
     """Turns off one thing that Inductor does."""
 
     values: dict[str, bool | int]  # by their names in torch._inductor.config
-    bears_on: str = ""  # a pattern for the name of a kernel or an op that shows it may be in use
+    bears_on: str = ""  # a pattern for kernel or op names that show this feature may be in use
 
 
 # The most specific first. torch's own _inductor/compiler_bisector.py goes through much the same.
@@ -46,7 +48,7 @@ _NOT_CAPTURED = Patch(
 def remedies_for_compiled_code(suspect: Call | None, calls: Sequence[Call]) -> Group:
     """Return the remedies, the narrowest first, or none if the program compiled nothing.
 
-    If the suspect is in a compiled function, no other is left to eager.
+    If the suspect is in a compiled function, only that function is tried in eager.
     """
     functions = list(dict.fromkeys(call.region.function for call in calls if call.region))
     if suspect and suspect.region:

@@ -1,4 +1,6 @@
-"""Each method as a patch for one case: the hooks that it adds to workaround.py, and its description."""
+"""Builds each kind of workaround as a patch for one case: the hooks that it adds to workaround.py, and its
+description.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,12 +12,15 @@ from hangbisect.ops.spec import DTYPES
 
 WIDER = {"fp16": "fp32", "bf16": "fp32", "fp32": "fp64"}
 
-_FUSED_BACKENDS = {"flash": "flash", "efficient": "mem_efficient", "cudnn": "cudnn"}  # and torch's names for them
+_FUSED_BACKENDS = {"flash": "flash", "efficient": "mem_efficient", "cudnn": "cudnn"}  # our names, mapped to torch's
 
 
 @dataclass(frozen=True)
 class Methods:
-    """The ways around one failing case. Each is None where it cannot serve that case."""
+    """Builds the workarounds for one failing case.
+
+    Each method returns None if its workaround cannot serve that case.
+    """
 
     case: Case
     family: Family
@@ -28,7 +33,7 @@ class Methods:
         cut = {axis: _aligned(size, whole[axis]) for axis, size in passing.items() if size < whole[axis]}
         most = cut | {axis: size for axis, size in passing.items() if axis not in cut}
         if self.family.axes == "matrix_axes" and self.case.choices.get("backward") == "on":
-            # In the backward pass each size of a product takes the place of another.
+            # In the backward pass a product's sizes swap roles, so all get the same limit.
             least = min((size for axis, size in cut.items() if axis != "batch"), default=math.inf)
             most = {axis: size if axis == "batch" else int(min(size, least)) for axis, size in most.items()}
         sizes = " and ".join(f"{size} {self.family.nouns.get(axis, axis)}" for axis, size in cut.items())
@@ -41,7 +46,7 @@ class Methods:
         if not self.family.gemm_axes or not multiples.keys() <= {*self.family.gemm_axes, "batch"}:
             return None
         sizes = (f"{multiple} {self.family.nouns.get(axis, axis)}" for axis, multiple in multiples.items())
-        # In the backward pass each size of a product takes the place of another.
+        # In the backward pass a product's sizes swap roles, so all are padded.
         every = dict.fromkeys(self.family.gemm_axes, max(multiples.values())) | multiples
         method = self._prepared(f"partial(padded, axes={self.family.axes}, multiples={every})")
         return self._patch("padding", f"padded to a multiple of {' and of '.join(sizes)}", Harm.PADDING, method, ())
@@ -59,7 +64,7 @@ class Methods:
         return self._patch("dtype", f"in {dtype}", Harm.WIDER_DTYPE, self._with_any_backend(method), self.passes)
 
     def with_backend(self, backend: str) -> Change | None:
-        """Return the patch that gives attention to this backend."""
+        """Return the patch that runs attention on this backend."""
         description = f"with the {backend} backend"
         if backend == "math":
             hook = Hook(ATTENTION, "exactly(math_attention, may_be_random=True)", self._condition(self.passes))
@@ -78,7 +83,7 @@ class Methods:
         return self._patch("backend", "with torch's own kernel", Harm.BACKEND, "native_batch_norm", ())
 
     def bias_apart(self) -> Change:
-        # torch takes a product with a bias apart into the product and a sum.
+        # torch decomposes a product with a bias into the product and a sum.
         method, ops = ("bias_apart", ()) if self.family.before_cutting else ("from_simpler_ops", ("addmm",))
         return self._patch("bias", "with the bias added apart", Harm.LAYOUT, method, self.passes, ops)
 
@@ -110,17 +115,21 @@ class Methods:
         return None
 
     def _prepared(self, method: str) -> str:
-        """Return the method inside those that a call needs before it is cut or padded."""
+        """Return source for the workaround, wrapped in those that a call needs before it is split or padded."""
         for outer in reversed(self.family.before_cutting):
             method = f"partial({outer}, method={method})"
         return method
 
     def _with_any_backend(self, method: str) -> str:
-        """Return the method, made to work where the program insists on a backend that needs a GPU or fp16."""
+        """Return source for the workaround, wrapped to work even if the program forces a backend that needs a GPU
+        or fp16.
+        """
         return f"partial(with_any_backend, method={method})" if self.family.ops == ATTENTION else method
 
     def _condition(self, passes: Sequence[Sizes]) -> str | None:
-        """Return Python for which calls a method takes: the family's, unless they are no larger than a pass."""
+        """Return source for the test of which calls to work around: the family's, except those no larger than a
+        pass.
+        """
         conditions = [self.family.condition] if self.on_gpu and self.family.condition else []
         conditions += [f"larger_than({list(passes)}, {self.family.axes}(op, args))"] if passes else []
         return f"lambda op, args: {' and '.join(conditions)}" if conditions else None
@@ -143,7 +152,7 @@ def _change(patch: Patch) -> Change:
 
 
 def substitutes(own: str, dtype: str) -> str:
-    """Return Python for the table by which tensors of one dtype are cast to the other."""
+    """Return source for the dict that maps the dtype `own` to the wider `dtype`."""
     if dtype == "fp64":
         return f"{{torch.{DTYPES[own]}: torch.float64, torch.complex64: torch.complex128}}"
     return f"{{torch.{DTYPES[own]}: torch.{DTYPES[dtype]}}}"

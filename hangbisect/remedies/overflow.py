@@ -9,7 +9,7 @@ from hangbisect.ops.spec import DTYPES
 from hangbisect.remedies.methods import substitutes
 
 _NORMS = ("layer_norm", "group_norm", "rms_norm", "batch_norm", "instance_norm")
-# Where a wide value meets a narrow weight, these refuse. Other ops promote by themselves.
+# These ops refuse a wide value with a narrow weight. Other ops promote by themselves.
 _REFUSING_MIXED_DTYPES = (
     *PRODUCTS,
     *BATCHED_PRODUCTS,
@@ -21,7 +21,7 @@ _REFUSING_MIXED_DTYPES = (
     *ATTENTION,
     *_NORMS,
 )
-# These are made of the ops above, and a trace shows them whole under inference mode.
+# These are composed of the ops above, and under inference mode a trace shows them whole.
 _MADE_OF_THOSE = ("linear", "matmul", "einsum", "conv", "native_", "_native_", "_scaled_dot", "cudnn_", "miopen_")
 _CASTS = ("_to_copy", "to", "type_as")
 _NO_COMPILING = Hook((), 'os.environ["TORCHDYNAMO_DISABLE"] = "1"  # compiled code would misread the wider results')
@@ -30,7 +30,7 @@ _NO_COMPILING = Hook((), 'os.environ["TORCHDYNAMO_DISABLE"] = "1"  # compiled co
 def overflow_workaround(call: Call) -> Workaround:
     """Return the workaround for an overflow in this call.
 
-    That op and the products give wide results, which the ops after them keep. The weights stay as they are.
+    That op and all matrix products give results in a wider dtype, which later ops keep. The weights are unchanged.
     """
     dtype = _result_dtype(call)
     wider = "fp32" if dtype == "fp16" else "fp64"  # bf16 has the range of fp32
@@ -57,5 +57,5 @@ def _result_dtype(call: Call) -> str:
     operands = list(tensors_in(values))
     if call.op.startswith(("aten.type_as.", "aten.to.other")):
         operands.reverse()
-    operands.sort(key=lambda tensor: not tensor["shape"])  # a single number counts last, as in torch
+    operands.sort(key=lambda tensor: not tensor["shape"])  # a scalar tensor counts last, as in torch
     return next(filter(None, map(find_dtype, [*asked, *(tensor["dtype"] for tensor in operands)])), "fp16")

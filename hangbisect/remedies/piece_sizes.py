@@ -10,13 +10,13 @@ from hangbisect.search.evidence import Answer
 from hangbisect.search.workarounds import FEW_FAILURES, WorkaroundSearch
 
 _FIRST_SIZE = 8
-# Fewer pieces than this are not worth the risk of a hang, and more than `_MANY_PIECES` are worth one more.
+# Getting below `_FEW_PIECES` is not worth the risk of a hang. Getting below `_MANY_PIECES` is worth one more.
 _FEW_PIECES = 4
 _MANY_PIECES = 16
 # A layer with two rows says nothing of one with thousands, which would be cut into thousands of pieces.
 _ROOMY_SIZE = 256
 _MOST_ROOMY_BYTES = 2**30
-_MOST_ROOMY_FLOPS = {False: 10**10, True: 10**13}  # by whether it is a GPU's
+_MOST_ROOMY_FLOPS = {False: 10**10, True: 10**13}  # by whether it runs on a GPU
 
 
 def piece_count(whole: Sizes, piece: Sizes) -> int:
@@ -28,7 +28,7 @@ def within(sizes: Sizes, other: Sizes) -> bool:
 
 
 def sizes_like(start: Case, family: Family, cases: Sequence[Case]) -> list[Sizes]:
-    """Return the sizes of those cases that differ from the start in nothing else."""
+    """Return the sizes of those cases that differ from `start` only in their sizes."""
     alike = (case for case in cases if case.dims.keys() == start.dims.keys())
     return [
         family.sizes(case)
@@ -38,7 +38,7 @@ def sizes_like(start: Case, family: Family, cases: Sequence[Case]) -> list[Sizes
 
 
 def largest_trusted(passes: Sequence[Sizes], failures: Sequence[Sizes]) -> list[Sizes]:
-    """Return the largest passes below which nothing has failed. Each vouches for all smaller calls."""
+    """Return the largest passing sizes with no failure at or below them. Every smaller call is assumed to pass."""
     trusted = [sizes for sizes in passes if not any(within(failure, sizes) for failure in failures)]
     largest: list[Sizes] = []
     for sizes in sorted(trusted, key=lambda sizes: -math.prod(sizes.values())):
@@ -53,7 +53,10 @@ def smallest_piece(start: Case, family: Family) -> Sizes:
 
 
 def best_piece(whole: Sizes, family: Family, trusted: Sequence[Sizes]) -> Sizes | None:
-    """Return the pass that makes the fewest pieces. Of equals, it cuts the axes that it hurts least to cut."""
+    """Return the passing size that makes the fewest pieces.
+
+    On a tie, prefer the axes that are cheapest to split.
+    """
     fixed = {axis: size for axis, size in whole.items() if axis not in family.cuttable}
     return min(
         (sizes for sizes in trusted if within(fixed, sizes)),
@@ -63,13 +66,16 @@ def best_piece(whole: Sizes, family: Family, trusted: Sequence[Sizes]) -> Sizes 
 
 
 def guessed_piece(whole: Sizes, family: Family) -> Sizes | None:
-    """Return a piece for a call of which no smaller size has been tried: every axis at most half as long."""
+    """Guess a piece size for a call of which no smaller size has been tried: every axis at most half as long."""
     halves = {axis: 1 << (whole[axis] // 2).bit_length() - 1 for axis in family.cuttable if whole[axis] > 1}
     return whole | halves if halves else None
 
 
 def grown_piece(start: Case, family: Family, on_gpu: bool, search: WorkaroundSearch) -> Sizes | None:
-    """Return a large piece that passes, or None if a tiny one fails. An axis that fails grows no more."""
+    """Grow a piece from a tiny size and return the largest that passes, or None.
+
+    An axis stops growing once it fails.
+    """
     whole, piece = family.sizes(start), smallest_piece(start, family)
     if piece == whole or not search.count_until_failure([family.resized(start, piece)]):
         return None
@@ -87,10 +93,10 @@ def grown_piece(start: Case, family: Family, on_gpu: bool, search: WorkaroundSea
 
 
 def _growth(piece: Sizes, whole: Sizes, axes: Sequence[str]) -> Iterator[tuple[str, Sizes]]:
-    """Yield ever larger pieces, each with the axis that grew, until few of them make up the whole.
+    """Yield ever larger pieces, each with the axis that grew, until a few of them make up the whole.
 
-    The shortest axis grows first. A limit is mostly on the longest, which is then the last to be cut and needs no
-    failure to be found.
+    The shortest axis grows first. A limit is mostly on the longest, which is then the only one left to split, and
+    is found without a failure.
     """
     while (growing := [axis for axis in axes if piece[axis] < whole[axis]]) and not _is_enough(whole, piece):
         axis = min(growing, key=lambda axis: _next_size(piece[axis], whole[axis]))
@@ -109,7 +115,7 @@ def _is_enough(whole: Sizes, piece: Sizes) -> bool:
 
 
 def _roomier(start: Case, family: Family, piece: Sizes, on_gpu: bool, search: WorkaroundSearch) -> Sizes:
-    """Return the piece with its short axes made longer than the start's, if that passes too."""
+    """Return the piece with its short axes made longer than the starting case's, if that passes too."""
     whole = family.sizes(start)
     roomy = piece | {axis: _ROOMY_SIZE for axis in family.gemm_axes if piece[axis] == whole[axis] < _ROOMY_SIZE}
     case = family.resized(start, roomy)
@@ -119,7 +125,7 @@ def _roomier(start: Case, family: Family, piece: Sizes, on_gpu: bool, search: Wo
 
 
 def paddings(whole: Sizes, family: Family, passes: Sequence[Sizes]) -> Iterator[Sizes]:
-    """Yield the multiples that round the start up to a size that passed."""
+    """Yield the per-axis multiples that would round the sizes in `whole` up to a size that passed."""
     for sizes in passes:
         larger = {axis: size for axis, size in sizes.items() if size != whole[axis]}
         multiples = {axis: math.gcd(size, ALIGNMENT) for axis, size in larger.items()}

@@ -1,4 +1,4 @@
-"""Where the search may go from a case on a machine: its floors, and the cures to try."""
+"""Builds the search space of a case on a machine: its minimum sizes, and the cures to try."""
 
 from hangbisect.codegen.kinds import kind_of
 from hangbisect.model import flags, switches
@@ -45,7 +45,9 @@ def space_of(start: Case, machine: Machine, settings: Settings) -> Space:
 
 
 def _reaching_miopen(choice: Change, start: Case, settings: Settings) -> Change:
-    """A cure has to name all that the user's own program would need."""
+    """Add MIOpen's flag to a change to channels-last, since a cure has to name all that the user's program would
+    need.
+    """
     is_new = choice.choices == {"layout": "channels-last"} and start.choices.get("layout") != "channels-last"
     if is_new and flags.MIOPEN_CHANNELS_LAST not in settings.keep:
         return Change({flags.MIOPEN_CHANNELS_LAST: "1"}, choice.choices)
@@ -53,7 +55,9 @@ def _reaching_miopen(choice: Change, start: Case, settings: Settings) -> Change:
 
 
 def _choice_changes(start: Case) -> tuple[list[Change], list[Change]]:
-    """The other values of each choice, and the defaults of those that only complicate a case."""
+    """Return two lists of changes: the values to try for each choice, and a reset to default for each `extra`
+    choice.
+    """
     values: dict[str, list[str]] = start.alternatives
     defaults = {}
     ops = [catalogue.OPS[part.op] for part in start.parts if part.op in catalogue.OPS]

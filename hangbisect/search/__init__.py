@@ -1,1 +1,1 @@
-"""The search: it sees only the outcomes that its probe returns. No process, clock, file or torch."""
+"""The search. It sees only the outcomes that its probe returns, and touches no process, clock, file or torch."""

@@ -1,4 +1,4 @@
-"""A search, at whatever point it has reached, as a frozen value that any thread may read."""
+"""What a search has found so far, as a frozen value that any thread may read."""
 
 from dataclasses import dataclass, field
 
@@ -26,31 +26,31 @@ _SHARED = "in a process that other cases had used"
 
 @dataclass(frozen=True)
 class Conclusion:
-    finding: Finding  # all but its files, its probes in the journal and its workaround
+    finding: Finding  # complete but for its files, its probe ids and its workaround
     failure: Outcome  # the run that the finding quotes
     rule: Rule | None
     workaround: Change | None
     finished: bool
-    short: Case | None = None  # the short repro that has failed
+    short: Case | None = None  # the case of the short repro, if that was seen to fail
 
 
 @dataclass(frozen=True)
 class RemedyResult:
     """What a search for one workaround has shown."""
 
-    change: Change | None  # None unless the start has passed with it, and nothing suggests luck
+    change: Change | None  # None unless the starting case passed with it, and nothing suggests luck
     is_confirmed: bool
     is_narrowed: bool
-    is_intermittent: bool  # one and the same case has both failed and passed
-    has_gone: bool  # the start no longer fails as it did
-    tally: Tally  # of this search's own runs
+    is_intermittent: bool  # the same case has both failed and passed
+    has_gone: bool  # the starting case no longer fails as it did
+    tally: Tally  # the counts of this search's own runs
     no_help: tuple[Change, ...]
     late: LateFault | None = None
 
 
 @dataclass
 class Stages:
-    """What the stages have reached. Only `Search` writes it."""
+    """The results of the search's stages so far. Only `Search` writes to it."""
 
     explanation: Explanation = field(default_factory=Explanation)
     cures: CureSearch | None = None
@@ -73,7 +73,7 @@ def conclude(trials: Trials, smallest: Case, stages: Stages, loops: LoopedProbe 
     if not runs.failures:
         return None
     failure = stages.confirmation or runs.failures[-1]
-    # Once the fault has gone, no pass proves anything: it may have come after.
+    # Once the fault has gone, no pass proves anything: it may have been run after that.
     explanation = Explanation() if stages.gone else stages.explanation
     cures = stages.cures if stages.cures and not stages.gone else CureSearch(Trials(prober))
     if failure.verdict == "unsupported" and not cures.cures:
@@ -143,7 +143,10 @@ def remedy_result(trials: Trials, stages: Stages, loops: LoopedProbe | None) -> 
 
 
 def _other_failures(evidence: Evidence, stages: Stages) -> tuple[OtherFailure, ...]:
-    """Return one example of each different failure that was met on the way. A run that was cut short shows none."""
+    """Return one example of each other failure that the search met.
+
+    A timeout at a shortened deadline is left out.
+    """
     others: list[tuple[Case, Outcome]] = []
     for case, outcome in evidence.everything():
         is_other = outcome.failed and not outcome.cut_short and not evidence.is_target(outcome)

@@ -1,4 +1,4 @@
-"""Confirming a failure by its short repro, and remedies by runs with them and without until luck is ruled out.
+"""Confirms a failure by its short repro, and a remedy by runs with and without it until luck is ruled out.
 
 This is the only place where a remedy is confirmed, on a case or on a program.
 """
@@ -17,7 +17,7 @@ from hangbisect.search.shrink import boundary_of
 from hangbisect.search.space import FULL_TIMEOUT, NO_SHORTCUT, Strictness
 from hangbisect.search.trials import Trials
 
-# Each is one more failure, or a batch of passes. A fault that comes and goes changes what is needed as it does.
+# Each round is one more failure, or a batch of passes. With a flaky fault, each round can change what is needed.
 _MOST_ROUNDS = 12
 
 
@@ -31,7 +31,7 @@ def confirm_by_the_short_repro(prober: Prober, case: Case) -> tuple[Case, Outcom
     short = prober.space.shortened(case, failure)
     if short is None or prober.runs_left < 2 * tries:
         return None
-    # Its comparison is a crude one, so it has to be seen to accept a right result.
+    # The short repro's check of values is crude, so first make sure that it accepts a correct result.
     for passing in boundary_of(evidence, case)[:1] if failure.verdict == "wrong" else ():
         control = prober.space.shortened(passing, failure)
         if control is None or not prober.run_apart(control, FULL_TIMEOUT).passed:
@@ -49,10 +49,10 @@ def confirm_by_the_short_repro(prober: Prober, case: Case) -> tuple[Case, Outcom
 
 
 def confirm_remedies(trials: Trials, cures: Sequence[Change], subject: Case) -> bool:
-    """Return whether luck has been ruled out for remedies that have made the start pass.
+    """Return whether luck has been ruled out for remedies that have made the starting case pass.
 
     `subject` is the case to run if the failure has to be seen again. An outcome that contradicts the earlier ones
-    is raised, as anywhere in a search.
+    raises `Contradiction`, as anywhere in a search.
     """
     prober = trials.prober
     cheapest = min(cures, key=lambda cure: bool(cure.env))  # a case with other flags cannot be forked
@@ -75,7 +75,10 @@ def confirm_remedies(trials: Trials, cures: Sequence[Change], subject: Case) -> 
 
 
 def repeat_the_failure(prober: Prober, subject: Case) -> bool:
-    """Run a failing case with no remedy until it fails again. Return False if that may not be risked."""
+    """Run a failing case with no remedy until it fails again.
+
+    Return False if another failure is not to be risked.
+    """
     if not prober.effort.confirm or prober.machine_went_down:
         return False
     outcome = prober.run_again(subject, FULL_TIMEOUT)

@@ -1,4 +1,8 @@
-"""A case has both passed and failed. Was it a shortcut, a stray failure, a flaky fault, or one that has gone?"""
+"""Explains why a case has both passed and failed: a shortcut, a stray failure, a flaky fault, or one that has gone.
+
+A shortcut is a cheaper way to run a probe: a fork, a spare, a shared process or a short deadline. A stray is a
+chance failure that has nothing to do with the case.
+"""
 
 from collections.abc import Callable
 
@@ -29,7 +33,7 @@ RUNS_UNTIL_GONE = 60
 
 
 class Gone(Exception):
-    """Neither the smallest case nor the start fails any more."""
+    """Raised when neither the smallest case nor the starting case fails any more."""
 
 
 def misleading_shortcut(prober: Prober, case: Case) -> Strictness | None:
@@ -38,11 +42,11 @@ def misleading_shortcut(prober: Prober, case: Case) -> Strictness | None:
     longest_pass = max(outcome.seconds for outcome in runs.passes)
     if all(failure.cut_short and longest_pass >= failure.seconds / 2 for failure in runs.failures):
         return Strictness(full_timeout=True)
-    # The shared process is gone with its failure, so only the fresh side can be run again.
+    # The shared process died with the failure, so only the runs in fresh processes can be repeated.
     for _ in range(_RERUNS):
         if all(failure.shared for failure in runs.failures):
             prober.run_once(case, FRESH_PROCESS)
-    # Passes in a shared process do not clear it: it may fail only after so many ops.
+    # Passes in a shared process do not clear sharing of blame: the case may fail only after many ops.
     if all(failure.shared for failure in runs.failures) or _differ_by(runs, lambda outcome: outcome.shared):
         return FRESH_PROCESS
     for _ in range(_RERUNS):
@@ -64,7 +68,7 @@ def _fails_only_with_spares(runs: Runs) -> bool:
 
 
 def reliability_shown_by(prober: Prober, case: Case) -> Reliability:
-    """Tell a flaky fault from a stray failure: it is flaky if `case` goes on failing, or the start does not."""
+    """Tell a flaky fault from a stray failure: it is flaky if `case` keeps failing, or the starting case passes."""
     evidence = prober.evidence
     if evidence.runs_of(prober.start).passes or evidence.runs_of(case).fatal:
         return Reliability.FLAKY
@@ -80,7 +84,7 @@ def reliability_shown_by(prober: Prober, case: Case) -> Reliability:
 
 
 def measure_rate(prober: Prober, case: Case) -> bool:
-    """Run a flaky case until the rate is known. False if it did not fail again."""
+    """Run a flaky case until its failure rate is known. Return False if it did not fail again."""
     while recurrence(prober.evidence)[0] < _FAILURES_FOR_A_RATE and not prober.evidence.runs_of(case).fatal:
         if not fails_again(prober, case):
             return False
@@ -88,7 +92,11 @@ def measure_rate(prober: Prober, case: Case) -> bool:
 
 
 def fails_again(prober: Prober, case: Case) -> bool:
-    """Run the case until it fails. If only the start still does, forget the case's failures and return False."""
+    """Run the case until it fails again, and return True.
+
+    If only the starting case still fails, forget this case's failures and return False. If neither does, raise
+    `Gone`.
+    """
     evidence = prober.evidence
     if _fails_soon(prober, case, FRESH_PROCESS):
         return True

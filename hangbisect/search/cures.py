@@ -1,4 +1,4 @@
-"""Finding every least set of flags, switches and choices that makes the starting case pass."""
+"""Finds every minimal set of flags, switches and choices that makes the starting case pass."""
 
 from collections.abc import Iterator
 
@@ -11,19 +11,19 @@ from hangbisect.search.trials import Group, Trials, contains
 
 # With more cures than this, it is likelier that the fault has gone.
 _CREDIBLE_CURES = 3
-# No further group is tried once the device or the machine has gone down so often.
+# No further group is tried once the device or the machine has gone down this many times.
 _MOST_WEDGES = 4
-# A group is tried at no more challenges than this, since with flags each try starts cold.
+# A group is tried on at most this many of a rule's test cases, since each run with other flags starts a new Python.
 _MOST_CHALLENGES = 3
 
 
 class CureSearch:
-    """Its lists grow as it goes, so a search that is stopped keeps what it found."""
+    """The search for cures. Its lists grow as it goes, so a search that is stopped keeps what it found."""
 
     def __init__(self, trials: Trials) -> None:
         self.trials, self.prober = trials, trials.prober
         self.cures: list[Change] = []
-        self.partial: list[Change] = []  # they make a smaller case pass, but not the start
+        self.partial: list[Change] = []  # these make a smaller case pass, but not the starting case
         self.untried: list[Change] = []
 
     @property
@@ -31,7 +31,7 @@ class CureSearch:
         return self.trials.no_help([*self.cures, *self.partial])
 
     def run(self, subject: Case, validator: Validator | None) -> None:
-        """Narrow on `subject`, a small case that fails as the start does, and verify on the start."""
+        """Find the cures on `subject`, a small case with the same failure, and verify each on the starting case."""
         self._cure_with(self._applicable(self.prober.space.remedies), subject, validator)
         if not self.cures and subject != self.prober.start and not self.prober.after_a_wedge:
             self._retry_on_the_start([remedy for remedy in self.useless if remedy in self.prober.space.asked_for])
@@ -40,7 +40,10 @@ class CureSearch:
                 self._cure_with([remedy], subject, None)
 
     def _retry_on_the_start(self, remedies: Group) -> None:
-        """Try these on the start: another kernel may have a fault of its own at the odd sizes that were tried."""
+        """Try these remedies again on the starting case.
+
+        They may have failed only because the kernel that they select has a fault of its own at the odd sizes tried.
+        """
         trials = self.trials
         trials.failed_groups = [[one for one in group if one not in remedies] for group in trials.failed_groups]
         self._cure_with(remedies, self.prober.start, None)
@@ -58,10 +61,11 @@ class CureSearch:
                 if len(self.cures) == _CREDIBLE_CURES + 1 and not prober.after_a_wedge:
                     prober.run_again(subject, FULL_TIMEOUT)
             elif answer is Answer.FAILS and subject != prober.start:
-                prober.ask(subject, strictness=FULL_TIMEOUT)  # if its failure took a shortcut, it may be none
+                # If it failed only under a shortcut, that may be no real failure.
+                prober.ask(subject, strictness=FULL_TIMEOUT)
                 if evidence.family(changed(subject, cure), Answer.PASSES):
                     self.partial.append(cure)
-                # It only moves the boundary. With others it may still reach as far as the start.
+                # This remedy only moves the boundary. Combined with others, it may still cure the starting case.
                 rest = [remedy for remedy in pool if not any(contains(known, remedy) for known in self.cures)]
                 self._cure_with(rest, prober.start, None)
                 return
@@ -84,14 +88,15 @@ class CureSearch:
             else:
                 spent = [trials.conflicting_remedy(place, group)]
                 if answer is Answer.REJECTED and subject != self.prober.start:
-                    yield spent[0]  # a fused kernel often cannot run on so small a case, but may on the start
+                    yield spent[0]  # a fused kernel often cannot run so small a case, but may run the starting case
             pool = [remedy for remedy in pool if remedy not in spent]
 
     def _try(self, subject: Case, group: Group, validator: Validator | None) -> tuple[Case, Answer, Group]:
-        """Return where the group was tried, what it did there, and, if it passed, the part of it that is needed.
+        """Try a group of remedies. Return the case it was tried on, the answer and, if it passed, the part that is
+        needed.
 
-        It is tried on a case that the rule still has to be tested on, if there is one. A failure there shows
-        both that some remedies are no help, and that the rule holds.
+        It is tried on a case that the rule still has to be tested on, if there is one. A failure there shows both
+        that some remedies are no help, and that the rule holds.
         """
         trials = self.trials
         if trials.is_ruled_out(group):
@@ -105,7 +110,7 @@ class CureSearch:
             if len(trials.failed_groups) > known:
                 validator.count_as_failed(challenge)
             elif answer is Answer.PASSES and not validator.run_challenge(challenge):
-                continue  # it passes by itself
+                continue  # that case passes without any remedy
             return challenge, answer, cure
         return subject, *self._try_on(subject, group)
 
@@ -122,9 +127,11 @@ class CureSearch:
         return (Answer.PASSES if cure else Answer.FAILS), cure
 
     def _by_kind(self, group: Group) -> list[Group]:
-        """Split a group so that flags can go out together, since each probe with other flags starts cold."""
+        """Split a group by kind, so that all flags can be removed at once: each probe with other
+        flags starts cold.
+        """
         if self.prober.after_a_wedge:
-            return [group]  # that may cost a failure more
+            return [group]  # splitting may cost one more failure
         long_shots = [member for member in group if member in self.prober.space.long_shots]
         flags = [member for member in group if member.env and member not in long_shots]
         others = [member for member in group if member not in (*flags, *long_shots)]

@@ -1,4 +1,4 @@
-"""The ways to shrink dims. Each comes from the passing side, and ends at its first failure."""
+"""The ways to shrink dims. Each works upward from sizes that pass, and stops at its first failure."""
 
 import itertools
 import math
@@ -12,11 +12,12 @@ from hangbisect.search.prober import Prober
 from hangbisect.search.rungs import ladder
 from hangbisect.search.smallest import Smallest
 
-# Ladders are climbed only for so many sets of dims of one size; more get their top corner alone.
+# A set of dims is tried at a series of growing sizes only if there are at most this many such sets. Otherwise each
+# is tried at its full size alone.
 _MOST_LADDERS = 3
 _MOST_CORNERS = 64
 _MOST_REJECTED_RUNGS = 2
-# A product is chased by trial only where that could gain more than this share of it.
+# Every slightly smaller product is tried only if that could reduce the size by more than this fraction.
 _WORTH_A_FAILURE = 0.008
 _MOST_TRADES = 256
 _MOST_FACTORS = 3
@@ -31,7 +32,7 @@ def shrink_dims(smallest: Smallest) -> None:
         before = smallest.case
         for dims in _lines(smallest):
             line = Line(smallest, dims)
-            # Dims that came down together mostly belong together: look one step below before a whole scan.
+            # Dims that shrank together mostly belong together: try one size below before searching the whole range.
             if any(dims[0] in group and group != dims for group in surveyed) and not line.offer(line.top - 1):
                 surveyed.add(dims)
             if not line.is_open():
@@ -49,7 +50,10 @@ def _floor_case(smallest: Smallest) -> Case:
 
 
 def find_support(smallest: Smallest, may_go_on: Callable[[], bool] = lambda: True) -> None:
-    """Find which dims the failure needs: none, then one, then two, with all others at their floor."""
+    """Find the fewest dims that must be large for the failure.
+
+    Try none, then each one, each pair and so on, with all other dims at their minimum.
+    """
     prober, top, floor, dims = smallest.prober, smallest.case.axes, _floor_case(smallest), smallest.raised_dims
     for count in range(len(dims) + 1):
         groups = list(itertools.islice(itertools.combinations(dims, count), _MOST_CORNERS))
@@ -69,13 +73,17 @@ def find_support(smallest: Smallest, may_go_on: Callable[[], bool] = lambda: Tru
                 return
             answer = prober.evidence.answer_of(case)
             if answer is Answer.BREAKS:
-                clear_from[group] = 2 * case.size  # another fault lives here, and it costs as much as ours
+                # Skip ahead: a different fault is here, and costs as much as ours.
+                clear_from[group] = 2 * case.size
             elif answer is Answer.REJECTED and prober.space.valid(case):
                 rejections[group] += 1
 
 
 def _lines(smallest: Smallest) -> Iterator[tuple[str, ...]]:
-    """Each dim alone, and dims of equal size together: first if they were equal from the start, else last."""
+    """Yield the sets of dims to shrink: each dim alone, and dims of equal size together.
+
+    Equal dims come first if they were equal in the starting case, and last otherwise.
+    """
     start = smallest.prober.start.axes
     yield from (equals for equals in _equal_dims(smallest) if len({start.get(dim) for dim in equals}) == 1)
     yield from ((dim,) for dim in smallest.raised_dims)
@@ -88,7 +96,7 @@ def _equal_dims(smallest: Smallest) -> list[tuple[str, ...]]:
 
 
 def _trade(smallest: Smallest) -> None:
-    """Try other shapes of a slightly smaller product, which no move of a single dim can reach."""
+    """Try other shapes with a slightly smaller product, which no change to a single dim can reach."""
     prober, case, floor = smallest.prober, smallest.case, _floor_case(smallest)
     dims, axes = smallest.raised_dims, case.axes
     if not dims or len(dims) > _MOST_FACTORS or case.steps:
@@ -112,7 +120,9 @@ def _trade(smallest: Smallest) -> None:
 
 
 def _factored(product: int, dims: list[str], prober: Prober) -> dict[str, int] | None:
-    """Sizes for `dims`, between their floors and the start, that multiply to `product`."""
+    """Return sizes for `dims` that multiply to `product`, each between its minimum and its starting
+    size, or None.
+    """
     first, *rest = dims
     low, high = prober.space.floor(first), prober.start.axes[first]
     if not rest:

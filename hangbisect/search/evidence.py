@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from hangbisect.model.case import Case
 from hangbisect.model.outcome import Outcome, same_failure
 
-# Among strays, so many failures with no pass are the fault. At 5% strays, chance does that once in 8,000 cases.
+# Once stray failures have been seen, this many failures with no pass count as the fault. At 5% strays, chance does
+# that once in 8,000 cases.
 RECURRENCES = 3
 
 
 class Answer(enum.Enum):
-    FAILS = enum.auto()  # with the failure that is being followed
+    FAILS = enum.auto()  # with the failure that the search is following
     PASSES = enum.auto()
     BREAKS = enum.auto()  # it fails in another way
     REJECTED = enum.auto()  # it cannot be tested: the op refuses it, or it does not fit in memory
@@ -24,12 +25,12 @@ class Answer(enum.Enum):
 class Reliability(enum.Enum):
     STEADY = enum.auto()  # one run tells what a case does
     STRAYS = enum.auto()  # the fault is steady, but any case may fail by chance: a pass is proof, a failure is not
-    FLAKY = enum.auto()  # the fault comes and goes: a failure is proof, a pass is not
+    FLAKY = enum.auto()  # the fault is intermittent: a failure is proof, a pass is not
 
 
 @dataclass
 class Runs:
-    """The runs of one case, in order, and again by what they showed."""
+    """The runs of one case: all in order, and also split into failures and passes."""
 
     case: Case
     outcomes: list[Outcome] = field(default_factory=list)
@@ -78,7 +79,9 @@ class Evidence:
             runs.failures.append(outcome)
 
     def follow(self, outcome: Outcome) -> None:
-        """Follow an outcome that is no failure, and read the runs so far in that light."""
+        """Make the search follow an outcome that is not a failure, such as `unsupported`, and reclassify the runs
+        so far.
+        """
         self.target = outcome
         self.keep_only(lambda case, outcome: True)
 
@@ -100,7 +103,7 @@ class Evidence:
         return self.answer_in(self.runs_of(case))
 
     def family(self, case: Case, *answers: Answer) -> list[Case]:
-        """The cases that differ from `case` in dims alone, and gave one of these answers."""
+        """Return the cases that differ from `case` only in their sizes, and gave one of these answers."""
         members = self._families.get(_without_sizes(case).key, [])
         return [runs.case for runs in members if self.answer_in(runs) in answers]
 

@@ -1,4 +1,4 @@
-"""What can be said of the sizes: the rule, the dims that matter or do not, and the nearest pass."""
+"""Explains which sizes fail: the rule, the dims that matter or do not, and the nearest pass."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ class Explanation:
 
 
 def explain(smallest: Smallest, origin: Case, validator: Validator | None) -> Explanation:
-    """Without a validator, no probe is spent, and only what shrinking has shown is said."""
+    """Return what can be said of the failing sizes. Without a validator, no rule is tested."""
     prober, evidence = smallest.prober, smallest.prober.evidence
     rule = validator.surviving_rule() if validator else None
     if validator and not rule and validator.may_go_on:
@@ -55,7 +55,7 @@ def _tied_dims(region: Region, smallest: Smallest) -> list[str]:
 
 
 def _dims_that_matter(evidence: Evidence, origin: Case) -> list[str]:
-    """Those in which alone a failing case and a passing one differ."""
+    """Return each dim in which a failing case and a passing one differ, with all their other dims equal."""
     failing, passing = ([case.axes for case in evidence.family(origin, a)] for a in (Answer.FAILS, Answer.PASSES))
 
     def lines(points: list[dict[str, int]], dim: str) -> set[tuple[int, ...]]:
@@ -65,7 +65,7 @@ def _dims_that_matter(evidence: Evidence, origin: Case) -> list[str]:
 
 
 def _nearest_pass(evidence: Evidence, origin: Case) -> Case | None:
-    """Of the passes that change the start in one dim, the one that changes it least."""
+    """Return the pass nearest to the starting case among those that differ from it in one dim, or None."""
     start = origin.axes
     passes = evidence.family(origin, Answer.PASSES)
     near = [case for case in passes if sum(size != start[dim] for dim, size in case.axes.items()) == 1]
@@ -73,14 +73,17 @@ def _nearest_pass(evidence: Evidence, origin: Case) -> Case | None:
 
 
 def _climb_toward_the_start(smallest: Smallest, origin: Case, region: Region) -> None:
-    """With no rule to name the nearest pass, spend a failure on it, in the smallest case's largest dim."""
+    """Find the nearest pass when there is no rule, by raising one dim toward its starting size until a case fails.
+
+    That dim is the smallest case's largest.
+    """
     dims = [dim for dim in smallest.raised_dims if dim in region.dims]
     if not dims:
         return
     dim, evidence = dims[-1], smallest.prober.evidence
     least, top = smallest.case.axes, origin.axes[dim]
     passes = [case.axes for case in evidence.family(origin, Answer.PASSES)]
-    # Begin above every pass that was no smaller in the other dims than the smallest case, and under the start.
+    # Begin above every pass below the starting size whose other dims were no smaller than in the smallest case.
     sizes = [p[dim] for p in passes if least[dim] < p[dim] < top and all(p[d] >= least[d] for d in least)]
     low = max(sizes, default=region.low[dim])
     failed_at = 0
@@ -92,14 +95,14 @@ def _climb_toward_the_start(smallest: Smallest, origin: Case, region: Region) ->
         smallest.offer(case, strictness=smallest.prober.patience_for(case))
         answer = evidence.answer_of(case)
         if answer in (Answer.FAILS, Answer.BREAKS):
-            # A failure far below the start may be a window, with passes above it again.
+            # A failure far below the starting size may be in a narrow range, with passes above it again.
             if failed_at or answer is Answer.BREAKS or 4 * size > top:
                 return
             failed_at = size
 
 
 def _sizes_seen(evidence: Evidence, origin: Case, dims: list[str], *, tested: bool) -> str:
-    """In place of a rule: the failures, and beside each the pass that is most like it."""
+    """Return a note to show in place of a rule: the sizes that failed, and the most similar sizes that passed."""
 
     def projected(answer: Answer) -> list[tuple[int, ...]]:
         return sorted({tuple(case.axes[dim] for dim in dims) for case in evidence.family(origin, answer)})

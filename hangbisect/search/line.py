@@ -1,4 +1,4 @@
-"""Shrinking along one line: some dims move together, and the rest stay as in the smallest case."""
+"""Shrinks one size: that of one dim, or of several that move together. The rest stay as in the smallest case."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from hangbisect.search.split import first_failing
 
 _SMALL_PRIMES = (2, 3, 5, 7)
 _SHORT_PERIODS = 2
-_SWEEP_RUNGS = 24  # each is this share of its size above the last
+_SWEEP_RUNGS = 24  # in a sweep, each size is larger than the last by 1/24
 _LONGEST_SWEEP = 256
 _COMMON_PERIODS = (3, 4, 5, 7, 8, 16, 32, 64, 128, 256)
 
@@ -35,7 +35,7 @@ class Line:
         return failing
 
     def is_open(self) -> bool:
-        """Whether the op takes any smaller size here. It takes none of a dim that is tied to another."""
+        """Return whether the op accepts any smaller size here. It accepts none if the dim is tied to another."""
         round_sizes = (8**power for power in range(1, self.top.bit_length() // 3 + 1))
         for size in sorted({self.floor, *round_sizes, self.top // 2, self.top - 1}):
             if self.floor <= size < self.top and (self.offer(size) or not self._is_rejected(size)):
@@ -43,7 +43,7 @@ class Line:
         return False
 
     def visit_landmarks(self) -> None:
-        """Look for a failure below the highest pass, where bisection would never look."""
+        """Try round sizes for a failure below the highest pass, where bisection would never look."""
         clear_from = self.floor
         for size in landmarks(self.prober, self.top, self._highest_pass(by_inference=True)):
             if size < clear_from:
@@ -51,10 +51,10 @@ class Line:
             if self.offer(size):
                 return
             if self.evidence.answer_of(self.at(size)) is Answer.BREAKS:
-                clear_from = 2 * size  # another fault lives here, and it costs as much as ours
+                clear_from = 2 * size  # skip ahead: a different fault is here, and costs as much as ours
 
     def descend(self) -> None:
-        """Move the smallest case down to the least size on this line that fails."""
+        """Shrink the smallest case to the least size of these dims that fails."""
         self._scan(self._highest_pass(by_inference=True), period=1)
         for attempt in itertools.count():
             # The shortest period is the likeliest. Where that has twice been wrong, the longest gains the most.
@@ -66,7 +66,9 @@ class Line:
                 self._sweep()
 
     def _sweep(self) -> None:
-        """Failures follow no one period here. Climb in uneven steps, then try each size just below the top."""
+        """Search failures that follow no single period: go up in growing steps, then try each size just below the
+        top.
+        """
         size = self.floor
         while size < self.top and not self.offer(size):
             size += 1 + size // _SWEEP_RUNGS
@@ -79,18 +81,18 @@ class Line:
         phase = self.top % period
 
         def cost(index: int) -> float:
-            # Inside another fault each probe is as expensive as a failure, so halving is the cheapest way.
+            # Where a different fault shows, every probe costs as much as a failure, so bisection is cheapest.
             answer = self.evidence.answer_of(self.at(index * period + phase))
             return 1 if answer is Answer.BREAKS else self.prober.failure_price
 
         first_failing((low - phase) // period, self.top // period, lambda n: self.offer(n * period + phase), cost)
 
     def _false_boundary(self, *, longest_first: bool) -> int | None:
-        """A distance below the top at which the line fails again, as it does when alignment matters."""
+        """Return a distance below the top at which the case fails again, as when alignment matters, or None."""
         periods = {1}
         if self.prober.thorough:
             sizes = (case.axes[self.dims[0]] for case in self.evidence.family(self.base, Answer.FAILS))
-            # The top is one of them even where its failure is only assumed.
+            # The top counts as a failing size even if its failure is only assumed.
             periods |= {2, *_periods_within(math.gcd(self.top, *sizes))}
         if looks_finely(self.prober) and self.evidence.answer_of(self.at(self.top - 1)) is not Answer.BREAKS:
             periods.update(_COMMON_PERIODS)
@@ -99,7 +101,10 @@ class Line:
         return next((d for d in distances if top - d >= self.floor and self.offer(top - d)), None)
 
     def _highest_pass(self, *, by_inference: bool, period: int = 1) -> int:
-        """The largest size below the top that does not fail. Inference trusts a pass of a larger case."""
+        """Return the largest size below the top that did not fail.
+
+        `by_inference` also trusts passes with larger other dims.
+        """
         rest = {dim: size for dim, size in self.base.axes.items() if dim not in self.dims}
         clean_runs = clean_runs_needed(self.evidence, RISK_ON_THE_WAY)
         highest = self.floor - 1 if period > 1 else self.floor
@@ -119,7 +124,7 @@ class Line:
 
 
 def _periods_within(common: int) -> set[int]:
-    """The alignments that sizes with this common divisor may owe their failure to."""
+    """Return the alignments that could explain the failure of sizes with this common divisor."""
     periods = {common}
     for prime in _SMALL_PRIMES:
         periods |= {common // prime**n for n in range(1, common.bit_length()) if common % prime**n == 0}

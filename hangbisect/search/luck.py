@@ -1,7 +1,7 @@
-"""Whether a remedy's passes could be luck, and what it takes to rule that out. Nothing here runs a probe.
+"""Decides whether a remedy's passes could be luck, and what it takes to rule that out. Nothing here runs a probe.
 
 The test is a likelihood ratio: how likely the runs are if the remedy changes nothing and the failure comes at
-random, over how likely they are if it is a cure. Each side gets the failure rate that suits it best.
+random, over how likely they are if it is a cure. Each hypothesis gets the failure rate that suits it best.
 """
 
 import bisect
@@ -15,13 +15,14 @@ _MOST_FURTHER_FAILURES = 3
 
 @dataclass(frozen=True)
 class Tally:
-    """The runs in which the failure could have shown, without a remedy and with it."""
+    """Counts of the runs in which the failure could have shown, without a remedy and with it."""
 
     runs_without: int = 0
     failures_without: int = 0
     runs_with: int = 0
     failures_with: int = 0
-    failed_again: bool = False  # without the remedy, after it had passed: so the fault had not simply gone
+    # It failed without the remedy after passing with it, so the fault had not simply gone.
+    failed_again: bool = False
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
@@ -39,7 +40,10 @@ class RunsNeeded(NamedTuple):
 
 
 def chance_of_luck(tally: Tally) -> float:
-    """Return the likelihood ratio, from 0 to 1. The first failure is left out, since it is why we looked."""
+    """Return how likely the runs are if the remedy does nothing, relative to its being a cure, from 0 to 1.
+
+    The first failure is not counted, since it is what started the search.
+    """
     failures, runs = tally.failures_without - 1, tally.runs_without - 1
     if failures < 1 or tally.failures_with or not tally.failed_again:
         return 1.0

@@ -1,4 +1,4 @@
-"""Running a case until it has answered, and what that costs. Every probe of a search is made here."""
+"""Runs a case until its answer is known, and tracks what probes cost. Every probe of a search is made here."""
 
 import statistics
 
@@ -8,11 +8,11 @@ from hangbisect.search.evidence import RECURRENCES, Answer, Evidence, Reliabilit
 from hangbisect.search.flakiness import RISK_AT_THE_END, RISK_ON_THE_WAY, clean_runs_needed
 from hangbisect.search.space import ALONE, ANY_SHORTCUT, FRESH_PROCESS, Effort, Probe, Space, Strictness, is_warm
 
-# Below this hang cost a pass is too expensive to spend on long shots, and the search is plain bisection.
+# Below this hang cost, passes are too expensive to spend on unlikely sizes, and the search is plain bisection.
 _THOROUGH_FROM = 4
-# From this one, which a wedge brings, no failure is spent on a rule.
+# At this hang cost, which follows a wedge, no failure is spent on testing a rule.
 WEDGE_COST = 500
-# A failure's price in passes that share a process.
+# What a failure costs, counted in passes that share a process.
 _PRICE_IN_SHARED_PASSES = 1500
 _RECENT_PASSES = 15
 _SLOW_PASS, _SLOW_SHARED_PASS = 0.25, 0.08
@@ -20,23 +20,23 @@ _INVALID = Outcome("unsupported")
 
 
 class Contradiction(Exception):
-    """A case has both passed and failed, and what the search believes of the fault does not allow for that."""
+    """Raised when a case has both passed and failed, which the search's view of the fault does not allow."""
 
     def __init__(self, case: Case) -> None:
         self.case = case
 
 
 class OutOfRuns(Exception):
-    """No run is left, or too few to learn anything of a fault that comes and goes."""
+    """Raised when no run is left, or too few to learn anything about a flaky fault."""
 
 
 class Prober:
     def __init__(self, start: Case, space: Space, probe: Probe, effort: Effort) -> None:
         self.start, self.space, self.effort = start, space, effort
         self.evidence = Evidence()
-        self.strictness = ANY_SHORTCUT  # the shortcuts that have misled this search
-        self.failure_count = 0  # of the failure that is being followed
-        self.predicted_to_fail: list[Case] = []  # by a rule, before they had run
+        self.strictness = ANY_SHORTCUT  # rules out the shortcuts that have misled this search
+        self.failure_count = 0  # counts only the failure that is being followed
+        self.predicted_to_fail: list[Case] = []  # the cases that a rule predicted to fail, before they ran
         self._probe = probe
 
     def run_once(self, case: Case, strictness: Strictness = ANY_SHORTCUT) -> Outcome:
@@ -82,19 +82,19 @@ class Prober:
         return self.evidence.answer_in(runs)
 
     def run_unrecorded(self, case: Case, strictness: Strictness) -> Outcome:
-        """Run a case, and keep the outcome out of the evidence if it shared its process or met a spare."""
+        """Run a case, and keep the outcome out of the evidence if it ran in a shared process or beside a spare."""
         outcome = self._probe(case, strictness)
         if ALONE.allows(outcome):
             self.record(case, outcome)
         return outcome
 
     def take_back(self, strictness: Strictness) -> None:
-        """Do without these shortcuts from now on, and forget every run that took one."""
+        """Stop using the shortcuts that `strictness` rules out, and forget every run that took one."""
         self.strictness |= strictness
         self.evidence.keep_only(lambda _, outcome: outcome.fatal or self.strictness.allows(outcome))
 
     def run_apart(self, case: Case, strictness: Strictness) -> Outcome:
-        """Run a case that stands in for another. The caller decides whether its outcome counts as that one's."""
+        """Run a stand-in for another case, and do not record the outcome. The caller decides whether it counts."""
         return self._probe(case, strictness | self.strictness)
 
     def _has_answered(self, runs: Runs, clean_runs: int, strictness: Strictness) -> bool:
@@ -106,7 +106,7 @@ class Prober:
             case Answer.PASSES:
                 return sum(map(strictness.allows, runs.passes)) >= clean_runs
             case Answer.BREAKS:
-                # Where the answer is to be repeated, one more run tells another fault from a mishap.
+                # Where several runs were asked for, a second one tells a different fault from a one-off.
                 return sum(map(strictness.allows, runs.outcomes)) >= (
                     1 if self.after_a_wedge else min(clean_runs, 2)
                 )
@@ -114,12 +114,15 @@ class Prober:
                 return answer is Answer.REJECTED
 
     def patience_for(self, case: Case) -> Strictness:
-        """Ask for the whole timeout if the case is much larger than any pass, since its time is then unknown."""
+        """Return a strictness that asks for the full timeout if the case is much larger than any pass so far."""
         return Strictness(full_timeout=case.size > 2 * self.evidence.largest_pass)
 
     @property
     def strictness_of_a_claim(self) -> Strictness:
-        """The strictness of a pass that the result states. It is cold until a fork or a spare has failed."""
+        """The strictness for a pass that the result will state.
+
+        It must be cold until a fork or a spare has failed.
+        """
         return FRESH_PROCESS | Strictness(cold=not any(map(is_warm, self.evidence.failures())))
 
     @property

@@ -1,4 +1,4 @@
-"""When a fault comes in a loop: at a count, or by chance and how often. Nothing here runs a probe."""
+"""The statistics of a fault in a loop: whether it comes at a fixed count or by chance, and how often."""
 
 import math
 import statistics
@@ -7,16 +7,16 @@ import msgspec
 
 from hangbisect.model.results import Pattern
 
-_RISK = 0.01  # of taking a chance for a count, and of a loop that ends before a fault by chance has come
+_RISK = 0.01  # the chance of mistaking a random fault for a fixed count, or of ending a loop before it shows
 _BEYOND_A_COUNT = 1.5
-# Failures that lie further apart than this share of their mean come at no one count.
+# Failures that are spread more widely than this fraction of their mean do not come at a fixed count.
 _WIDE_SPREAD = 0.5
 
 
 class Recurrence(msgspec.Struct, frozen=True):
     failed_at: tuple[int, ...]  # the repeat in which each failing loop stopped
     clean_repeats: int = 0  # in loops that did not fail
-    precision: int = 1  # a failure may be noticed up to so many repeats late
+    precision: int = 1  # a failure may be noticed up to this many repeats late
 
     @property
     def repeats(self) -> int:
@@ -24,7 +24,7 @@ class Recurrence(msgspec.Struct, frozen=True):
 
     @property
     def mean(self) -> float:
-        """The repeats that one failure takes."""
+        """The mean number of loop iterations per failure."""
         return self.repeats / len(self.failed_at)
 
     @property
@@ -33,13 +33,16 @@ class Recurrence(msgspec.Struct, frozen=True):
         typical = statistics.fmean(self.failed_at)
         if spread - self.precision >= _WIDE_SPREAD * typical:
             return "chance"
-        # About the chance that failures at random would lie as close together as these.
+        # Roughly the probability that random failures would lie as close together as these.
         by_chance = math.pow((spread + self.precision) / typical, len(self.failed_at) - 1)
         return "count" if by_chance <= _RISK else "unknown"
 
     @property
     def repeats_to_outlast(self) -> int:
-        """The length of a loop that all but surely fails. For a chance, it allows for the error of the rate."""
+        """The loop length at which the fault almost surely shows.
+
+        For a random fault, it allows for the rate's error.
+        """
         if self.pattern == "count":
             return math.ceil(_BEYOND_A_COUNT * max(self.failed_at))
         return math.ceil(self.repeats * (math.pow(_RISK, -1 / len(self.failed_at)) - 1))
@@ -52,6 +55,6 @@ class Recurrence(msgspec.Struct, frozen=True):
 
 
 def _gamma_quantile(shape: int, share: float) -> float:
-    """Wilson and Hilferty's approximation."""
+    """Return a quantile of the gamma distribution, by Wilson and Hilferty's approximation."""
     normal = statistics.NormalDist().inv_cdf(share)
     return shape * math.pow(1 - 1 / (9 * shape) + normal / (3 * math.sqrt(shape)), 3)

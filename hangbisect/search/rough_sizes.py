@@ -1,4 +1,4 @@
-"""Shrinking a looped case, where a pass is slow and shows only that the fault is rarer there."""
+"""Shrinks a looped case roughly, since each pass is slow and shows only that the fault is rarer at that size."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from hangbisect.search.dims import find_support
 from hangbisect.search.smallest import Smallest
 from hangbisect.search.split import first_failing
 
-_STEP = 1.08  # between the sizes that are tried
+_STEP = 1.08  # the ratio between the sizes that are tried
 
 
 def shrink_roughly(smallest: Smallest, may_go_on: Callable[[], bool]) -> None:
@@ -27,7 +27,7 @@ def _shrink(smallest: Smallest, dim: str, may_go_on: Callable[[], bool], *, look
     def fails(index: int) -> bool:
         return may_go_on() and smallest.offer(case.resized({dim: sizes[index]}))
 
-    # Where the fault follows a product, the first dim has used up all of its slack.
+    # If the fault depends on a product of dims, shrinking the first dim has left no slack for the others.
     last = len(sizes) - 1
     if last and (not looks_below_first or fails(last - 1)):
         first_failing(0, last - looks_below_first, fails, lambda _: prober.effort.hang_cost())

@@ -1,14 +1,14 @@
-"""The sizes that are tried from below before any scan. The cheaper a pass is, the closer they lie."""
+"""The sizes to try, from small to large, before bisecting. The cheaper a pass is, the closer together they lie."""
 
 from hangbisect.search.prober import Prober
 from hangbisect.search.split import stride
 
-# Up to here landmarks lie closer than the rungs of a scan would.
+# Up to this size, the round sizes lie closer together than the steps of a search would.
 _SMALL = 256
 _DENSE_FROM = 64
-# With passes that share a process, no island of three sizes below 1024 is missed.
+# With passes that share a process, no range of three failing sizes below 1024 is missed.
 _FINE = range(3, 1024, 3)
-# Where passes are slow and a failure is worth fewer of them than this, fine looks cost more than they find.
+# If passes are slow and a failure costs fewer of them than this, closely spaced sizes are not worth trying.
 _CHEAP_FAILURE = 50
 
 
@@ -17,9 +17,9 @@ def looks_finely(prober: Prober) -> bool:
 
 
 def ladder(prober: Prober, top: int, *, for_one_dim: bool) -> list[int]:
-    """Sizes just past a power of two, where real limits lie and nothing is aligned, and the powers themselves.
+    """Return ascending sizes below `top`: powers of two, and sizes just past them, where real limits lie unaligned.
 
-    With slow passes, only every other one of the first.
+    If passes are slow, return only every other one of the latter.
     """
     powers = [2**bits for bits in range(5 if for_one_dim else 6, top.bit_length())]
     sizes = {2, 9} if for_one_dim else {9}
@@ -29,7 +29,7 @@ def ladder(prober: Prober, top: int, *, for_one_dim: bool) -> list[int]:
         sizes.update(power + 1 for power in powers[::-2])
     first_stride = stride(top, prober.failure_price)
     if (prober.after_a_wedge and first_stride > 1) or prober.passes_are_shared:
-        # The ladder serves as the first scan too, which spares a failure.
+        # These sizes also serve as the first round of the search, which saves a failure.
         step = max(first_stride, _DENSE_FROM)
         sizes.update(range(step + 1, top, step))
     if prober.passes_are_shared and for_one_dim:
@@ -38,12 +38,12 @@ def ladder(prober: Prober, top: int, *, for_one_dim: bool) -> list[int]:
 
 
 def landmarks(prober: Prober, top: int, highest_pass: int) -> list[int]:
-    """Round sizes: kernels switch at them, so islands and aligned faults show there.
+    """Return round sizes to try. Kernels switch at them, so narrow failing ranges and aligned faults show there.
 
-    There are four an octave, and eight where tiles and batches mostly lie. With slow passes there is one.
+    There are four per doubling, and eight in the range of most tiles and batches. With slow passes there is one.
     """
     sparse = not looks_finely(prober)
-    # A scan that tries every size above the highest pass needs no landmark there.
+    # If the search will try every size above the highest pass anyway, no round sizes are needed there.
     scan_is_fine = stride(max(top - highest_pass, 1), prober.failure_price) == 1
     sizes, size = set(_FINE if prober.passes_are_shared else ()), 1
     while size < max(highest_pass, _SMALL):

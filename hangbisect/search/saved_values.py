@@ -1,7 +1,7 @@
-"""Shrinking saved inputs from the passing side: which tensors matter, then slices of them, then simpler values.
+"""Shrinks saved inputs: first which tensors matter, then slices of them, then simpler values.
 
-Each pass tries its smallest candidates first, and ends at its first failure. A value that stands out, such as a
-NaN or the greatest, is the first guess at where the fault lies; without one, windows are scanned.
+Each stage tries its smallest candidates first, and ends at its first failure. A value that stands out, such as a
+NaN or the greatest, is the first guess at where the fault lies. Without one, slices are tried in turn.
 """
 
 import itertools
@@ -31,7 +31,7 @@ _MOST_VALUES_ROUNDED = 256
 class ShrunkInputs:
     start: Case
     smallest: Case  # it has no files if its values are written into its script
-    outcome: Outcome  # of the smallest
+    outcome: Outcome  # the smallest case's outcome
     description: str  # what is left, such as "one NaN, in a tensor of 2x2"
     programs_mistake: bool = False  # an index or a label is out of range, and the op passes without it
     failures: int = 1
@@ -72,7 +72,7 @@ def shrink_inputs(
 
 
 class _ValueSearch:
-    """The best inputs so far. Any that fail as the start did become the best, so offer only smaller ones."""
+    """Holds the smallest inputs so far. Any that fail in the same way replace them, so offer only smaller ones."""
 
     def __init__(
         self, saved: Inputs, prober: Prober, attach: Callable[[bytes], str], publish: Callable[[ShrunkInputs], None]
@@ -100,7 +100,7 @@ class _ValueSearch:
             return False
         if not self.had_bad_index and bad_index(inputs):
             return False  # on a GPU, every failed assert reads the same
-        # Any other exception than the start's is our doing.
+        # Any exception other than the starting case's would be caused by our slicing.
         case = inputs.as_case(
             self.attach, **({"error": self.target.message} if self.target.verdict == "error" else {})
         )
@@ -124,7 +124,7 @@ class _ValueSearch:
 
 
 def _finds_a_bad_index(search: _ValueSearch) -> bool:
-    """Whether an index out of range is the whole cause. If so, that one index becomes the result."""
+    """Return whether an index out of range is the whole cause. If so, that one index becomes the result."""
     bad = bad_index(search.best)
     if bad is None or not search.outcome_of(bad.corrected.as_case(search.attach, as_saved=True)).passed:
         return False
@@ -146,7 +146,9 @@ def _choose_tensors(search: _ValueSearch) -> None:
 
 
 def _find_anchor(search: _ValueSearch) -> None:
-    """Try small boxes around each value that stands out, and thin ones that run the length of one dim."""
+    """Look for the value that causes the failure: try small slices, and thin full-length ones,
+    around each outlier.
+    """
     best, sizes = search.best, search.best.case.dims
     guesses = [best.anchored(n, array.position(at)) for n, array in search.arrays() for at in array.odd_places]
     boxes = [{dim: min(width, size) for dim, size in sizes.items()} for width in _WIDTHS_AROUND_A_VALUE]
@@ -156,7 +158,7 @@ def _find_anchor(search: _ValueSearch) -> None:
 
 
 def _slice(search: _ValueSearch) -> None:
-    """Cut each dim down. Dims of one size go together first, as a square matrix needs."""
+    """Shrink each dim of the saved inputs. Dims of equal size shrink together first, as a square matrix needs."""
     sizes = search.best.case.dims
     equal = [[dim for dim in sizes if sizes[dim] == size] for size in dict.fromkeys(sizes.values())]
     tied = [dims for dims in equal if len(dims) > 1]
@@ -168,7 +170,7 @@ def _slice(search: _ValueSearch) -> None:
 
 
 def _close_in(search: _ValueSearch, dims: list[str]) -> None:
-    """Narrow the dims around the anchor, then try both ends, in case the value that matters lies there."""
+    """Narrow these dims around the suspected value, then try each end alone, in case the real cause lies there."""
     whole = search.best
     search.least(whole.case.dims[dims[0]], lambda width: whole.around_anchor(dict.fromkeys(dims, width)))
     part, size = search.best, search.best.case.dims[dims[0]]
@@ -176,7 +178,7 @@ def _close_in(search: _ValueSearch, dims: list[str]) -> None:
 
 
 def _scan(search: _ValueSearch, dims: list[str], *, may_be_tied: bool) -> None:
-    """Go down through tiles while one fails alone. Then take what can be taken off each end."""
+    """Split these dims into tiles and keep one that fails alone, for as long as one does. Then trim each end."""
     while (size := search.best.case.dims[dims[0]]) > 1:
         best, levels = search.best, math.ceil(math.log(size, _MOST_TILES))
         width = math.ceil(size ** (1 - 1 / levels))
@@ -203,7 +205,10 @@ def _simplify_values(search: _ValueSearch) -> None:
 
 
 def _simpler(array: Array) -> Iterator[Array]:
-    """Yield simpler arrays, the simplest first. Each keeps one value, since zeros might fail otherwise."""
+    """Yield simpler arrays, the simplest first.
+
+    Each keeps one original value, since all zeros might fail differently.
+    """
     few = range(array.count) if array.count <= _MOST_VALUES_TRIED_ALONE else ()
     places = dict.fromkeys([*array.odd_places, *few])
     alone = (array.alone(place, among=among) for among in (0, 1, None) for place in places)

@@ -1,4 +1,7 @@
-"""One failure, from its first run to its confirmation. It can be stopped at any probe and still be read."""
+"""The search of one failure, from its first run to its confirmation.
+
+It can be stopped at any probe and still be read.
+"""
 
 from collections.abc import Callable
 
@@ -32,7 +35,7 @@ from hangbisect.search.trials import Trials
 from hangbisect.search.workarounds import Candidates, WorkaroundSearch
 
 _MOST_ATTEMPTS = 12
-# Of a looped case: the failures that give a rate, and after which no more are spent on its pattern or its size.
+# For a looped case: how many failures give a rate, and the most to spend on its pattern and on its size.
 _FAILURES_FOR_A_RATE, _FAILURES_FOR_A_PATTERN, _FAILURES_FOR_A_SIZE = 3, 4, 16
 
 
@@ -46,7 +49,7 @@ class Search:
         publish: Callable[[Conclusion], None] = lambda conclusion: None,
         enter_stage: Callable[[str], None] = lambda stage: None,
     ) -> None:
-        """A start that has a loop is searched in loops, all of which fit in `effort.loop_seconds`."""
+        """Set up the search of `start`. If that has a loop, every probe loops, all within `effort.loop_seconds`."""
         self._loops = LoopedProbe(probe, start.loop, effort.loop_seconds) if start.loop else None
         if self._loops:
             start, probe, effort = replace(start, loop=None), self._loops, self._loops.effort_like(effort)
@@ -58,7 +61,10 @@ class Search:
         self._publish, self._enter = publish, enter_stage
 
     def reproduce(self) -> Outcome:
-        """Run the start until it does not pass, or has passed as often as was asked."""
+        """Run the starting case until it does not pass, or has passed as often as was asked.
+
+        Return the last outcome.
+        """
         prober = self._prober
         self._enter("looping" if self._loops else "first run")
         while True:
@@ -68,7 +74,10 @@ class Search:
             prober.run_once(prober.start, FULL_TIMEOUT)
 
     def try_in_a_shared_process(self) -> Outcome:
-        """Run the start as `reproduce` does, but in a process that cases share. A failure there proves nothing."""
+        """Like `reproduce`, but in a process that cases share.
+
+        A failure there proves nothing, and is not recorded.
+        """
         prober = self._prober
         for _ in range(prober.effort.tries):
             outcome = prober.run_unrecorded(prober.start, Strictness(full_timeout=True))
@@ -79,7 +88,7 @@ class Search:
     def run(self, workarounds: Candidates | None = None) -> None:
         """Shrink, find the rule, the cures and the best of `workarounds`, and confirm all of it.
 
-        Without `reproduce`, the start is assumed to fail.
+        If `reproduce` was not called first, the starting case is assumed to fail.
         """
 
         def attempt() -> bool:
@@ -96,7 +105,7 @@ class Search:
         self._repeat_until_settled(attempt)
 
     def find_cures(self) -> None:
-        """Find every cure of the start as it is, and confirm them. The start may also be `unsupported`."""
+        """Find and confirm every cure of the starting case, without shrinking it. It may also be `unsupported`."""
 
         def attempt() -> bool:
             self._cure(None)
@@ -106,7 +115,9 @@ class Search:
         self._repeat_until_settled(attempt)
 
     def find_workaround(self, candidates: Candidates) -> RemedyResult:
-        """Find one remedy for the start as it is, and confirm it, in as few failures as may be."""
+        """Find and confirm one remedy for the starting case, without shrinking it, in as few
+        failures as possible.
+        """
 
         def attempt() -> bool:
             self._measure_the_recurrence()
@@ -116,7 +127,7 @@ class Search:
             return self._confirm_the_remedies()
 
         self._follow_the_start()
-        if self._evidence.target:  # or any remedy would pass
+        if self._evidence.target:  # if it never failed, any remedy would pass
             self._repeat_until_settled(attempt)
         return self.remedy_result()
 
@@ -132,7 +143,7 @@ class Search:
 
     @property
     def start_outcome(self) -> Outcome | None:
-        """What the start itself showed: its first failure, or else its last run."""
+        """The starting case's own outcome: its first failure, or else its last run."""
         outcomes = self._evidence.runs_of(self._prober.start).outcomes
         return next((outcome for outcome in outcomes if outcome.failed), outcomes[-1] if outcomes else None)
 
@@ -145,7 +156,7 @@ class Search:
             self._publish(conclusion)
 
     def _repeat_until_settled(self, attempt: Callable[[], bool]) -> None:
-        """Make the attempt, and make it again whenever the search has learnt not to trust some of its runs."""
+        """Call `attempt`, and call it again whenever the search has learnt not to trust some of its runs."""
         try:
             for _ in range(_MOST_ATTEMPTS):
                 if self._is_settled_by(attempt):
@@ -178,7 +189,7 @@ class Search:
             if strictness.fresh and failure.shared:
                 self._stages.needs_shared_process = (case, failure)
             self._prober.take_back(strictness)
-        elif self._trials.includes(case):  # a stray failure is no excuse for a remedy
+        elif self._trials.includes(case):  # a failure under a remedy is never excused as a stray
             self._evidence.reliability = Reliability.FLAKY
         else:
             self._evidence.reliability = reliability_shown_by(self._prober, case)
@@ -199,7 +210,7 @@ class Search:
         self._enter("shrinking")
         try:
             shrink_steps(smallest)
-            # The rule is about the start's sizes, in the steps that are needed.
+            # The rule covers the starting case's sizes, in only those steps that are needed.
             shortened = len(smallest.case.steps) < len(self._prober.start.steps)
             self._shrink_and_explain(smallest.case if shortened else self._prober.start)
             subject = smallest.case
@@ -213,7 +224,9 @@ class Search:
             drop_extras(smallest)
 
     def _measure_the_recurrence(self) -> None:
-        """Have a looped start fail until it shows a count or a rate, which sets the length of all later loops."""
+        """Rerun a looped starting case until its failures show a fixed count or a rate, which sets later loops'
+        length.
+        """
         prober = self._prober
         self._enter("counting failures")
         while self._loops and not prober.after_a_wedge:
@@ -269,7 +282,7 @@ class Search:
         stages = self._stages
         workaround = stages.workarounds and stages.workarounds.best
         remedies = [*(stages.cures.cures if stages.cures else ()), *([workaround] if workaround else ())]
-        if not remedies or stages.slow:  # what is only slow passes at its boundary, and no pass there is luck
+        if not remedies or stages.slow:  # a slow case passes at its boundary by nature, so luck does not apply
             stages.luck_is_ruled_out = bool(remedies) and stages.confirmation is not None
             return True
         self._enter("ruling out luck")
@@ -289,7 +302,7 @@ class Search:
             return True
         if evidence.runs_of(case).fatal:
             return True
-        # At the boundary of what is only slow, a pass is noise and contradicts nothing.
+        # At the boundary of a case that is merely slow, a pass is noise and contradicts nothing.
         run = prober.run_once if self._stages.slow else prober.run_again
         for _ in range(max(2, clean_runs_needed(evidence, RISK_AT_THE_END))):
             outcome = run(case, NO_SHORTCUT)
@@ -299,5 +312,5 @@ class Search:
         if self._stages.slow or not outcome.passed:
             return True
         if evidence.answer_of(case) is Answer.FAILS and fails_again(prober, case):
-            prober.take_back(NO_SHORTCUT)  # it comes and goes, but only with a shortcut
+            prober.take_back(NO_SHORTCUT)  # it fails intermittently, and only under a shortcut
         return False

@@ -1,4 +1,4 @@
-"""Shrinking until the boundary holds, and dropping what the failure does not need."""
+"""Shrinks a case until the sizes just below it reliably pass, and drops what the failure does not need."""
 
 from hangbisect.model.case import Case, Change, changed, merged, order
 from hangbisect.search.dims import shrink_dims
@@ -8,7 +8,7 @@ from hangbisect.search.smallest import Smallest
 from hangbisect.search.split import least_subset
 from hangbisect.search.steps import one_step_fewer
 
-# A fault that shows half of the time gets past 7 runs once in 128 times, and one in five gets past 20 as seldom.
+# A fault that shows in half of the runs survives 7 passes once in 128 times. One in five needs 20 for those odds.
 _BOUNDARY_RUNS, _QUICK_BOUNDARY_RUNS = 7, 20
 
 
@@ -19,7 +19,10 @@ def shrink_sizes(smallest: Smallest) -> None:
 
 
 def boundary_holds(smallest: Smallest, *, is_first_look: bool = True) -> bool:
-    """Repeat the nearest passes: this is where a flaky fault gives itself away, at no cost in hangs."""
+    """Rerun the cases just below the smallest, and return whether it is still the smallest.
+
+    This is where a flaky fault gives itself away, and it costs no hang if the fault is steady.
+    """
     prober, case = smallest.prober, smallest.case
     below = [case.resized({dim: case.axes[dim] - 1}) for dim in smallest.raised_dims]
     neighbours = [*one_step_fewer(case), *below]
@@ -32,7 +35,7 @@ def boundary_holds(smallest: Smallest, *, is_first_look: bool = True) -> bool:
 
 
 def boundary_of(evidence: Evidence, case: Case) -> list[Case]:
-    """The nearest pass below `case` in each dim, and the passes with one step fewer."""
+    """Return the nearest pass below `case` in each dim, and the passes with one step fewer."""
     nearest = [shorter for shorter in one_step_fewer(case) if evidence.answer_of(shorter) is Answer.PASSES]
     passes = evidence.family(case, Answer.PASSES)
     for dim, size in case.axes.items():

@@ -7,13 +7,16 @@ from hangbisect.search.evidence import Answer
 from hangbisect.search.prober import Prober
 from hangbisect.search.space import ANY_SHORTCUT, Strictness
 
-# A pass this near in size to a timeout, that took this share of the limit, shows a smooth climb.
+# A pass this close in size to a timeout, which took this fraction of the limit, shows that the case is just slow.
 _NEAR = 1.25
 _MOST_OF_THE_LIMIT = 0.7
 
 
 class Climbing(Exception):
-    """Times climb smoothly into the limit. Each further probe would take that long, and measure noise."""
+    """Raised when times rise smoothly up to the limit.
+
+    Each further probe would take that long, and measure noise.
+    """
 
 
 class Smallest:
@@ -22,7 +25,7 @@ class Smallest:
         self._on_change = on_change
 
     def offer(self, case: Case, clean_runs: int = 1, strictness: Strictness = ANY_SHORTCUT) -> bool:
-        """Run `case`, and say whether it fails. If it does and is smaller, it takes the place."""
+        """Run `case`, and return whether it fails. If it does and is smaller, it becomes the smallest case."""
         failing = self.prober.ask(case, clean_runs, strictness) is Answer.FAILS
         if failing and order(case) < order(self.case):
             self.adopt(case)
@@ -31,7 +34,7 @@ class Smallest:
         return failing
 
     def offer_in_turn(self, cases: list[Case], clean_runs: int = 1, strictness: Strictness = ANY_SHORTCUT) -> bool:
-        """Stop at the first that fails, and say whether one did."""
+        """Offer these cases in order until one fails, and return whether one did."""
         return any(self.offer(case, clean_runs, strictness) for case in cases)
 
     def adopt(self, case: Case) -> None:
@@ -40,7 +43,7 @@ class Smallest:
 
     @property
     def raised_dims(self) -> list[str]:
-        """The dims that are above their floor, smallest first."""
+        """The dims that are above their minimum, smallest first."""
         axes = self.case.axes
         return sorted((dim for dim in axes if axes[dim] > self.prober.space.floor(dim)), key=axes.__getitem__)
 

@@ -1,4 +1,4 @@
-"""What the search is given: where it may go, and how to probe."""
+"""The inputs of a search: which cases and remedies it may try, and how much effort it may spend."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from hangbisect.search.luck import Tally
 
 @dataclass(frozen=True)
 class Strictness:
-    """Which shortcuts a probe has to do without."""
+    """Which shortcuts (faster ways to run a case) a probe must not take."""
 
     cold: bool = False  # no fork of the warm host
     full_timeout: bool = False  # no short deadline
@@ -37,7 +37,7 @@ class Strictness:
 
 
 def is_warm(outcome: Outcome) -> bool:
-    """Return whether its process had imported torch before its script began, as a fork or a spare has."""
+    """Return whether the probe's process had imported torch before its script began, as a fork or a spare has."""
     return outcome.forked or outcome.spare
 
 
@@ -52,14 +52,14 @@ Probe = Callable[[Case, Strictness], Outcome]
 
 @dataclass(frozen=True)
 class Space:
-    floors: Mapping[str, int] = field(default_factory=dict)  # 1 for a dim that is not here
+    floors: Mapping[str, int] = field(default_factory=dict)  # each dim's minimum size, if that is not 1
     valid: Callable[[Case], bool] = lambda case: True
     remedies: tuple[Change, ...] = ()  # one flag, switch or choice each, to try as a cure
     long_shots: tuple[Change, ...] = ()  # the remedies that the user gave no reason to suspect
     asked_for: tuple[Change, ...] = ()  # the remedies that the user named
-    is_risky: Callable[[Change], bool] = lambda remedy: False  # it can cause the very failure that is followed
+    is_risky: Callable[[Change], bool] = lambda remedy: False  # whether it can itself cause the same failure
     last_resorts: tuple[Change, ...] = ()  # remedies that can harm: tried alone, and only if nothing else cures
-    extras: tuple[Change, ...] = ()  # each takes away something that the failure may not need
+    extras: tuple[Change, ...] = ()  # changes that each take away something which the failure may not need
     apply: Callable[[Case, Change], Case] = changed  # gives the case that runs with a remedy
     verified: Callable[[Case, Change], Case] | None = None  # the same, with a check of values and gradients
     # Given a case and its failure: the case that runs its short repro, or None if it has none.
@@ -78,16 +78,16 @@ class Effort:
     passes_share_a_process: bool = False  # so a pass costs next to nothing, unless it is asked to be fresh
     runs_left: Callable[[], float] = lambda: math.inf
     loop_seconds: float = DEFAULT_SOAK  # for all the loops of a looped case together
-    expect: Callable[[Sequence[Case]], None] = lambda cases: None  # is told of those that are likely to run next
+    expect: Callable[[Sequence[Case]], None] = lambda cases: None  # is told which cases are likely to run next
     # What it takes to confirm a remedy:
-    risk: float = 0.0024  # the greatest chance of luck
-    clean_runs: int = 3  # passes with that remedy and no other
+    risk: float = 0.0024  # the greatest accepted chance that its passes were luck
+    clean_runs: int = 3  # the passes needed with that remedy and no other
     earlier: Tally = field(default_factory=Tally)  # runs that were made before this search, and count too
 
 
 def effort_for_a_program(runs_left: Callable[[], float], *, confirm: bool, earlier: Tally) -> Effort:
     """Return the effort for a whole program, whose passes are as slow as its failures or slower.
 
-    So it accepts more risk than a case does. The untraced run that follows is one more pass on top of these.
+    It therefore accepts more risk than for a case. The untraced run that follows adds one more pass.
     """
     return Effort(lambda: 2, confirm=confirm, runs_left=runs_left, risk=0.04, clean_runs=1, earlier=earlier)

@@ -9,15 +9,15 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# So many rungs passed, and the boundary is more likely at the top than in the last gap.
+# After this many passes in a row, the boundary is more likely right at the top than elsewhere in the last gap.
 _CONVINCING_RUNGS = 6
 
 
 def stride(span: int, cost: float) -> int:
-    """Return the step for a scan from below: a power of two, so that rungs fall on aligned sizes.
+    """Return the step for trying sizes upward through `span`: a power of two, so that the sizes are aligned.
 
-    A scan of b rungs spends about (b - 1) / 2 passes and at most one failure, and leaves a b-th of the
-    span. The cheapest number of scans is two or three at a cost of 75, and log2(span) at a cost of 1.
+    `cost` is the cost of a failure, in passes. A sweep of b sizes takes about (b - 1) / 2 passes and at most one
+    failure, and leaves 1/b of the span. Two or three sweeps are cheapest at a cost of 75, and log2(span) at 1.
     """
 
     def expense(scans: int) -> float:
@@ -69,7 +69,7 @@ def least_subset(
     by_removal: bool = False,
     expect: Callable[[list[list[T]]], None] = lambda subsets: None,
 ) -> list[T]:
-    """Return few of `items` that suffice together, in their order. All of them do.
+    """Return a small subset of `items` for which `suffices` holds, in their order. It must hold for all of them.
 
     The search comes from the side on which probes pass. Steps that suffice to fail are built up from none, and
     remedies that suffice to cure are found `by_removal` from all. `cost()` is the price of a failure, in passes.

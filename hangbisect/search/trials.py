@@ -20,18 +20,18 @@ from hangbisect.search.split import first_failing, least_subset
 
 Group = list[Change]
 
-# Even the first remedy that is tried is one of several: had it failed, the next would have had its chance.
+# Even the first remedy that is tried counts as one of several: had it failed, the next would have been tried.
 _LEAST_POSSIBLE_CURES = 4
-# After so many in a row a group runs again: had it passed by luck, each member would cost a failure.
+# After this many failures in a row the group runs again: if it had passed by luck, each member would cost one.
 _FAILURES_THAT_RAISE_DOUBT = 3
 
 
 @dataclass(frozen=True)
 class _Trial:
-    subject: Case  # which is expected to fail without a remedy
+    subject: Case  # the case that is expected to fail without a remedy
     change: Change
     case: Case  # the subject with the change
-    failures_before: int  # that the search had seen when this was first tried
+    failures_before: int  # how many failures the search had seen when this was first tried
 
 
 class Trials:
@@ -40,9 +40,9 @@ class Trials:
     def __init__(self, prober: Prober) -> None:
         self.prober = prober
         self.failed_groups: list[Group] = []
-        self.harmful: list[Change] = []  # with one of these, a case that passes no longer does
+        self.harmful: list[Change] = []  # remedies that make a passing case fail
         self._trials: dict[bytes, _Trial] = {}
-        self._possible_cures = _LEAST_POSSIBLE_CURES  # that the search could have ended with, by luck
+        self._possible_cures = _LEAST_POSSIBLE_CURES  # how many cures the search could have ended with by luck
 
     def ask(
         self, subject: Case, change: Change, clean_runs: int = 1, strictness: Strictness = FULL_TIMEOUT
@@ -69,17 +69,17 @@ class Trials:
         return answer
 
     def narrowed(self, subject: Case, blocks: Sequence[Group]) -> Group:
-        """Return the least part of a passing group that still passes, or none if its pass was luck.
+        """Return the smallest part of a passing group that still passes, or [] if its pass was luck.
 
-        The group is given in blocks, which are taken out whole before single members are. Members go from the
-        end, so of two that would each do, the earlier one stays.
+        The group is given in blocks, which are taken out whole before single members are. Members are removed from
+        the end, so of two that would each do, the earlier one stays.
         """
         size, possible_before = len(_joined(blocks)), self._possible_cures
         self._possible_cures = max(possible_before, size)
         if not self.can_spare_a_run():  # kept whole, the group is one cure, which fewer runs confirm
             self._possible_cures = possible_before
             return _joined(blocks) if self.passes(subject, _joined(blocks), RISK_AT_THE_END) else []
-        # A flaky fault may let a needed member go. The second round takes far more passes, so it comes only then.
+        # With a flaky fault, a needed member may be dropped by luck. Only then comes the second, far longer round.
         for risk in (RISK_ON_THE_WAY, RISK_AT_THE_END):
             if not self.passes(subject, _joined(blocks), risk):
                 break
@@ -94,7 +94,7 @@ class Trials:
         return [member for member in cure if self.is_ruled_out([other for other in cure if other != member])]
 
     def _parts_needed(self, cure: Group) -> int:
-        """Count the members that were shown to be needed, and one more if those alone were shown not to do."""
+        """Count the members that were shown to be needed, plus one if those alone were shown not to be enough."""
         needed = self.members_shown_needed(cure)
         return len(needed) + (needed != cure and self.is_ruled_out(needed))
 
@@ -125,7 +125,7 @@ class Trials:
         self.prober.run_again(self.prober.space.apply(subject, change), FULL_TIMEOUT)
 
     def passes(self, subject: Case, group: Group, risk: float = RISK_ON_THE_WAY) -> bool:
-        """Whether the subject passes with this group. It is not tried if no run can be spared."""
+        """Return whether `subject` passes with this group. If no run can be spared, return False without trying."""
         if not group or self.is_ruled_out(group):
             return False
         prober, change = self.prober, merged(group)
@@ -137,7 +137,7 @@ class Trials:
         return answer is Answer.PASSES
 
     def can_spare_a_run(self) -> bool:
-        """Whether a remedy can still be confirmed after one more trial, which is evidence however it ends."""
+        """Return whether enough runs would remain to confirm a remedy after one more trial, however that ends."""
         runs_then = self.prober.runs_left - 1
         if math.isinf(runs_then):
             return True
@@ -147,7 +147,10 @@ class Trials:
         return runs_then >= max([self.prober.effort.clean_runs - 1, *to_confirm])
 
     def is_ruled_out(self, group: Group) -> bool:
-        """Whether it is part of a group that failed, and lacks nothing that may have caused that failure."""
+        """Return whether the group is known not to help, since it is part of a group that failed.
+
+        That does not count if the failed group had other members which may have caused the failure themselves.
+        """
         return any(
             all(member in known for member in group)
             and all(member in group for member in known if self.may_cause_the_failure(member))
@@ -156,12 +159,14 @@ class Trials:
 
     def may_cause_the_failure(self, remedy: Change) -> bool:
         target = self.prober.evidence.target
-        # Any other choice can be as unsupported as the start is.
+        # Any other choice can be as unsupported as the starting case is.
         follows_unsupported = target is not None and target.verdict == "unsupported"
         return self.prober.space.is_risky(remedy) or (follows_unsupported and not remedy.env)
 
     def no_help(self, cures: Sequence[Change]) -> Group:
-        """Return the members of the groups that failed, less those that are part of these cures."""
+        """Return the remedies that did not help: those of every failed group, except any that are
+        part of `cures`.
+        """
         members = _joined(self.failed_groups)
         unique = [member for n, member in enumerate(members) if member not in members[:n]]
         return [member for member in unique if not any(contains(cure, member) for cure in cures)]
@@ -200,7 +205,7 @@ class Trials:
         return [trial.case for trial in trials if self._answer(trial) is Answer.PASSES]
 
     def still_cures(self, change: Change) -> bool:
-        """Whether no run of the start with this change has gone against it."""
+        """Return whether no run of the starting case with this change has contradicted that it is a cure."""
         answer = self.prober.evidence.answer_of(self.prober.space.apply(self.prober.start, change))
         return answer in (Answer.PASSES, Answer.UNKNOWN)
 
@@ -208,7 +213,10 @@ class Trials:
         return self.prober.evidence.answer_of(trial.case)
 
     def tally(self, cures: Sequence[Change]) -> Tally:
-        """Count the runs with any of these cures, and without. With no cure, every trial counts as "with"."""
+        """Count the runs and failures with any of these cures, and without.
+
+        With no cure, every trial counts as "with".
+        """
         evidence = self.prober.evidence
         tally = Tally(1, 1) if evidence.failing else Tally()
         for runs in evidence.failing:
@@ -237,7 +245,7 @@ class Trials:
 
     def _runs_needed(self, tally: Tally, runs_left: float) -> RunsNeeded:
         effort = self.prober.effort
-        # Narrowing finds a cure to explain almost any luck, so the risk is shared among all that it could find.
+        # Narrowing can find a cure to explain almost any luck, so the risk is divided among all that it could find.
         return runs_needed(
             effort.earlier + tally, effort.risk / self._possible_cures, effort.hang_cost(), runs_left
         )

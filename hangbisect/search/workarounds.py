@@ -1,4 +1,4 @@
-"""Finding one remedy that a program can take over, among the groups that `remedies/` proposes."""
+"""Finds one remedy that a program can adopt, among the groups that `remedies/` proposes."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -10,7 +10,7 @@ from hangbisect.search.space import FULL_TIMEOUT
 from hangbisect.search.split import first_failing
 from hangbisect.search.trials import Group, Trials
 
-# A better workaround than the one in hand is worth no more failures than this.
+# The most failures to spend on finding a better workaround than the one in hand.
 FEW_FAILURES = 2
 # A more harmful workaround has to be clearly faster: one timing is noisy.
 _CLEARLY_FASTER, _NOISE_SECONDS = 0.7, 0.002
@@ -21,7 +21,7 @@ Candidates = Callable[["WorkaroundSearch"], Iterable[Group]]
 
 class WorkaroundSearch:
     def __init__(self, trials: Trials, cures: Sequence[Change] = ()) -> None:
-        self.cures = tuple(cures)  # that the search has found, as flags and choices
+        self.cures = tuple(cures)  # the flags and choices that the search has already found
         self.is_narrowed = True  # False if a group was kept larger than it may need to be
         self._trials, self._prober = trials, trials.prober
         self._failures_before = self._prober.failure_count
@@ -29,7 +29,7 @@ class WorkaroundSearch:
 
     @property
     def best(self) -> Change | None:
-        """The least harmful that has worked, unless a later one was clearly faster."""
+        """The least harmful workaround that has worked, unless a more harmful one was clearly faster."""
         if not self._found:
             return None
         (best, least), *others = sorted(self._found, key=lambda found: harm_of(found[0]))
@@ -44,16 +44,19 @@ class WorkaroundSearch:
         return self._prober.failure_count - self._failures_before
 
     def sizes_that(self, answer: Answer) -> list[Case]:
-        """Return the cases that differ from the start in their dims alone, and gave this answer."""
+        """Return the cases that differ from the starting case only in their sizes, and gave this answer."""
         return self._prober.evidence.family(self._prober.start, answer)
 
     def passes(self, case: Case, change: Change | None = None) -> bool:
-        """Whether another case than the start passes. With a change, its values are checked too."""
+        """Run a case other than the starting one, and return whether it passes.
+
+        With a change, its values are checked.
+        """
         trial = self._to_verify(case, change) if change else case
         return self._prober.ask(trial, strictness=FULL_TIMEOUT) is Answer.PASSES
 
     def count_until_failure(self, cases: Sequence[Case]) -> int:
-        """Return how many of these ever larger cases lie below the first that fails."""
+        """Given cases of growing size, return how many lie below the first that fails."""
         prober = self._prober
 
         def fails(index: int) -> bool:
@@ -62,7 +65,10 @@ class WorkaroundSearch:
         return first_failing(-1, len(cases), fails, lambda _: prober.effort.hang_cost())
 
     def compare(self, candidates: Candidates) -> None:
-        """Verify every candidate that could be the best. They are expected to pass, and are not narrowed."""
+        """Verify each candidate group whole, and keep those that pass.
+
+        Once one has passed, skip those that are at least as harmful as a flag that slows the program.
+        """
         for group in candidates(self):
             if not self._found or harm_of(merged(group)) < Harm.SLOWING_FLAG:
                 self._keep_if_verified(merged(group))
@@ -92,7 +98,7 @@ class WorkaroundSearch:
         return []
 
     def _narrowed(self, group: Group) -> Group:
-        # If runs are short, what has passed is kept before any more of them is spent.
+        # If no runs are left, keep the group that has passed as it is.
         if self._prober.runs_left <= 0:
             self.is_narrowed = len(group) == 1
             return group
@@ -102,7 +108,10 @@ class WorkaroundSearch:
         return cure
 
     def _see_that_the_failure_repeats(self) -> None:
-        """Run the start again if it has failed only once. If it does not repeat, every further trial is wasted."""
+        """Run the starting case again if it has failed only once.
+
+        If it never fails again, further trials are wasted.
+        """
         prober = self._prober
         if prober.effort.earlier.failures_without + prober.failure_count < 2:
             repeat_the_failure(prober, prober.start)
