@@ -30,12 +30,14 @@ _SECONDS_BETWEEN_STAGES, _LONGEST_SILENCE = 10, 60
 
 
 def _discard(stream: TextIO) -> None:
-    """Or Python would try to write the rest again as it exits, and change the exit code."""
+    """Point a broken stream at the null device, or Python would try to flush it again at exit and change the exit
+    code.
+    """
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def print_out(text: str) -> None:
-    """A reader that has gone, as `head` does, is no error."""
+    """Print to stdout. It is not an error if the reader has gone, as `head` does."""
     try:
         print(text, flush=True)
     except OSError as error:
@@ -51,14 +53,14 @@ def _json_for_stdout(result: Result | Comparison) -> str:
 
 class Display:
     def __init__(self, values: Values) -> None:
-        """Whatever would keep the result from being written is refused now, before any hang is spent."""
+        """Check the output options now, so that one which cannot work is refused before any hang is spent."""
         self._values = values
         self._lock = threading.Lock()
         self._live = False
         this_process.allow_escape_codes(STDERR)
         self._began = self._last_line = time.monotonic()
         self._logged_stage = ""
-        self._shares_the_terminal = "program" in values or "run" in values  # with a program's own output
+        self._shares_the_terminal = "program" in values or "run" in values  # shared with a program's own output
         if values.get("form") not in (None, *FORMS):
             raise UsageError(f"--format is {' or '.join(FORMS)}, not {values['form']!r}")
         if values.get("plot"):
@@ -135,7 +137,9 @@ class Display:
         return result.exit_code
 
     def _after_a_watched_program(self, result: Result) -> None:
-        """Stdout is the program's, and an error of its own needs no word of ours."""
+        """Show the result of `watch` on stderr, since stdout is the program's, unless it passed or had an error of
+        its own.
+        """
         is_its_own = result.verdict in (None, "pass", "error", "unsupported") and not is_for_a_vendor(result)
         if result.known_issues or not is_its_own:
             self._show_on_stderr(result)
@@ -144,7 +148,9 @@ class Display:
         self._write(f"\n[hangbisect {self._clock()}]\n{terminal.render(result)}\n", live=False)
 
     def _show(self, text: str, result: Result | Comparison) -> None:
-        """The exit code stays the result's, since its folder has all of it."""
+        """Print the result. If that fails, say so and keep the result's exit code, since its folder
+        has all of it.
+        """
         try:
             print_out(text)
         except UsageError as error:

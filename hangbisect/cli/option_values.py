@@ -1,4 +1,4 @@
-"""From the values of a command's options to its job."""
+"""Turns the values of a command's options into its job."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,7 +35,9 @@ def job_of(command: str, values: Values, observer: Observer) -> Job:
 
 
 def environments_of(values: Values) -> list[Environment]:
-    """In the order in which they were typed, which the parser does not keep between two options."""
+    """Return the environments of `versions` in the order typed, which the parser does not keep
+    across two options.
+    """
     given = {
         "--python": [Environment(python=python) for python in values["pythons"] or ()],
         "--launcher": [Environment(launcher=launcher) for launcher in values["hosts"] or ()],

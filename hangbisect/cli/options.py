@@ -10,18 +10,18 @@ from hangbisect.ops import spec
 
 Values = Mapping[str, Any]
 Parameter = inspect.Parameter
-# Before the name of an op's own option, which could be a keyword (`async`) or the name of a setting.
+# The prefix for the name of an op's own option, which could be a keyword (`async`) or the name of a setting.
 OWN = "case_"
 
 
 def option(name: str, kind: Any, flag: str, help: str, metavar: str | None = None, **more: Any) -> Parameter:
-    """An option that is None unless it is given, so that every default lives in one place."""
+    """Declare an option that is None unless it is given, so that every default lives in one place."""
     info = typer.Option(flag, help=help, metavar=metavar, show_default=False, **more)
     return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, info])
 
 
 def argument(name: str, kind: Any, metavar: str, help: str, **more: Any) -> Parameter:
-    # The command's own text describes it: Typer's list of arguments would show its Python type.
+    # Hidden, and described in the command's own text, since Typer's list of arguments would show its Python type.
     info = typer.Argument(metavar=metavar, help=help, hidden=True, **more)
     return Parameter(name, Parameter.KEYWORD_ONLY, annotation=Annotated[kind, info])
 

@@ -19,7 +19,7 @@ class _Command(TyperCommand):
         write_options(self.get_params(ctx), ctx, formatter)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """A switch may be spelled as the choice that it is: `--bias off` is `--no-bias`."""
+        """Parse the arguments, also accepting a switch spelled as a choice: `--bias off` means `--no-bias`."""
         switches = {param.opts[0]: param.secondary_opts[0] for param in self.params if param.secondary_opts}
         end = args.index("--") if "--" in args else len(args)
         spelled: list[str] = []
@@ -34,7 +34,10 @@ class _Command(TyperCommand):
 
 
 def parser(commands: Iterable[Command], act: Callable[[str, Values], Any], **more: Any) -> typer.Typer:
-    """`act` gets the command's name and its values. Among them, `words` is what came before any `--`."""
+    """Return the Typer app for these commands.
+
+    Each calls `act` with its name and its values, among which `words` holds the arguments before any `--`.
+    """
     # Without rich, whose import alone would take longer than all the rest of --help.
     app = typer.Typer(cls=GroupedCommands, rich_markup_mode=None, pretty_exceptions_enable=False, **more)
     for command in commands:

@@ -46,7 +46,7 @@ def attach(draft: ResultDraft) -> None:
 
 
 def _look_everywhere(run: RunContext) -> tuple[list[_Answer], dict[str, str]]:
-    """Return the answers, and why each other machine gave none."""
+    """Observe every machine at once. Return the answers, and for each machine that gave none, the reason."""
     job = run.job
     outcomes: dict[int, _Answer | LinkLost] = {}
 
@@ -87,7 +87,7 @@ def _is_blind(stall: Stall) -> bool:
 
 
 def _refusal(run: RunContext, answers: Sequence[_Answer]) -> str | None:
-    """Return the command that has the right to read the processes, if we lack it."""
+    """If we may not read the processes, return a message with a command that may, such as one under sudo."""
     closed = [motion.pid for answer in answers for motion in answer.look.motion if not motion.is_readable]
     if not closed:
         return None

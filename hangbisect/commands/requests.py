@@ -1,4 +1,4 @@
-"""What each command asks for, as a job. The command line and the Python API both come through here."""
+"""Builds the job for each command. The command line and the Python API both come through here."""
 
 import base64
 import os
@@ -62,7 +62,7 @@ def function_job(
         raise UsageError(f"choice {text[0]} needs a list of values")
     values = {name: {str(value): value for value in options} for name, options in choices.items()}
     try:
-        # `recurse` takes along the globals that it uses, for a script's or a notebook's cannot be imported.
+        # `recurse` pickles the globals that the function uses, since a script's or a notebook's cannot be imported.
         pickled = bytes(ForkingPickler.dumps((function, values), recurse=True))
     except Exception as error:
         raise UsageError(f"the function cannot be sent to another process: {error}") from None
@@ -126,7 +126,10 @@ def watch_job(program: Sequence[str], settings: Settings, *, kill: bool) -> Job:
 
 
 def versions_job(job: Job, environments: Sequence[Environment], *, test_all: bool) -> Job:
-    """What an environment leaves open, its launcher or its Python, comes from the job's own settings."""
+    """Return the job set to run in each of these environments.
+
+    An environment that names no launcher or no Python takes it from the job's own settings.
+    """
     settings = job.settings
     if len(environments) < 2:
         raise UsageError("versions needs at least two environments, each given by --python or --launcher")

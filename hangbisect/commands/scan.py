@@ -19,7 +19,10 @@ from hangbisect.model.settings import Environment
 
 
 class _Queue:
-    """The rows that are left. A resumed run leaves each with the launcher that has its probes."""
+    """The rows that are left to run.
+
+    In a resumed run, a row stays with the launcher that ran its earlier probes.
+    """
 
     def __init__(self, rows: int, owners: Mapping[int, int]) -> None:
         self.unfinished = rows

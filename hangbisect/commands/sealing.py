@@ -1,4 +1,4 @@
-"""A job with placeholders in place of its secrets, as it is journalled and as all the rest of a run sees it."""
+"""Replaces a job's secrets with placeholders ("seals" it). The journal and the rest of a run see only that form."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ from hangbisect.under_test.os import shell
 
 def sealed(job: Job, secrets: Secrets) -> Job:
     """Return the job with a placeholder for each secret, which `secrets` remembers."""
-    _sealed(job, secrets)  # a value that is known for a secret in one place may appear unnamed in an earlier one
+    _sealed(job, secrets)  # twice: a secret that is named in one place may appear unnamed in an earlier one
     return _sealed(job, secrets)
 
 
@@ -53,7 +53,7 @@ def _variables(env: Mapping[str, str], secrets: Secrets) -> dict[str, str]:
 
 
 def _case(case: Case, secrets: Secrets) -> Case:
-    """Seal a case's variables, and the command and name of a case that runs the user's own code."""
+    """Return the case with placeholders for the secrets in its variables, its choices, its command and its name."""
     params = dict(case.params)
     if "name" in params:
         params["name"] = secrets.hide(params["name"])

@@ -32,7 +32,7 @@ def trace(draft: ResultDraft, index: int, environment: Environment, *, shrink: b
         program.show(traced)
         require_an_op(program, traced)
         if replay and traced.judged.survived and not run.job.compare:
-            run.stop.leave_ctrl_c_to_the_program()  # a server ends in no other way
+            run.stop.leave_ctrl_c_to_the_program()  # Ctrl-C is the only way to end a server
         run.stop.check()
         if replay:
             _replay_suspect(program, traced, shrink=shrink)

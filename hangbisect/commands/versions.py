@@ -15,22 +15,24 @@ from hangbisect.model.outcome import FAILURES, same_failure
 from hangbisect.model.results import Comparison, Finding, Result, Target, Trace
 from hangbisect.store.result_files import write_result
 
-# Up to so many environments, a whole table is worth more than the hang that bisection might spare.
+# With up to this many environments, a full table is worth more than the hang that bisection might save.
 _FEW_ENVIRONMENTS = 4
-# Such an environment lacks something, and has not come as far as the fault.
+# An environment with one of these errors lacks something, and never got as far as the fault.
 _LACKING = re.compile(
     r"ImportError|ModuleNotFoundError|SyntaxError|module '\S+' has no attribute|command not found"
 )
 
 
 class GoodAndBad(NamedTuple):
-    """The environments that have been tested, by what they say of the one failure that is followed."""
+    """The tested environments, split by whether they show the one failure that is being bisected."""
 
     good: set[int]
     bad: set[int]
 
     def suspects(self, count: int) -> range:
-        """Return those that may be the first bad one: after the last good one, up to the first known to be bad."""
+        """Return the environments that may be the first bad one: after the last good one, up to the first known
+        bad.
+        """
         end = min(self.bad, default=count - 1)
         return range(max((n for n in self.good if n <= end), default=-1) + 1, end + 1)
 
@@ -72,7 +74,7 @@ class Versions:
         count = len(self._environments)
         self._test(range(count) if self._run.job.compare == "all" or count <= _FEW_ENVIRONMENTS else [count - 1])
         while between := self._untested_suspects():
-            # With launchers that can work at once, cut in three.
+            # With launchers that can work at once, split the range in three.
             cuts = 2 if len({self._environments[n].launcher for n in between}) > 1 else 1
             self._test({between[len(between) * (cut + 1) // (cuts + 1)] for cut in range(cuts)})
         bad = good_and_bad(self._results).bad

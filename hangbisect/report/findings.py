@@ -13,7 +13,8 @@ from hangbisect.report.formatting import Lines, Table, counted, where, with_text
 
 _MOST_ROWS = 24
 _MOST_SIZES = 5
-_TROUBLE = re.compile(r"fault|timeout|reset|\bhang|Xid|wedged|lost", re.IGNORECASE)  # a driver also logs routine
+# A driver also logs routine events.
+_TROUBLE = re.compile(r"fault|timeout|reset|\bhang|Xid|wedged|lost", re.IGNORECASE)
 
 
 def what_happened(finding: Finding) -> str:
@@ -27,13 +28,13 @@ def certainty(finding: Finding) -> str:
 
 
 def with_named_sizes(text: str, finding: Finding) -> str:
-    """Return a text of the search's with each dim's key, such as `d1` or `2.out`, replaced by its name."""
+    """Return a text from the search with each dim's key, such as `d1` or `2.out`, replaced by its display name."""
     names = dim_names(finding.smallest)
     return re.sub(r"(?<![\w.])(?:\d+\.\w+|d\d+)\b", lambda key: names.get(key[0], key[0]), text)
 
 
 def main_lines(finding: Finding, place: str = "") -> Lines:
-    """Return what a reader needs first. `place` is the user's layer and line, where the finding has one."""
+    """Return the finding's most important labelled lines. `place` is the user's layer and line, if known."""
     rate = f"{finding.failure_rate or 0:.0%}: {finding.failures} of {finding.runs} runs of failing cases"
     late = _merged(finding.late.sentences) if finding.late else []
     logged = list(filter(_TROUBLE.search, finding.kernel_log.lines if finding.kernel_log else ()))
@@ -56,7 +57,7 @@ def main_lines(finding: Finding, place: str = "") -> Lines:
 
 
 def _merged(sentences: Sequence[str]) -> list[str]:
-    """Make one sentence of those that set the same failures against different remedies."""
+    """Merge the sentences that compare the same failures with different remedies into one."""
     merged: dict[str, str] = {}
     for sentence in sentences:
         failures, separator, remedy = sentence.partition("; with ")
@@ -65,7 +66,7 @@ def _merged(sentences: Sequence[str]) -> list[str]:
 
 
 def further_lines(finding: Finding) -> Lines:
-    """Return the rest of what the search learnt."""
+    """Return labelled lines for the rest of what the search learnt."""
     useless = ", ".join(map(str, finding.did_not_help))
     nearest = finding.nearest_working
     is_steady = finding.failure_rate is None and not finding.late

@@ -20,7 +20,7 @@ def headline(fix: Fix) -> tuple[str, str]:
 
 
 def lines(fix: Fix) -> Lines:
-    """Return the remedies, the runs that they rest on, and the notes."""
+    """Return labelled lines for the remedies, the runs that support them, and the notes."""
     return with_text(
         [
             *(("Remedy" if fix.works else "Applied", change) for change in fix.changes),

@@ -10,7 +10,7 @@ Lines = list[tuple[str, str]]  # each text with its label
 Table = tuple[list[str], list[list[str]]]
 
 _STARTUP = {"import": "at import", "init": "at GPU start-up", "setup": "in the setup file", "exit": "at exit"}
-# The op's own phase, and that of the check, go without saying.
+# How to name each phase. The op's own phase, and that of the check, go without saying.
 _IN_PHASE = {
     "op": "",
     "check": "",
@@ -32,7 +32,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def where(phase: str | None) -> str:
-    """Return the clause, from its comma on, that says in which phase a script failed."""
+    """Return a clause such as ", in the backward pass" that says in which phase a script failed."""
     if phase is None:
         return ""
     return (
@@ -41,7 +41,7 @@ def where(phase: str | None) -> str:
 
 
 def with_text(lines: Iterable[tuple[str, str | None]]) -> Lines:
-    """Return the labelled lines, less those that would be empty."""
+    """Return the labelled lines, without those whose text is empty."""
     return [(label, text) for label, text in lines if text]
 
 
@@ -55,7 +55,10 @@ def notes_last(lines: Lines) -> Lines:
 
 
 def known_issues(result: Result) -> Lines:
-    """Return a line for each. Its address has no scheme, which the report would have to break up."""
+    """Return a labelled line for each known issue.
+
+    Its URL loses `https://`, which the report would have to break up.
+    """
     return [("Known issue", f"(likely) {issue.line.replace('https://', '')}") for issue in result.known_issues]
 
 

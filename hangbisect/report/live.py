@@ -1,4 +1,4 @@
-"""What the terminal and the report say of processes that `attach` or `watch` looked at."""
+"""What the terminal and the report say of processes that `attach` or `watch` observed."""
 
 from collections.abc import Sequence
 
@@ -16,13 +16,16 @@ _MOST_QUEUES = 8
 
 
 def look_of(trace: Trace) -> Stall | None:
-    """Return the look that the trace is the verdict on, if it is one. A watched program may have gone on since."""
+    """Return the live observation that the trace's verdict is about, or None.
+
+    A watched program may have moved on.
+    """
     is_the_verdict = not trace.program or trace.verdict == "hang"
     return trace.stall if trace.stall and trace.stall.state and is_the_verdict else None
 
 
 def word(trace: Trace) -> str | None:
-    """Return BUSY or IDLE in place of PASS, which would claim more than a look can show."""
+    """Return BUSY or IDLE to show instead of PASS, which would claim more than observing a process can show."""
     stall = look_of(trace)
     return stall.state.upper() if stall and stall.state and trace.verdict == "pass" else None
 
@@ -40,7 +43,10 @@ def details(trace: Trace) -> Lines:
 
 
 def places(stall: Stall) -> Table:
-    """Return a row for the ranks that stand in each place, the odd ones first. It is empty without ranks."""
+    """Return a table with a row for each place where ranks are, the smallest group first.
+
+    It is empty without ranks.
+    """
     groups = rank_stacks.places(stall.processes)
     rows = list(map(_place, groups[:-1][: _MOST_PLACES - 1] + groups[-1:])) if sum(map(len, groups)) > 1 else []
     if others := groups[_MOST_PLACES - 1 : -1]:
@@ -73,7 +79,7 @@ def fate(result: Result) -> str:
 
 
 def queues_text(stall: Stall) -> str:
-    """Return each stuck queue with the packets around its oldest."""
+    """Return a text that lists each stuck queue, with the packets around its oldest unfinished one."""
     return "\n\n".join(map(_queue_text, stuck_queues.most_telling(stall.queues)[:_MOST_QUEUES]))
 
 

@@ -6,14 +6,14 @@ from hangbisect.model.machine import Machine
 
 
 def environment_name(machine: Machine) -> str:
-    """Return the device with what tells it from others, as in "cuda:0 (gfx1100, ROCm 6.4, torch 2.9.0)"."""
+    """Return the device with its identifying details, as in "cuda:0 (gfx1100, ROCm 6.4, torch 2.9.0)"."""
     of_the_gpu = () if machine.device == "cpu" else (machine.true_target or machine.gpu, machine.runtime)
     known = ", ".join(filter(None, (*of_the_gpu, machine.torch and f"torch {machine.torch}")))
     return f"{machine.device or 'an unknown device'}{f' ({known})' if known else ''}"
 
 
 def card_and_versions(machine: Machine) -> str:
-    """Return in one line what a maintainer asks first."""
+    """Return the GPU, and the runtime, driver, torch, Python, OS and kernel versions, on one line."""
     card = ", ".join(filter(None, (machine.gpu, machine.true_target)))
     mes = machine.card and machine.card.firmware.get("mes_fw_version")
     is_overridden = machine.true_target and machine.arch and machine.arch.partition(":")[0] != machine.true_target
@@ -65,7 +65,9 @@ def operating_system(machine: Machine) -> str | None:
 
 
 def rocm_version(machine: Machine) -> str:
-    """Return the report's "ROCm Version". A wheel of torch brings its own, so the system's is named as such."""
+    """Return the report's "ROCm Version". A torch wheel brings its own ROCm, so the system's is
+    labelled as such.
+    """
     if machine.cuda:
         return f"None ({machine.runtime})"
     hip, system = machine.rocm and f"HIP {machine.rocm}", machine.system_rocm

@@ -1,4 +1,4 @@
-"""Markdown in which a user's text stays text, and that holds no name of theirs."""
+"""Markdown in which a user's text stays plain text, with their home folder and host name removed."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -42,6 +42,6 @@ def joined(blocks: Iterable[str | None]) -> str:
 
 
 def folded(title: str, blocks: Iterable[str | None]) -> str:
-    """Return the blocks behind a title that a click opens, or nothing if there are none."""
+    """Return the blocks in a collapsible section with this title, or "" if there are none."""
     body = joined(blocks)
     return body and f"<details><summary>{title}</summary>\n\n{body}\n\n</details>"

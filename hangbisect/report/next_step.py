@@ -30,7 +30,7 @@ def _as_argument(path: str) -> str:
 
 
 def why_stopped(result: Result | Comparison) -> str:
-    """Say why the run did not finish, and how to go on with it. Empty if it finished."""
+    """Say why the run did not finish, and how to continue it. Empty if it finished."""
     step = _after_a_stop(result)
     return " ".join(filter(None, step)) if step else ""
 
@@ -95,7 +95,9 @@ def _filing(result: Result, run: str) -> Step:
 
 
 def _may_be_a_mistake(result: Result) -> bool:
-    """Return whether the user's code raised only errors that do not name the GPU, as a wrong call does too."""
+    """Return whether the user's code raised only errors that do not mention the GPU, so it may have a bug of its
+    own.
+    """
     runs_users_code = result.trace or any(not kind_of(row.case).uses_device for row in result.cases)
     errors = [finding.message for finding in result.findings if finding.verdict == "error"]
     return bool(runs_users_code and errors) and not any(map(is_gpu_error, errors))

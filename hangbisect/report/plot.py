@@ -1,4 +1,4 @@
-"""Every probe of a finding, on the dims that matter. This needs the `plot` extra."""
+"""Plots every probe of a finding against the dims that matter. This needs the `plot` extra."""
 
 import importlib.util
 import io
@@ -13,7 +13,7 @@ from hangbisect.model.results import Finding
 from hangbisect.ops.naming import dim_names
 from hangbisect.report.findings import with_named_sizes
 
-# Shape as well as colour tells them apart.
+# The kinds of probe differ in shape as well as colour.
 _STYLES: dict[str, dict[str, Any]] = {
     "passed": {"marker": "o", "s": 14, "color": "#0072b2", "alpha": 0.6},
     "passed with other settings": {"marker": "+", "s": 60, "color": "#009e73"},

@@ -19,7 +19,7 @@ class Block:
     """Entries that belong together, the most important first. An entry may take several rows."""
 
     entries: Sequence[str]
-    least: int = 1  # so many are shown, however little room there is
+    least: int = 1  # this many entries are shown, however little room there is
     counts_the_rest: bool = False
 
     def text(self, shown: int) -> str:
@@ -29,7 +29,10 @@ class Block:
 
 
 def fitted(blocks: Sequence[Block]) -> str:
-    """Return the blocks as paragraphs. Until they fit, the longest that can spare an entry loses its last."""
+    """Return the blocks as paragraphs on one screen.
+
+    Until they fit, the longest that may shrink loses its last entry.
+    """
     blocks = [block for block in blocks if block.entries]
     shown = [min(len(block.entries), ROWS) for block in blocks]
     while True:
@@ -47,7 +50,10 @@ def rows_of(text: str) -> int:
 
 
 def wrapped(text: str, indent: int = 0, rows: int = _ROWS_OF_A_HEADLINE, first: str = "") -> str:
-    """Return the text after `first`, in so many rows at most. A path stays whole, so that it can be copied."""
+    """Wrap the text after the prefix `first`, in at most `rows` rows.
+
+    A path stays whole, so that it can be copied.
+    """
     return textwrap.fill(
         text,
         COLUMNS,
@@ -69,7 +75,7 @@ def paragraphs(texts: Sequence[str]) -> Block:
 
 
 def labelled(lines: Sequence[tuple[str, str]], least: int = 1) -> Block:
-    """Lay out labelled lines in two columns. Lines that follow each other with one label show it once."""
+    """Lay out labelled lines in two columns. Consecutive lines with the same label show it once."""
     width = max((len(label) for label, _ in lines), default=0) + 2
     labels = ["" if n and label == lines[n - 1][0] else label for n, (label, _) in enumerate(lines)]
     texts = (text for _, text in lines)
@@ -88,7 +94,7 @@ def table_text(headers: Sequence[str], rows: Sequence[Sequence[str]], align: Seq
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]], align: Sequence[str] | None = None) -> Block:
-    """Lay out a table, less its empty columns. What is too wide for a row goes on below it."""
+    """Lay out a table, without its empty columns. A row that is too wide continues on the next line."""
     used = used_columns(rows)
     cells = [[" ".join((row[n] if n else _narrowed(row[n])).split()) for n in used] for row in rows]
     lines = table_text([headers[n] for n in used], cells, align and [align[n] for n in used]).splitlines()

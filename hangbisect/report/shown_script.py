@@ -1,4 +1,4 @@
-"""A repro as the report shows it: without the name of the home folder, and still fit to run."""
+"""A repro as the report shows it: without the name of the home folder, and still able to run."""
 
 import ast
 import itertools

@@ -1,4 +1,4 @@
-"""The stacks of many processes and threads, with equal ones folded."""
+"""Formats the stacks of many processes and threads, with equal ones merged."""
 
 import re
 from collections import Counter

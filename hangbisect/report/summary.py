@@ -50,7 +50,7 @@ def first_replayed(result: Result) -> Finding | None:
 
 
 def blocks(result: Result) -> list[str]:
-    """Return one sentence, the repro, and the few facts that a maintainer reads first."""
+    """Return the report's opening: one sentence, the repro, and the few facts that a maintainer reads first."""
     finding, trace = first_replayed(result), result.trace
     if finding:
         opening = [_sentence_of_a_finding(finding, result), *_repro(finding)]
@@ -70,7 +70,7 @@ def lines(result: Result) -> Lines:
     own = []
     if finding:
         own = findings.main_lines(finding, traced.place_of(finding, result))
-        if result.fix:  # whose remedy is this workaround
+        if result.fix:  # the fix's remedy line already names this workaround
             own = [(label, text) for label, text in own if label != "Workaround"]
         if trace and trace.suspect and trace.reproduced:
             own.append(("Seen in", f"{shell.join(trace.program)}, as {traced.op_line(trace.suspect)}"))
@@ -92,7 +92,7 @@ def lines(result: Result) -> Lines:
 
 
 def hidden_lines(result: Result) -> Lines:
-    """Return the labelled lines for which `blocks` has no room."""
+    """Return the labelled lines that do not fit in the report's opening summary."""
     return lines(result)[_MOST_BULLETS:]
 
 

@@ -130,7 +130,7 @@ def _comparison(comparison: Comparison) -> list[Block]:
 
 
 def _files(found: Result | Comparison) -> Block:
-    """Return where the rest is, and what the run took."""
+    """Return the lines that name the repro and the report, and say how long the run took."""
     result = found.first_bad_result if isinstance(found, Comparison) else found
     lines = []
     if result and not result.fix:

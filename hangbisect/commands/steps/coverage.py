@@ -1,4 +1,4 @@
-"""Whether a failure that has been explained stands for another case's too, so that hangs can be spared."""
+"""Decides whether an explained failure also covers another case, so that its hangs can be saved."""
 
 from hangbisect.model.case import Case
 from hangbisect.model.outcome import Outcome, same_failure
@@ -8,24 +8,28 @@ from hangbisect.search.conclusion import Conclusion
 
 
 def predicts(known: Conclusion, case: Case) -> bool:
-    """Whether `case` is so like the hangs that were seen that running it would only cost another."""
+    """Return whether `case` can be assumed to hang without running it.
+
+    It must have the choices of a known, non-flaky hang, fit its rule, and be no larger in the dims that matter.
+    """
     finding, start = known.finding, known.finding.start
     if finding.verdict != "hang" or known.rule is None or finding.failure_rate is not None:
         return False
-    # Between two failures only: past the start, a window may have closed again.
+    # Predict only between two failures: above the starting case, sizes may pass again.
     between = all(case.axes.get(dim, 0) <= start.axes[dim] for dim in _needed(known))
     return between and case.choices == start.choices and _lies_within(known, case)
 
 
 def accounts_for(known: Conclusion, case: Case, outcome: Outcome) -> bool:
-    """Whether this failure of `case` is the known one, so that following it would repeat the work."""
+    """Return whether this failure of `case` is the known one, so that searching it would repeat the work."""
     failure = known.failure
     if not same_failure(failure, outcome) or (failure.count is None) != (outcome.count is None):
         return False
     if outcome.verdict == "unsupported":
         return True
     if not known.finished:
-        # Nothing was shrunk. A message says what went wrong, where a hang or a wrong value says only the op.
+        # Nothing was shrunk. An error's message identifies the fault, but for a hang or a wrong value the op must
+        # match.
         return outcome.verdict in ("error", "crash") or op_name(case) == op_name(known.finding.start)
     if outcome.phase == failure.phase == "exit" and not _needed(known):
         return True

@@ -1,4 +1,4 @@
-"""One result in the making. Each environment's thread hands it frozen values, and any of them may save it."""
+"""A result under construction. Each environment's thread hands it frozen values, and any of them may save it."""
 
 import threading
 import time
@@ -20,12 +20,13 @@ from hangbisect.store.result_files import write_result
 
 Row = int | Literal["together"]
 
-# A long result is slow to write, and the journal has all that is in it. So it gets at most this share of the time.
+# A long result is slow to write, and the journal has all of it anyway. So saving gets at most this share of the
+# time.
 _SHARE_FOR_SAVING = 0.05
 
 
 class Explained(NamedTuple):
-    """A failure that has been followed as far as the job asks."""
+    """A failure that has been searched as far as the job asks."""
 
     key: Hashable
     machine: Machine
@@ -59,7 +60,7 @@ class ResultDraft:
             return any(outcome.wedged or outcome.fatal for outcome in self._served.values())
 
     def set_row(self, row: Row, result: CaseResult, finding: Hashable = None) -> None:
-        """`finding` is the key of the one that covers it."""
+        """Set the result of one row. `finding` is the key of the finding that covers it, if any."""
         with self._lock:
             self._rows[row] = result, finding
 
@@ -90,7 +91,10 @@ class ResultDraft:
             self._served.update(served)
 
     def save_progress(self) -> None:
-        """A replay passes through states that are older than what is on disk, so it saves none."""
+        """Save the unfinished result, or only its repros if the last save was too recent.
+
+        A resumed run saves nothing before its first new probe, since until then the result on disk is newer.
+        """
         with self._lock:
             if not self.run.meter.probes:
                 return
@@ -136,7 +140,7 @@ class ResultDraft:
             return replace(result, known_issues=likely_issues(result))
 
     def _numbered_findings(self) -> tuple[Finding, ...]:
-        """Those with a repro come first."""
+        """Return the findings in order, each with the paths of its scripts. Those with a repro come first."""
         findings = map(self._findings.__getitem__, self._keys())
         return tuple(self.repros.with_paths(finding, index) for index, finding in enumerate(findings))
 

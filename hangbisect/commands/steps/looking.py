@@ -1,4 +1,4 @@
-"""What `attach` and `watch` share: asking for a look at running processes, and making a result of it."""
+"""What `attach` and `watch` share: turning an observation of running processes into a result."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ _OF_TORCH = ("torch", "torch_git", "rocm", "rocm_release", "cuda")
 
 
 def as_the_processes_have_it(system: Machine, look: Observed | None) -> Machine:
-    """Return the facts with the observed torch and flags. The supervisor's own Python says nothing of theirs."""
+    """Return the machine with the observed processes' torch and flags, and without the supervisor's own Python."""
     theirs = {name: look.torch.get(name) if look else None for name in _OF_TORCH}
     machine = replace(system, **theirs, python=None, flags=look.env if look else system.flags)
     if look and look.motion:
@@ -29,7 +29,10 @@ def as_the_processes_have_it(system: Machine, look: Observed | None) -> Machine:
 
 
 def show(draft: ResultDraft, verdict: LiveVerdict, look: Observed, notes: Sequence[str] = ()) -> None:
-    """Make the verdict the draft's trace, and write the cases of the stuck kernels. `look` is of its machine."""
+    """Put the verdict in the draft, and write the stuck kernels as a shape list.
+
+    `look` is from the verdict's machine.
+    """
     stall, is_stuck = verdict.stall, verdict.stall.state == "stuck"
     draft.trace = trace = Trace(
         program=draft.run.job.program,

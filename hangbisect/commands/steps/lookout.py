@@ -1,4 +1,4 @@
-"""Looking at a watched program now and then, closely when it seems stuck, and in full when it has been for long."""
+"""Observes a watched program: briefly now and then, closely when it seems stuck, and in full once it is overdue."""
 
 import contextlib
 import threading
@@ -23,11 +23,14 @@ _MOST_NAMES = 10_000
 
 
 class Lookout:
-    """Runs in a thread of its own until the run is stopped. Nothing that goes wrong in it reaches the program."""
+    """Observes the program from a thread of its own until the run is stopped.
+
+    No error in it affects the program.
+    """
 
     def __init__(self, draft: ResultDraft, pid: int) -> None:
-        self.names = {pid: ""}  # of the processes that it has seen, for the kernel's log
-        self.stuck = threading.Event()  # set from a diagnosis until the program goes on
+        self.names = {pid: ""}  # the name of each process seen, for reading the kernel's log
+        self.stuck = threading.Event()  # set from a diagnosis until the program moves again
         self._draft, self._run, self._pid = draft, draft.run, pid
         self._connection = Connection(self._run, 0, Environment())
         self._suspicion = Suspicion(self._run.settings.full_timeout)

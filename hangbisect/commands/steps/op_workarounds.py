@@ -1,4 +1,4 @@
-"""Letting the search try workarounds on an op's case, and putting the file that it verified in the run's folder."""
+"""Lets the search try workarounds on an op's case, and writes the file that it verified to the run's folder."""
 
 import dataclasses
 import functools
@@ -20,7 +20,10 @@ from hangbisect.store import attachments, folder
 
 
 def workaround_for(start: Case, change: Change) -> Workaround:
-    """Name the change after its case, less the case's flags, which are the user's own and may be many."""
+    """Return the change as a `Workaround`, labelled with the case's description.
+
+    The label omits the case's flags, which are the user's own and may be many.
+    """
     return Workaround(kind_of(start).description(start), change)
 
 
@@ -30,7 +33,9 @@ def space_with_workarounds(draft: ResultDraft, start: Case, machine: Machine) ->
 
 
 def with_workaround_files(space: Space, start: Case, machine: Machine, attach: Callable[[bytes], str]) -> Space:
-    """Return the space in which a patch is tried as the very workaround.py that the user would get."""
+    """Return the search space changed so that each patch is tried as the exact workaround.py that the user would
+    get.
+    """
 
     def with_the_file(case: Case, change: Change) -> Case:
         text = workaround_text([workaround_for(start, change)], machine)

@@ -22,7 +22,7 @@ from hangbisect.model.results import CaseResult
 from hangbisect.ops.obstacles import obstacle
 
 _MOST_BAD_STEPS = 20
-_LONGEST_CYCLE = 64  # its inputs are all held at once
+_LONGEST_CYCLE = 64  # the most steps in a looped sequence, whose inputs are all held at once
 
 
 class Replays:
@@ -65,7 +65,7 @@ class Replays:
             result = self._draft.row(row)
             if result.verdict != "unsupported" or not result.step or result.step == len(steps):
                 break
-            # That op does not take made-up inputs.
+            # Drop the step whose op refuses generated inputs.
             steps = [step for step in steps if step != steps[result.step - 1]]
         return False
 
@@ -125,7 +125,10 @@ class Replays:
 
 
 def _last_cycle(passed: CaseResult) -> CaseResult:
-    """Return the steps of a sequence from just after the last time that its last step had run."""
+    """Return the sequence cut to its last cycle: the steps after the previous occurrence of its final step.
+
+    An occurrence directly before the final step is ignored. At most `_LONGEST_CYCLE` steps are kept.
+    """
     *earlier, last = passed.case.steps
     begin = max((index + 1 for index, step in enumerate(earlier[:-1]) if step == last), default=0)
     steps = passed.case.steps[begin:][-_LONGEST_CYCLE:]
@@ -143,7 +146,7 @@ def replays(program: TracedProgram, call: Call, recording: Recording, verdict: V
     first, device = recorded_cases.replays_of(call, recording)[0], run.settings.device or device_of(call)
     index = program.next_replay_environment()
     if run.journal.history.facts(index) is None:
-        run.check_budget()  # before its control
+        run.check_budget()  # before running its control
     with (
         connected(run, index, environment) as connection,
         ready_runner(connection, first, device, has_met_a_wedge=draft.has_met_a_wedge) as runner,

@@ -56,7 +56,7 @@ class JudgedRun:
 
     @property
     def was_stopped(self) -> bool:
-        """Whether the user ended it, which is the only way in which a server ends."""
+        """Whether the user ended this run, which is the only way that a server ends."""
         return self.outcome.stopped_for == "user"
 
 
@@ -81,7 +81,7 @@ class TracedProgram:
         return self.runner.starting(_program_case(command, **params))
 
     def next_replay_environment(self) -> int:
-        """Return a new number for the journal, in which replays have an environment of their own."""
+        """Return a new environment number for the journal, since replays run in an environment of their own."""
         self._replay_environments += 1
         return self.runner.connection.index + self._replay_environments * len(self.draft.run.job.environments)
 
@@ -97,7 +97,7 @@ class TracedProgram:
         return self.runs[-1]
 
     def end_if_stopped(self, run: JudgedRun) -> None:
-        """Raise Interrupted if the user has asked us to stop, and not only a server that had failed."""
+        """Raise Interrupted if the user asked hangbisect to stop, and did not just end a server that had failed."""
         if run.was_stopped and run.judged.trace.verdict is None:
             if run.judged.in_flight:
                 self.show(run)
@@ -142,7 +142,9 @@ class TracedProgram:
 
 
 def _as_the_program_has_it(machine: Machine, recording: Recording) -> Machine:
-    """Return the facts with the program's own Python and torch, which may differ from the supervisor's."""
+    """Return the machine with the program's own Python, torch, ROCm and CUDA versions, if its torch
+    is another one.
+    """
     facts = recording.program.facts
     if facts.get("torch") in (None, machine.torch):
         return machine

@@ -14,17 +14,17 @@ from hangbisect.model.case import Case
 from hangbisect.model.workaround import Workaround
 from hangbisect.store import attachments, folder
 
-# A remedy that is only on trial must never be taken for the result.
+# A remedy that is still being tested gets this name, so that it is never mistaken for the result.
 _ON_TRIAL = "workaround_on_trial.py"
 
 
 def trial_case(program: TracedProgram, workarounds: Sequence[Workaround], **params: object) -> Case:
-    """Return the program under workarounds of which the last is on trial."""
+    """Return a case that runs the program with these workarounds, the last of which is still being tested."""
     return _case(program, workarounds, _ON_TRIAL, **params)
 
 
 def final_case(program: TracedProgram, workarounds: Sequence[Workaround]) -> Case:
-    """Return the very command that the result prints, untraced."""
+    """Return a case that runs exactly the command that the result prints, untraced."""
     if not workarounds:
         return program.case(program.draft.run.job.program, untraced=True)
     return _case(program, workarounds, WORKAROUND, untraced=True)

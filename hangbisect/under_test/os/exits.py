@@ -1,4 +1,4 @@
-"""What an exit status means: an exit code, minus a signal, or one of Windows' exceptions as a negative number.
+"""What an exit status means: an exit code, a negated signal number, or a Windows exception as a negative number.
 
 A status may come from another system than ours, through a launcher or a run's folder, so one file knows them all.
 """
@@ -47,7 +47,7 @@ def is_segfault(status: int | None) -> bool:
 
 
 def is_request_to_stop(number: int) -> bool:
-    """Return whether a signal, or minus a status, politely asks a process to end, as SIGTERM does."""
+    """Return whether a signal number, or a negated status, politely asks a process to end, as SIGTERM does."""
     return _SIGNALS.get(number) in ("SIGTERM", "SIGINT", "SIGHUP", "SIGPIPE") or number == 2**32 - _CTRL_C
 
 

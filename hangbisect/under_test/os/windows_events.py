@@ -28,8 +28,8 @@ class Span(NamedTuple):
 
 
 class Event(NamedTuple):
-    identity: str  # the same for two entries about one thing
-    when: Span  # in which it happened, which may be long before it was logged
+    identity: str  # equal for two entries about the same incident
+    when: Span  # when it happened, which may be long before it was logged
     text: str
     pid: int | None = None  # if it concerns only one process
 

@@ -1,4 +1,4 @@
-"""The supervisor's end of the link. Secrets are hidden here, in all that it sends."""
+"""The supervisor's end of the connection to hangbisect. Secrets are hidden here, in all that it sends."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _REQUESTS = {request.__name__: request for request in protocol.REQUESTS}
 
 class Channel:
     def __init__(self, mark: str) -> None:
-        """A launcher may print on stdout too, so our lines begin with `mark`."""
+        """Take over stdin and stdout. A launcher may print on stdout too, so our lines begin with `mark`."""
         self.secrets = Secrets(os.environ)
         self._mark, self._pipes = mark.encode(), pipes.to_parent()
         self._incoming = bytearray()
@@ -33,7 +33,8 @@ class Channel:
 
     def send(self, message: object) -> None:
         """Queue a message, with the number of requests answered so far, by which a lost answer is noticed."""
-        # A greeting's variables are sealed on arrival, which needs their values.
+        # A greeting is sent unmasked: hangbisect replaces its secrets with placeholders, for which it needs the
+        # values.
         fields = vars(message) if isinstance(message, protocol.Greeting) else self.secrets.hide_in(message)
         encoded = json.dumps([type(message).__name__, fields, self._answers]).encode()
         for line in framing.lines_of(encoded, self._mark):
@@ -46,12 +47,12 @@ class Channel:
         self.send(message)
 
     def offer(self, message: object) -> None:
-        """Send a message that may as well be lost, unless earlier ones still wait."""
+        """Send a message that may safely be lost, unless earlier ones are still waiting to be written."""
         if not self._pipes.backlog:
             self.send(message)
 
     def wait(self, seconds: float, wakeups: Sequence[Wakeup] = (), *, is_idle: bool = False) -> None:
-        """Sleep until a wakeup or a request comes, and keep the link alive."""
+        """Sleep until a wakeup or a request comes, sending heartbeats to keep the connection alive."""
         if time.monotonic() - self._last_sent >= _HEARTBEAT_SECONDS:
             self.offer(protocol.Alive(is_idle and not self._incoming))
         self._incoming += self._pipes.wait(wakeups, min(seconds, _HEARTBEAT_SECONDS))

@@ -1,4 +1,4 @@
-"""When one wait is over: its limit has passed with no sign of progress, or our patience has run out."""
+"""Decides when one wait is over: its limit has passed with no sign of progress, or its extra time has run out."""
 
 from __future__ import annotations
 
@@ -26,10 +26,13 @@ class Deadline:
         notify: Callable[[MoreTime], None],
         workers: Callable[[], Workers] | None = None,
     ) -> None:
-        """A short deadline's `limit` is less than `whole_limit`. `workers` finds what counts in the tree."""
+        """Set a deadline of `limit` seconds, which is shorter than `whole_limit` for a shortened one.
+
+        `workers` returns the processes and threads in the tree whose progress counts.
+        """
         self.limit, self.is_short = limit, limit < whole_limit
-        self.progress = ""  # once it has expired: what was still going on
-        self.last_sampling: Sampling | None = None  # once it has expired: one that was made just then
+        self.progress = ""  # after expiry: the sign of progress that it still showed
+        self.last_sampling: Sampling | None = None  # after expiry: stacks that were sampled just then
         self._tree, self._notify = tree, notify
         self._find_workers = workers or (lambda: Workers(tree.processes()))
         self._workers = Workers([])

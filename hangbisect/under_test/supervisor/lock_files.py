@@ -1,4 +1,4 @@
-"""The lock file that a Python thread polls for, read from the local variables in py-spy's dump."""
+"""Finds the lock file that a Python thread is polling for, from the local variables in py-spy's dump."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ _LEAST_SHARE_OF_A_CORE = 0.1
 
 
 class OpWorkers:
-    """The op's own thread, busy threads that were born during the op, and the processes that these started.
+    """Finds the op's own thread, busy threads that started during the op, and the processes that these started.
 
     The system does not say which thread started a process. A new one counts as the op's if, when it appears, one of
     the op's threads is waiting for a child or has just read something, as it does from a child's pipe.
@@ -22,7 +22,7 @@ class OpWorkers:
 
     def __init__(self, op: OpInFlight) -> None:
         self._op, self._began = op, processes.ticks_at(op.began)
-        self._reads: dict[int, int] | None = None  # by thread, at the last look
+        self._reads: dict[int, int] | None = None  # each thread's read count at the last check
         self._is_the_ops: dict[int, bool] = {}  # by pid
 
     def find(self) -> Workers:

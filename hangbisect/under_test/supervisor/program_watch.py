@@ -76,7 +76,9 @@ class ProgramWatch:
         return None
 
     def _after_the_command(self) -> Observation:
-        """Wait for the ops that the command's surviving processes are in: killing them would hide a hang."""
+        """Wait for the ops that the command's surviving processes are still running: killing them would hide a
+        hang.
+        """
         unfinished = set(self._look_at_ops())
 
         def overdue() -> Observation | None:
@@ -122,7 +124,7 @@ class ProgramWatch:
             return None if self._interrupted else self._untraced_overdue()
         ops, stop_after = self._look_at_ops(), self._request.stop_after
         stop = self._deadlock_of_ranks() or self._overdue_op(ops)
-        if stop or self._interrupted:  # then it may take as long as it needs to save its work
+        if stop or self._interrupted:  # after Ctrl-C it may take as long as it needs to save its work
             return stop
         if stop_after is not None and self._stopwatch.read() >= stop_after:
             return self._observation("time", stop_after)
@@ -135,7 +137,7 @@ class ProgramWatch:
         return None
 
     def _recording_failure(self, *, at_the_end: bool = False) -> Observation | None:
-        """Return a refusal if the record has gaps: a hang could go unnoticed, and a pass would mean nothing."""
+        """Return a refusal if the recording has gaps: a hang could go unnoticed, and a pass would mean nothing."""
         if not self._request.is_traced or (self._stopwatch.read() < self._next_look_at_disk and not at_the_end):
             return None
         self._next_look_at_disk = self._stopwatch.read() + _SLOW_LOOK_SECONDS
@@ -153,7 +155,8 @@ class ProgramWatch:
             limit = request.stall_after if under_way else request.startup
             if self._silent_for() >= limit and not self._connecting(self._folder.ranks()) and not self._is_paused():
                 return self._observation("silence", limit)
-        # An op in flight has a deadline of its own. A silence is looked at again each time that it has doubled.
+        # An op in flight has a deadline of its own. A silence is reported again each time that its length has
+        # doubled.
         first_report = request.timeout if under_way else request.startup
         if not is_in_an_op and self._silent_for() >= first_report * 2**self._reports_of_this_silence:
             self._reports_of_this_silence += 1
@@ -162,7 +165,7 @@ class ProgramWatch:
         return None
 
     def _is_paused(self) -> bool:
-        """Return whether the program is paused. Its silence then begins anew, a limited number of times."""
+        """Return whether the program is paused. If so its silence is timed afresh, a limited number of times."""
         self._pauses += 1
         if self._pauses <= protocol.PATIENCE and any(task.is_paused for task in self._tree.processes()):
             self._silent_since = self._stopwatch.read()
@@ -190,7 +193,7 @@ class ProgramWatch:
         overdue = {number for number, rank in known.items() if rank.pid in quiet and rank.waits_in} - dead
         if not dead:
             overdue -= self._connecting(known)
-        # A rank notices the end of a collective a moment late, so it takes two looks that agree.
+        # A rank notices the end of a collective a moment late, so two checks in a row must agree.
         before, self._ranks_at_last_look = self._ranks_at_last_look, (known, dead)
         if before != (known, dead) or not ranks.is_deadlock(known, overdue, dead):
             return None
@@ -206,7 +209,7 @@ class ProgramWatch:
         now = self._stopwatch.read()
         self._op_deadlines = {op: self._op_deadlines.get(op) or (now, self._deadline_of(op)) for op in ops}
         for op, (began, deadline) in self._op_deadlines.items():
-            # Looking at a deadline takes time, in which the op may end.
+            # Checking a deadline takes time, in which the op may end.
             if deadline.has_expired(now - began) and op in self._folder.in_flight(op.pid):
                 seen = self._observation("op", deadline.limit)
                 return replace(seen, progress=deadline.progress, stuck_op=(op.pid, op.number))
@@ -252,7 +255,7 @@ class ProgramWatch:
 
 
 def _is_in_a_first_collective(rank: ranks.Rank, known: dict[int, ranks.Rank]) -> bool:
-    """Return whether it waits in its group's first collective, which all members have begun alike.
+    """Return whether the rank waits in its group's first collective, which all members have begun alike.
 
     NCCL builds the group's communicator there, which can take a minute.
     """

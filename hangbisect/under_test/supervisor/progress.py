@@ -1,4 +1,4 @@
-"""Signs that processes are making progress. CPU use and output are none, since a hang has those too."""
+"""Signs that processes are making progress. CPU use and output do not count, since a hang has those too."""
 
 from __future__ import annotations
 
@@ -20,29 +20,29 @@ class Workers(NamedTuple):
 
     processes: Sequence[Task]
     partial_pid: int | None = None
-    threads: frozenset[int] = frozenset()  # of that process
-    threads_run_children: bool = False  # so the children of that process that have ended may be theirs
+    threads: frozenset[int] = frozenset()  # the threads that count in that process
+    threads_run_children: bool = False  # if so, that process's ended children may be theirs
 
     def include(self, pid: int, thread: int) -> bool:
         return pid != self.partial_pid or thread in self.threads
 
 
 class Activity(NamedTuple):
-    """Counts that are compared from one look to the next."""
+    """The counts that are compared between one sample and the next."""
 
     pids: frozenset[int]
     ended_children: int
-    doubtful_ended_children: int  # of a process in which only some threads count
+    doubtful_ended_children: int  # the same, for a process in which only some threads count
     threads_run_children: bool
-    written: int | None  # to anything but the output that we read. None if output was under way
+    written: int | None  # bytes, apart from the output that we read. None if output was under way
     written_to_disks: int
     file_sizes: int
     log_sizes: int
-    has_other_outlets: bool  # so what it writes need not be to a file
+    has_other_outlets: bool  # it has pipes or logs, so what it writes need not be to a file
 
 
 def activity(workers: Workers, our_outputs: Collection[str] = (), output_so_far: int = 0) -> Activity:
-    """Take one look at the workers. The output that we read ourselves is left out of the counts."""
+    """Take one sample of the workers' counts. The output that we read ourselves is left out."""
     whole = [task for task in workers.processes if task.id != workers.partial_pid]
     partial = [task for task in workers.processes if task.id == workers.partial_pid]
     counts = [processes.io_counts(task.id) for task in whole]
@@ -71,7 +71,7 @@ def with_the_most_written(before: Activity | None, after: Activity) -> Activity:
 
 
 def sign_between(before: Activity, after: Activity) -> str:
-    """Return the sign of progress between two looks, or "" if there is none."""
+    """Return what shows progress between two samples (`WRITING` or `CHILDREN`), or "" if nothing does."""
     if after.pids != before.pids or after.ended_children != before.ended_children:
         return CHILDREN
     if after.threads_run_children and after.doubtful_ended_children != before.doubtful_ended_children:
@@ -87,7 +87,10 @@ def sign_between(before: Activity, after: Activity) -> str:
 def has_moved_on(
     earlier: Sequence[dict[int, list[str]]], now: dict[int, list[str]], again: dict[int, list[str]]
 ) -> bool:
-    """Return whether a thread stays in a place where no earlier sample saw it. A loop moves, but does not stay."""
+    """Return whether a thread has settled at a call path that no earlier sample showed.
+
+    A loop moves, but never settles.
+    """
     for thread in now.keys() & again.keys() & earlier[-1].keys():
         place = _common_start(now[thread], again[thread])
         if not any(paths.get(thread, [])[: len(place)] == place for paths in earlier):

@@ -1,4 +1,4 @@
-"""One look at the queues of some ROCm processes, and at the cards, through helpers that have a deadline."""
+"""Takes one sample of some ROCm processes' queues, and of the cards, through helper processes with a deadline."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ _HELPER = f"import sys; sys.path.insert(0, sys.argv[1]); from {_PACKAGE}.rocm.he
 
 
 class QueueLook:
-    """Runs in the background. It only reads, and pauses nothing. Processes that do not use ROCm are left out.
+    """One sample of GPU queues, taken in the background. It only reads, and skips processes that do not use ROCm.
 
-    With an `earlier` look, each queue says whether it has moved since.
+    Given an `earlier` sample, each queue says whether it has moved since.
     """
 
     def __init__(self, pids: Iterable[int], earlier: GpuState | None = None) -> None:
@@ -88,9 +88,10 @@ class QueueLook:
 
 
 def compared(queue: GpuQueue, earlier: GpuState | None) -> GpuQueue:
-    """Return the queue with `moving` set, if its process was read at the earlier look.
+    """Return the queue with `moving` set, if `earlier` has a sample of its process.
 
-    More work behind a packet that does not end is no movement. Work for a queue that had none is.
+    A queue is moving if its read index advanced, or if it was empty and got work. More work behind a stuck packet
+    does not count.
     """
     own = {old.address: old for old in earlier.queues if old.pid == queue.pid} if earlier else {}
     if not own:

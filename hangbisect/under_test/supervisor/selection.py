@@ -32,7 +32,7 @@ class Rank(NamedTuple):
 class Process(NamedTuple):
     task: Task
     environment: Mapping[str, str] = {}
-    files: frozenset[str] = frozenset()  # that it has mapped
+    files: frozenset[str] = frozenset()  # the files that it has mapped
     has_a_gpu: bool = False
     is_readable: bool = True
 
@@ -48,7 +48,9 @@ class Process(NamedTuple):
 
 
 def chosen(candidates: Sequence[Process], job: str | None, own_step: str | None) -> list[int]:
-    """Return the pids of those that have loaded torch, HIP or CUDA, or of those that belong to Slurm's job."""
+    """Return the pids of the candidates that have loaded torch, HIP or CUDA or, given a Slurm job, that belong to
+    it.
+    """
     if job is None:
         return [process.task.id for process in candidates if process.has_gpu_software]
 
@@ -61,7 +63,7 @@ def chosen(candidates: Sequence[Process], job: str | None, own_step: str | None)
 
 
 def ranks(pythons: Sequence[Process]) -> dict[int, Rank]:
-    """Return the rank of each pid that is one, given the oldest first.
+    """Return the rank of each of these processes that is one, by pid. They must be given oldest first.
 
     A rank's workers inherit its variables, and a wrapper has them too. Of those, the rank is the first with torch.
     """

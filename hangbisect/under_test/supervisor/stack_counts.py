@@ -26,12 +26,15 @@ class StackCounts:
         self._by_thread: dict[tuple[int, int], Counter[Stack]] = {}
 
     def add(self, pid: int, recorded: str) -> None:
-        """Add a record in py-spy's raw format."""
+        """Add a recording of one process, in py-spy's raw format."""
         for thread, frames, count in _LINE.findall(recorded):
             self._by_thread.setdefault((pid, int(thread, 0)), Counter())[tuple(frames.split(";"))] += int(count)
 
     def of(self, pid: int, dumped: dict[str, Any]) -> Counter[Stack]:
-        """Return the counts for a thread of py-spy's dump. Before Python 3.11 a record has Python's own id."""
+        """Return the counts for a thread of py-spy's dump.
+
+        Before Python 3.11, recordings use Python's thread id.
+        """
         by_python_id = self._by_thread.get((pid, dumped["thread_id"]), Counter())
         return self._by_thread.get((pid, dumped["os_thread_id"]), by_python_id)
 
@@ -52,7 +55,7 @@ def changed_frames(counts: Counter[Stack], dumped: dict[str, Any]) -> int:
 def counting(
     sampler: str | None, rates: Mapping[int, int], seconds: float, idle: Callable[[], object]
 ) -> Iterator[StackCounts]:
-    """Sample each pid so often a second while the block runs. The counts are there once the block has ended."""
+    """Sample each pid at its rate per second while the block runs. The counts are filled in when the block ends."""
     counts, spies = StackCounts(), []
     options = ["--nonblocking", "--idle", "--threads", "--full-filenames", "--format=raw"]
     options.append(f"--duration={int(seconds + _SECONDS_TO_WRITE)}")

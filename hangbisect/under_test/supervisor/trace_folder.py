@@ -1,4 +1,4 @@
-"""A trace's folder while the program runs: which processes end ops, and which ops are in flight."""
+"""Reads a trace's folder while the program runs: which processes finish ops, and which ops are in flight."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class OpInFlight(NamedTuple):
     pid: int
     number: int
     op: str
-    thread: int | None  # the kernel's number for it
+    thread: int | None  # the thread's id in the OS
     began: float  # by time.monotonic
 
 
@@ -34,7 +34,7 @@ class TraceFolder:
         self.has_had_an_op = False
         self._fingerprints: dict[str, bytes] = {}
         self._ended: set[str] = set()
-        self._removable: list[str] = []  # the rings of processes that ended well, oldest first
+        self._removable: list[str] = []  # the rings of processes that ended without a failure, oldest first
         self._events_read = 0
         shutil.rmtree(path, ignore_errors=True)
         os.makedirs(path, 0o700)
@@ -56,7 +56,7 @@ class TraceFolder:
         return None
 
     def look(self) -> tuple[set[int], list[OpInFlight]]:
-        """Return the processes that have begun or ended something since the last look, and the ops in flight."""
+        """Return the pids that have begun or ended an op since the last call, and the ops in flight."""
         active, ops = set(), []
         for name, pid in self._names(trace_files.OPS, trace_files.COLLECTIVES):
             memory = None if name in self._ended else self._map(name)
@@ -71,7 +71,7 @@ class TraceFolder:
             if not processes.state_of(pid):
                 self._retire(name, pid)
             elif running and pid not in active and processes.has_unmapped(pid, name):
-                self._remove(name)  # the process has called exec, and its ops are no more
+                self._remove(name)  # the process has called exec, so its ops are gone
             else:
                 ops += running
         return active, ops

@@ -1,4 +1,4 @@
-"""Files that cross the link: those attached to a case go out, and a trace's record comes back."""
+"""Files that cross the connection: those attached to a case go out, and a trace's recording comes back."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def place(home: str, digest: str, path: str) -> None:
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
     shutil.copyfile(_stored(home, digest), f"{path}.partial")
     os.replace(f"{path}.partial", path)
-    # Python would take the bytecode of an earlier file of that name, size and second.
+    # Python would otherwise reuse the bytecode of an earlier file with the same name, size and second.
     shutil.rmtree(os.path.join(os.path.dirname(path), "__pycache__"), ignore_errors=True)
 
 

@@ -1,4 +1,4 @@
-"""A tree of processes: looking at any, and also reading and ending one that we started."""
+"""A tree of processes: observing any tree, and also reading from and ending one that we started."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .channel import Channel
 from .sampling import Sampling
 
 _TAIL = 32 * 1024
-# A pipe or a terminal holds no more reads than this. More than that is a process that is still writing.
+# A pipe or a terminal holds no more than this many reads. Any more means that a process is still writing.
 _READS_TO_DRAIN = 32
 _DUMP_SECONDS = 0.3
 _MOST_ABORTS = 3
@@ -24,7 +24,7 @@ _MOST_REMEMBERED = 10_000
 
 
 class ObservedTree:
-    """Processes that anyone may have started. Looking at them changes nothing in them."""
+    """A tree of processes that anyone may have started. Observing them changes nothing in them."""
 
     def __init__(self, root: int, sampler: str | None, sleep: Callable[[float], object] = time.sleep) -> None:
         self._root, self._sampler, self._sleep = root, sampler, sleep
@@ -68,7 +68,7 @@ class StartedTree(ObservedTree):
     ) -> None:
         super().__init__(child.pid, sampler, self.read)
         self.child, self.channel = child, channel
-        self.names = {child.pid: ""}  # of all the processes that it was seen to have, by pid
+        self.names = {child.pid: ""}  # by pid, the name of every process that the tree was seen to have
         self._on_output = on_output
         self._tails = {STDOUT: b"", STDERR: b""}
         self._output_bytes = 0
@@ -86,7 +86,7 @@ class StartedTree(ObservedTree):
         return tasks
 
     def tail(self, stream: int) -> str:
-        """Return the end of its STDOUT or STDERR."""
+        """Return the last of what the processes wrote to STDOUT or STDERR."""
         in_a_file = self.child.end_of_stdout_file(_TAIL) if stream == STDOUT else b""
         return starting.text_of(in_a_file or self._tails[stream])
 
@@ -118,7 +118,7 @@ class StartedTree(ObservedTree):
         return counts._replace(written=None) if was_writing or self.read(0) else counts
 
     def abort(self) -> None:
-        """Make the first few print their stacks and end. Parents go first, or they would react."""
+        """Make the first few processes print their stacks and abort. Parents go first, or they would react."""
         for task in self.processes()[:_MOST_ABORTS]:
             self.child.abort(task.id)
             waited = Stopwatch()
@@ -126,7 +126,7 @@ class StartedTree(ObservedTree):
                 self.read(0.01)
 
     def kill(self) -> ProcessState | None:
-        """Kill them all, and return one that would not go."""
+        """Kill all of the tree's processes. Return one that survives, if any."""
         self.stop_sampling()
         survivor = self.child.kill()
         self.drain()

@@ -24,7 +24,7 @@ _SYSTEM_ROCBLAS = ("opt/rocm/lib/rocblas/library", "usr/lib*/rocblas/library", "
 
 
 def cards(root: str) -> dict[str, Any]:
-    """Return the cards' gfx targets and firmware, in the runtime's order, less those hidden from a container."""
+    """Return the cards' gfx targets and firmware, in the runtime's order, without those hidden from a container."""
     targets, found = [], []
     for node in sorted(int(name) for name in listdir(os.path.join(root, _KFD_NODES)) if name.isdigit()):
         text = read(os.path.join(root, _KFD_NODES, str(node), "properties")) or ""

@@ -1,7 +1,7 @@
-"""A contained tree of processes.
+"""A tree of processes that we started, and that none of them can leave.
 
 The supervisor adopts orphans, so all that it starts stay its descendants. An orphan no longer shows whose it was,
-so a child's tree is all of them that are not known to be another's.
+so a child's tree is every descendant that is not known to be another's.
 """
 
 from __future__ import annotations
@@ -30,7 +30,9 @@ _open_children: set[int] = set()
 
 
 def unclaimed(also: int | None = None) -> list[Task]:
-    """Return our descendants, less our helpers, the fork server and the trees of all open children but `also`."""
+    """Return our descendants, except our helpers, the fork server, and the trees of open children other than
+    `also`.
+    """
     helpers.difference_update([helper for helper in helpers if helper.returncode is not None])
     claimed = (_open_children - {also}) | {helper.pid for helper in helpers}
     found = []
@@ -43,7 +45,7 @@ def unclaimed(also: int | None = None) -> list[Task]:
 
 
 def kill_all(find: Callable[[], list[Task]]) -> ProcessState | None:
-    """Kill what `find` returns, again for any that were forked meanwhile. Return one that would not go."""
+    """Kill what `find` returns, again and again in case they fork. Return one that survives, if any."""
     deadline = time.monotonic() + KILL_SECONDS
     while left := find():
         if time.monotonic() > deadline:
@@ -55,7 +57,10 @@ def kill_all(find: Callable[[], list[Task]]) -> ProcessState | None:
 
 
 def exit_status(pid: int, *, wait: bool) -> int | None:
-    """Return a child's exit code, or minus its signal. It is left unreaped, so its status outlives our death."""
+    """Return a child's exit code or negated signal number.
+
+    It is left unreaped, so its status outlives our death.
+    """
     ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | (0 if wait else os.WNOHANG))
     if ended is None:
         return None
@@ -72,7 +77,10 @@ class LinuxChild:
         fork_server_wakeups: Callable[[], list[Wakeup]] | None = None,
         users_stdout: int | None = None,
     ) -> None:
-        """`outputs` are our ends of its STDOUT and STDERR. A fork's end is told by its server, not by SIGCHLD."""
+        """`outputs` are our ends of the child's STDOUT and STDERR.
+
+        A fork's end is reported by its server, not SIGCHLD.
+        """
         self.pid, self.forked, self._poll = pid, fork_server_wakeups is not None, poll
         self.output_paths: Collection[str] = {f"pipe:[{os.fstat(fd).st_ino}]" for fd in outputs.values()}
         self._streams = {fd: stream for stream, fd in outputs.items()}

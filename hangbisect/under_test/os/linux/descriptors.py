@@ -1,4 +1,4 @@
-"""Files that are held open inside another's program, which may close every descriptor and reuse the numbers."""
+"""Files that we hold open inside the user's program, which may close every descriptor and reuse the numbers."""
 
 from __future__ import annotations
 

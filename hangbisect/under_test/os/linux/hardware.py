@@ -1,4 +1,4 @@
-"""What the machine says of itself without a GPU being started."""
+"""The machine's facts that can be read without starting a GPU."""
 
 from __future__ import annotations
 

@@ -32,7 +32,8 @@ def uses_rocm(pid: int) -> bool:
 
 
 def start_reader(argv: list[str], output: IO[bytes], pid: int | None) -> subprocess.Popen[bytes]:
-    # The right is checked when the file is opened, and an ancestor of the process has it where our child has not.
+    # Open the memory here: the right is checked on opening, and we have it as an ancestor, where our helper may
+    # not.
     with open(os.devnull if pid is None else f"/proc/{pid}/mem", "rb") as memory:
         helper = subprocess.Popen(argv, stdin=memory, stdout=output, stderr=subprocess.DEVNULL)
     children.helpers.add(helper)
@@ -63,7 +64,7 @@ def memory_of(pid: int) -> Memory:
 
 
 def regions_in(maps: str) -> Iterator[Region]:
-    """Yield the readable regions that the text of /proc/PID/maps lists, less the GPU's registers."""
+    """Yield the readable regions that the text of /proc/PID/maps lists, without the GPU's registers."""
     for line in maps.split("\n") if maps else ():
         addresses, rights, _, _, _, *name = line.split(maxsplit=5)
         start, end = (int(address, 16) for address in addresses.split("-"))

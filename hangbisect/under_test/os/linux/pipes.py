@@ -1,4 +1,4 @@
-"""The two ends of the link, as pipes that are read and written only when they are ready."""
+"""The two ends of the connection to a supervisor, as pipes that are read and written only when they are ready."""
 
 from __future__ import annotations
 

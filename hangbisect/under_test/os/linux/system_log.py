@@ -117,7 +117,7 @@ def _oom_kills() -> list[str]:
 
 
 def _from_kmsg(fd: int, since: float = 0.0) -> KernelLog:
-    """Return the driver's lines that are left to read, from a reading of `time.monotonic` on."""
+    """Return the driver's unread lines from /dev/kmsg, starting at the `time.monotonic` value `since`."""
     records = []
     for _ in range(_MOST_RECORDS):
         try:

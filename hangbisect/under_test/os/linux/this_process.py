@@ -1,4 +1,4 @@
-"""What a process arranges for itself: its forks, its signals, and who may read its stacks."""
+"""Hooks and settings for the calling process itself: its forks, its signals, and who may read its stacks."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def save_exit_code(path: str) -> None:
 
 
 def allow_escape_codes(fd: int) -> None:
-    """Do nothing: a terminal always obeys them."""
+    """Do nothing: a terminal on Linux always obeys escape codes."""
 
 
 def stop_signals() -> dict[int, Literal["ctrl-c", "termination"]]:

@@ -1,4 +1,4 @@
-"""A contained tree of processes, whose output always comes through pipes."""
+"""A tree of processes that we started and that none can leave. Its output always comes through pipes."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ class WindowsChild:
         return b""
 
     def interrupt(self) -> None:
-        # It can go only to a whole console. The supervisor has its own, and takes no notice.
+        # Ctrl-C can go only to a whole console. The supervisor has its own, and ignores it.
         win32.GenerateConsoleCtrlEvent(signal.CTRL_C_EVENT, 0)
 
     def abort(self, pid: int) -> None:
@@ -117,7 +117,7 @@ def start(argv: list[str], env: Mapping[str, str], streams: Sequence[int] | None
 
 @contextlib.contextmanager
 def _input_for(argv: list[str], stdin: int) -> Iterator[IO[bytes]]:
-    """Yield the user's own input if it is a file or a pipe, or else what stands for the keyboard."""
+    """Yield the user's own input if it is a file or a pipe, or else a file that stands in for the keyboard."""
     if stdin != CONSOLE and win32.GetFileType(stdin) != _CONSOLE_OR_NUL:
         us = _winapi.GetCurrentProcess()
         copy = _winapi.DuplicateHandle(us, stdin, us, 0, False, _winapi.DUPLICATE_SAME_ACCESS)

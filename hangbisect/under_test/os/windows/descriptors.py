@@ -1,4 +1,4 @@
-"""Files that are held open inside another's program."""
+"""Files that we hold open inside the user's program."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ def map_file(fd: int, size: int) -> mmap.mmap:
 
 
 def copy_out_of_reach(fd: int) -> int:
-    return os.dup(fd)  # with no fork to clean up after, programs here do not close what they did not open
+    return os.dup(fd)  # Windows has no fork, so programs do not close descriptors that they did not open
 
 
 def is_free_or_same(fd: int, file: os.stat_result) -> bool:

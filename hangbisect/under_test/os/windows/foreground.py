@@ -34,7 +34,7 @@ class _ConsoleProgram:
         return None
 
     def end(self) -> ProcessState | None:
-        return self._job.kill(KILL_SECONDS)  # to ask would be Ctrl-C, which goes to all on the console
+        return self._job.kill(KILL_SECONDS)  # a polite request would be Ctrl-C, which goes to the whole console
 
     def close(self) -> None:
         self._opened.close()

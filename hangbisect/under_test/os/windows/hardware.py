@@ -1,4 +1,4 @@
-"""What the machine says of itself without a GPU being started. The registry is only ever read."""
+"""The machine's facts that can be read without starting a GPU. The registry is only ever read."""
 
 from __future__ import annotations
 

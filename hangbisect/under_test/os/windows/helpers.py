@@ -23,7 +23,7 @@ class Helper(subprocess.Popen):  # type: ignore[type-arg]  # Python 3.8 takes no
         running.add(self)
 
     def kill(self) -> None:
-        """Kill it, and let the process that it had paused go on, which Windows would leave paused for good."""
+        """Kill the helper, and resume the process that it had paused, which Windows would leave paused forever."""
         if self.poll() is not None:
             return
         super().kill()

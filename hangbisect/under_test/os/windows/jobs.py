@@ -55,12 +55,12 @@ class JobObject:
         return [pid for pid, handle in self._seen.items() if not win32.wait_for_any([handle], 0)]
 
     def members(self) -> list[Task]:
-        """Return its live processes, parents first."""
+        """Return the job's live processes, parents first."""
         pids, listed = self._live_pids(), processes.listing()
         return [listed[pid].process for pid in pids if pid in listed]
 
     def kill(self, seconds: float) -> ProcessState | None:
-        """Kill all its processes. Return one that is still there after that long."""
+        """Kill all of the job's processes. Return one that is still there after `seconds`, if any."""
         self._live_pids()
         win32.TerminateJobObject(self._handle, 1)
         deadline = time.monotonic() + seconds

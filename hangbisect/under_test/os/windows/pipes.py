@@ -1,4 +1,4 @@
-"""The two ends of the link."""
+"""The two ends of the connection to a supervisor."""
 
 from __future__ import annotations
 

@@ -17,7 +17,8 @@ from . import win32
 
 # PowerShell splits a word that begins with one dash at a dot or a colon.
 _BARE = re.compile(r"(?!-[^-].*[.:])[\w./\\:=+-]+")
-# What one of them reads even between double quotes. PowerShell takes curly quotes for straight ones.
+# Characters that cmd or PowerShell interprets even in double quotes. PowerShell takes curly quotes for straight
+# ones.
 _SPECIAL = r'["%!$`\x00-\x1f\u201c-\u201e]'
 _CANNOT_BE_QUOTED = re.compile(rf"{_SPECIAL}|\\$|^$")
 _BEFORE, _AFTER = "import os,subprocess;c,e=", ";os.environ.update(e);raise SystemExit(subprocess.call(c))"
@@ -44,7 +45,7 @@ def _argument(word: str) -> str:
 
 
 def _program(path: str) -> str:
-    """Quote the path's parts, since PowerShell takes a line that begins with a quote for text."""
+    """Quote each part of the path separately: PowerShell treats a line that starts with a quote as a string."""
     quoted = "\\".join(part and _argument(part) for part in re.split(r"[/\\]", path))
     return f".\\{quoted}" if quoted.startswith('"') else quoted
 

@@ -1,4 +1,4 @@
-"""What a process arranges for itself. Windows has no forks, and a process is ended by a call, not by a signal."""
+"""Hooks and settings for the calling process. Windows has no forks, and ends a process by a call, not a signal."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pipes that never block their user. Windows cannot wait for an ordinary pipe, so a thread works on each."""
+"""Pipes that never block their user. Windows cannot wait for an ordinary pipe, so each has a thread."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _MOST_WAITING = 2**16  # then the writer has to wait, as on a full pipe
 
 
 class Reader:
-    """Reads a descriptor to its end, and closes it. The event `ready` is set while `take` has news."""
+    """Reads a descriptor to its end, and closes it.
+
+    The event `ready` is set while `take` has data or the end to return.
+    """
 
     def __init__(self, fd: int) -> None:
         self.ready = win32.checked(win32.CreateEvent(None, True, False, None))
@@ -38,7 +41,7 @@ class Reader:
         os.close(fd)
 
     def take(self) -> bytes | None:
-        """Return what has come, or None at the end."""
+        """Return the data that has arrived, or None at the end."""
         with self._changed:
             data, self._data = self._data, b""
             self._changed.notify()

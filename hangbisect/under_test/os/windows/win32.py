@@ -1,4 +1,4 @@
-"""The calls of Windows that the standard library lacks, with their types."""
+"""The Windows API calls that the standard library lacks, with their types."""
 
 from __future__ import annotations
 
@@ -61,14 +61,16 @@ WaitForMultipleObjects = _declare("WaitForMultipleObjects", c_ulong, c_ulong, c_
 
 
 def checked(result: int | None) -> int:
-    """Return the result of a call that has worked, or raise its error."""
+    """Return the result of a Windows call if it succeeded, and raise its error otherwise."""
     if not result:
         raise ctypes.WinError(ctypes.get_last_error())
     return result
 
 
 def wait_for_any(handles: Sequence[int], seconds: float) -> bool:
-    """Wait until an event among these is set or a process has ended, and return whether that came about."""
+    """Wait until one of these events is set or one of these processes has ended, and return whether
+    that happened.
+    """
     array = (c_void_p * len(handles))(*handles)
     return bool(WaitForMultipleObjects(len(handles), array, False, max(0, round(seconds * 1000))) < len(handles))
 
@@ -121,6 +123,6 @@ def console_mode(handle: int) -> int | None:
 
 
 def signed_status(code: int) -> int:
-    """Return an exit code as `exits` has it: negative if Windows itself ended the process."""
+    """Return the exit code, made negative if it is a Windows exception code, as a signal is on Linux."""
     is_an_exception = code >> 16 in (0x8000, 0xC000) or code >> 28 == 0xE
     return code - 2**32 if is_an_exception else code
