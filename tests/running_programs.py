@@ -5,6 +5,7 @@ import http.server
 import multiprocessing
 import os
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -78,6 +79,38 @@ def work_under_a_lock():
     in_a_thread(lambda: sum(1 for _ in iter(int, 1)))  # work_under_a_lock is here
     ready()
     lock.acquire()
+
+
+def service():
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    ready()
+    stop.wait()  # service is here
+
+
+def slow_reader():
+    ready()
+    for _ in subprocess.Popen(["yes"], stdout=subprocess.PIPE).stdout:
+        time.sleep(0.2)  # slow_reader is here
+
+
+def taking_turns():
+    lock = threading.Lock()
+
+    def request():
+        while True:
+            with lock:
+                time.sleep(0.2)
+
+    for _ in range(16):
+        in_a_thread(request)
+    ready()
+    threading.Event().wait()  # taking_turns is here
+
+
+def one_long_write():
+    ready()
+    os.write(1, bytes(10**6))
 
 
 def goes_on_when_told():

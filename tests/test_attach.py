@@ -50,9 +50,12 @@ def running(name, *prefix, count=1):
             yield process
             assert process.poll() is None and all(map(alive, ready_pids()))
         finally:
-            os.killpg(process.pid, signal.SIGKILL)
             for pid in filter(alive, ready_pids()):
                 os.kill(pid, signal.SIGKILL)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(20)  # for srun to end its step
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +76,20 @@ def test_stuck_is_told_from_busy_and_from_idle(name, state, said):
     stall = ran.json["trace"]["stall"]
     assert (ran.code, stall["state"]) == (state == "stuck", state) and said in stall["summary"]
     assert stall["line"].endswith(line_of(name)) and stall["processes"][0]["host"] == os.uname().nodename
+
+
+@pytest.mark.parametrize("name", ["service", "slow_reader", "taking_turns"])
+def test_a_wait_that_will_end_is_no_hang(name):
+    with running(name) as process:
+        assert hangbisect("attach", *BRIEFLY, process.pid).code == 0
+
+
+def test_a_write_that_is_under_way_is_not_cut_short():
+    with subprocess.Popen([sys.executable, PROGRAMS, "one_long_write"], stdout=subprocess.PIPE) as process:
+        wait_until(lambda: ready_pids() and is_asleep(process.pid))
+        ran = hangbisect("attach", *BRIEFLY, process.pid)
+        assert len(process.stdout.read()) == 10**6
+    assert ran.code == 1 and "not paused" in ran.out
 
 
 def test_the_run_has_a_report_and_cannot_be_resumed():

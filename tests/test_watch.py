@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import alive, as_json, hangbisect, started, wait_until
+from harness import COMMAND, alive, as_json, hangbisect, started, wait_until, write
 from test_attach import PROGRAMS, line_of, ready_pids
 
 import hangbisect as api
@@ -23,6 +23,14 @@ def saved():
 def test_input_output_and_the_exit_status_are_the_programs():
     ran = hangbisect("watch", "--", "sh", "-c", "cat; echo said >&2; exit 7", input="given")
     assert (ran.code, ran.out, ran.err) == (7, "given", "said\n")
+
+
+def test_the_program_is_started_as_a_shell_would_start_it():
+    script = write("no-interpreter", 'echo "${LC_CTYPE-unset} ${#1}"; exit 7')
+    script.chmod(0o755)
+    shell = ["env", "-u", "LC_ALL", "-u", "LC_CTYPE", "LANG=C", "bash", "-c", 'trap "" CHLD; exec "$@"', "bash"]
+    ran = hangbisect("watch", "--", script, os.fsdecode(b"\xff"), tool=[*shell, *COMMAND])
+    assert (ran.code, ran.out) == (7, "unset 1\n")
 
 
 def test_with_json_the_programs_stdout_goes_to_stderr():

@@ -40,6 +40,9 @@ _PYTHONS_IN_A_FOLDER = ("bin/python", "Scripts/python.exe", "python.exe")
 
 def start(job: Job, observer: Observer, opener: LinkOpener = open_link) -> Result | Comparison:
     job = _completed(job)
+    argv = job.program
+    if job.kind == "watch":  # its words are only shown, so they may be any bytes
+        job = replace(job, program=tuple(word.encode(errors="backslashreplace").decode() for word in argv))
     try:
         msgspec.json.encode(job)
     except UnicodeEncodeError as error:
@@ -51,7 +54,7 @@ def start(job: Job, observer: Observer, opener: LinkOpener = open_link) -> Resul
     with contextlib.closing(Journal(path, job)) as journal:
         run = RunContext(job, path, journal, observer, opener, secrets=secrets)
         if job.kind == "watch":  # its signals are the program's
-            return watch(ResultDraft(run, path))
+            return watch(ResultDraft(run, path), list(argv))
         if job.kind != "attach":
             observer.note(f"If this run is cut short, even by a reboot: {resume_command(str(path))}")
         return _execute(run)

@@ -29,9 +29,10 @@ _LONGEST_LINE = 500
 _START_ELSEWHERE = ("srun", "ssh", "docker", "podman", "kubectl")
 
 
-def watch(draft: ResultDraft) -> Result:
+def watch(draft: ResultDraft, argv: list[str]) -> Result:
+    """`argv` is the program as it was given, where the job has it with its secrets sealed."""
     run = draft.run
-    argv = [run.secrets.reveal(word) for word in run.job.program]
+    argv = list(map(run.secrets.reveal, argv))  # it may have been copied from a report
     if os.path.basename(argv[0]) in _START_ELSEWHERE:
         run.observer.note(f"What {argv[0]} starts cannot be seen. Put `hangbisect watch` behind it.")
     system = msgspec.convert({**hardware.describe(), "flags": run.job.shell_flags}, Machine)

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from hangbisect.diagnosis import frames, rank_stacks, stuck_queues
+from hangbisect.diagnosis import frames, rank_stacks, stuck_queues, waits
 from hangbisect.diagnosis.thread_status import SeenThread, Status
 from hangbisect.under_test.common.gpu_state import GpuQueue
 from hangbisect.under_test.common.motion import ProcessMotion
@@ -63,7 +63,7 @@ def find(program: Sequence[SeenProcess]) -> Holdups:
         if not process.has_a_moving_queue:
             threads += _having([process], *WAITS_OF_A_RANK)
     if not is_waited_for and not any(process.works for process in _apart_from_waiting_ranks(program)):
-        threads += _having(program, Status.BLOCKED) + _on_locks(program)
+        threads += _blocked(program) + _on_locks(program)
         threads = threads or _deadlocked(program) or _left_behind(ranks)
     return Holdups(tuple(threads), tuple(queues))
 
@@ -80,9 +80,13 @@ def _apart_from_waiting_ranks(program: Sequence[SeenProcess]) -> list[SeenProces
         for process in program
         if process.stacks is process.rank
         and not process.has_a_moving_queue
-        and (process.threads[0].status in WAITS_OF_A_RANK or any(_stuck_queues(process)))
+        and (_waits(process.threads[0]) or any(_stuck_queues(process)))
     }
     return [process for process in program if id(process.rank) not in waiting]
+
+
+def _waits(main: SeenThread) -> bool:
+    return main.status in WAITS_OF_A_RANK or main.may_be_spinning
 
 
 def _having(processes: Sequence[SeenProcess], *statuses: Status) -> list[SeenThread]:
@@ -99,11 +103,34 @@ def _stuck_queues(process: SeenProcess) -> Iterator[GpuQueue]:
             yield queue
 
 
+def _blocked(program: Sequence[SeenProcess]) -> list[SeenThread]:
+    """Return the threads that are blocked in their work. A pipe may be full because its reader is only slow."""
+    has_a_slow_reader = any(
+        process.threads[0].status is Status.IDLE and process.threads[0].has_run for process in program
+    )
+    blocked = _having(program, Status.BLOCKED)
+    return [seen for seen in blocked if not (has_a_slow_reader and seen.doing.verb == waits.TO_WRITE)]
+
+
 def _on_locks(program: Sequence[SeenProcess]) -> list[SeenThread]:
-    """Return the threads that are blocked on locks. A server's workers may wait for requests in that way."""
-    blocked = _having(program, Status.ON_A_LOCK)
+    """Return the threads that are blocked on locks, but for those in a function that others get through.
+
+    A server's workers may wait for requests on a lock.
+    """
+    awake = (seen for process in program for seen in process.threads if seen.has_run)
+    taking_turns = {function for seen in awake for function in _users_functions(seen)}
+    blocked = [
+        s for s in _having(program, Status.ON_A_LOCK) if not taking_turns.intersection(_users_functions(s)[:1])
+    ]
     is_one_place = len({seen.doing.line for seen in blocked}) == 1
     return [] if is_one_place and _having(program, Status.SERVES) else blocked
+
+
+def _users_functions(seen: SeenThread) -> list[tuple[str, str]]:
+    """Return the file and the name of each, innermost first. A module's own lines are left out."""
+    stack = filter(frames.is_users, frames.of_its_own(seen.thread.python))
+    functions = ((frames.line_of(frame).rpartition(":")[0], frame.rpartition(" in ")[2]) for frame in stack)
+    return [(path, name) for path, name in functions if name != "<module>"]
 
 
 def _left_behind(ranks: Sequence[SeenProcess]) -> list[SeenThread]:

@@ -88,6 +88,12 @@ class SeenThread:
         return not self.has_run
 
     @property
+    def may_be_spinning(self) -> bool:
+        """Whether it may be waiting for the GPU, for all that can be told without its native stack."""
+        is_unexplained = self.is_busy and self.is_steady and not self.leaves_traces and not self.thread.native
+        return is_unexplained and self.of_process.has_a_gpu
+
+    @property
     def leaves_traces(self) -> bool:
         """Whether it wrote or took new memory, which a wait that spins does not."""
         return bool(self.motion.written) or self.motion.page_faults > _MOST_FAULTS_A_SECOND * self.seconds
@@ -143,6 +149,7 @@ def _held_in_native_code(seen: SeenThread) -> Status | None:
     """Return what holds a thread that has not left its line, if that is the GPU, other ranks, or an op."""
     verb, has_a_gpu = seen.doing.verb.removeprefix(waits.COMPILING), seen.of_process.has_a_gpu
     native = "\n".join(seen.thread.native)
+    is_a_collective = _COLLECTIVE.search(native) or "/distributed_c10d.py:" in "".join(seen.thread.python[:1])
     if _NATIVE_COMPILER.search(native) or _serves(seen):
         return None
     if verb in (waits.FOR_THE_GPU, waits.IN_THE_RUNTIME):
@@ -155,7 +162,7 @@ def _held_in_native_code(seen: SeenThread) -> Status | None:
         if has_a_gpu or (seen.is_busy and seen.process.rank is not None):
             return Status.ON_THE_GPU if has_a_gpu else Status.ON_PEERS
         return None if seen.has_run else Status.BLOCKED
-    if _SPINNING_COLLECTIVE.search(native) or (may_wait and _COLLECTIVE.search(native)):
+    if _SPINNING_COLLECTIVE.search(native) or (may_wait and is_a_collective):
         return Status.ON_PEERS
     if not seen.has_run and _INSIDE_TORCH.search(native):
         return Status.BLOCKED
@@ -177,6 +184,8 @@ def _of_a_quiet_thread(seen: SeenThread) -> Status:
         return Status.BLOCKED
     if doing.interest == Interest.LOCKED:
         return Status.ON_A_LOCK
+    if verb == waits.FOR_AN_EVENT and seen.is_main and seen.of_process.handles_termination:
+        return Status.IDLE  # as a service waits for the signal to stop
     has_no_limit = motion.waits_without_limit or (verb in _WITHIN_THE_PROGRAM and _waits_for_a_process(seen))
     return Status.PARKED if has_no_limit else Status.IDLE
 

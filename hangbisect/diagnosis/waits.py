@@ -86,7 +86,6 @@ _BY_WAIT_CHANNEL = (
     (r"do_wait|kernel_wait", FOR_A_CHILD, Interest.WAITS_FOR_ANOTHER),
     (r"nanosleep", SLEEPS, Interest.WAITS),
     (r"kfd_|amdgpu|dma_fence|nv_|os_acquire", FOR_THE_GPU, Interest.IN_THE_DRIVER),
-    (r"pipe_write", TO_WRITE, Interest.WAITS),
     (
         r"pipe_read|tty_read|wait_woken|inet_csk_accept|skb_wait|sk_wait|unix_stream|wait_for_partner",
         FOR_INPUT,
@@ -100,6 +99,7 @@ _POOL_SUPERVISOR = re.compile(r"multiprocessing/pool\.py:\d+ in _handle_workers"
 _NATIVE_LOCK = re.compile(r"acquire|sem_(timed|clock)?wait|mutex_lock|PyMutex|semlock", re.IGNORECASE)
 _NATIVE_GPU_WAIT = re.compile(r"\b(cu|cuda|hip)\w*Synchronize|\b(cu|cuda|hip)Memcpy|hsa_signal_wait")
 _NATIVE_GPU_RUNTIME = re.compile(r"libhsa-runtime|amdhip|libcuda\.|nvcuda")
+_FULL_PIPE = re.compile("pipe_write|sock_alloc_send")
 _NATIVE_SLEEP = re.compile("nanosleep")
 _NATIVE_QUEUE = re.compile(r"\(_queue\.")
 _COMPILER = re.compile(
@@ -126,7 +126,7 @@ def doing(thread: ThreadStack, *, is_main: bool) -> Doing:
         verb, interest = COMPILING + verb, max(interest, Interest.COMPILES)
     elif any(map(_POOL_SUPERVISOR.search, stack)):
         interest = Interest.IDLE
-    elif not users and not stage and interest in (Interest.WAITS, Interest.LOCKED) and verb != TO_WRITE:
+    elif not users and not stage and interest in (Interest.WAITS, Interest.LOCKED):
         interest = Interest.IDLE  # a library's thread that has nothing to do
     line = users or next(iter(stack), None)
     return Doing(verb, interest, stage, line and frames.line_of(line), users is not None)
@@ -149,6 +149,8 @@ def _verb(thread: ThreadStack, library_frames: tuple[str, ...]) -> tuple[str, In
         return FOR_THE_GPU, Interest.IN_THE_DRIVER
     if _NATIVE_GPU_RUNTIME.search(native):
         return IN_THE_RUNTIME, Interest.IN_THE_DRIVER
+    if _FULL_PIPE.search(thread.wchan or ""):
+        return TO_WRITE, Interest.RUNS
     innermost = "\n".join(library_frames[:_FRAMES_OF_A_WAIT])
     for patterns, text in ((_BY_FRAME, innermost), (_BY_WAIT_CHANNEL, thread.wchan or "")):
         for pattern, verb, interest in patterns:

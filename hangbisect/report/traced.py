@@ -164,4 +164,6 @@ def threads(stall: Stall) -> Table:
         users = next(filter(frames.is_users, frames.of_its_own(fold.python)), "")
         innermost = next((frames.short(frame) for frame in fold.python[:1] if frame != users), "")
         rows.append([textwrap.shorten(fold.who, _LONGEST_WHO, placeholder=" …"), frames.short(users), innermost])
+    if stall.state and any(users for _, users, _ in rows):  # the report has the libraries' own threads
+        return ["who", "at"], [[who, users] for who, users, _ in rows if users]
     return ["who", "at", "innermost"], rows

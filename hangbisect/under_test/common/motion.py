@@ -24,6 +24,7 @@ class ProcessMotion:
     threads: tuple[ThreadMotion, ...] = ()  # in the same order as in the snapshot
     is_readable: bool = True  # we have the right to read its memory
     has_a_gpu: bool = False
+    handles_termination: bool = False
     is_new: bool = False  # it started during the observation
     world_size: int | None = None  # the job's number of ranks, if this process is a rank
     job: str = ""  # the same for all the ranks of one job

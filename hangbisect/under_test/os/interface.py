@@ -49,6 +49,9 @@ class IoCounts(NamedTuple):
     reads: int  # calls
 
 
+PauseEffect = Literal["none", "ends a wait early", "cuts a transfer short"]
+
+
 class ThreadCounts(NamedTuple):
     """Totals that grow only while the thread runs."""
 
@@ -181,6 +184,15 @@ class Processes(Protocol):
 
     def waits_without_limit(self, pid: int, thread: int) -> bool:
         """Return whether the thread is known to wait for a lock, an event or a condition with no timeout."""
+
+    def effect_of_a_pause(self, pid: int) -> PauseEffect:
+        """Return the worst that a sampler's pause would do to the calls that its threads are blocked in."""
+
+    def handles_termination(self, pid: int) -> bool:
+        """Return whether it has a handler for the request to end, as a service does."""
+
+    def thread_with_ident(self, pid: int, ident: int) -> int | None:
+        """Return the id of the thread for which `threading.get_ident` gives that. It may block."""
 
     def thread_counts(self, pid: int) -> dict[int, ThreadCounts]:
         """Return the totals of each of its threads."""

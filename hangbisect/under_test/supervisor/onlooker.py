@@ -26,6 +26,7 @@ _SECONDS_FOR_A_READ = 3.0
 # Healthy GPU-bound work leaves its wait for as little as a thousandth of the time.
 _SAMPLES_A_SECOND_ON_A_GPU = 1000
 _SAMPLES_A_SECOND = 50
+_BYTES_THAT_A_PIPE_TAKES_WHOLE = 4096
 
 Counts = Mapping[int, ThreadCounts]  # by thread
 
@@ -57,7 +58,12 @@ class Onlooker:
         queues = QueueLook([task.id for task in shown], queues).finish(self._idle)
         sampling = Sampling(sampler, shown, native=False).finish(self._idle)
         if request.in_full:
-            sampling.add_native_stacks().finish(self._idle)
+            reasons = {
+                pid: _why_no_pause(process, _written(before[pid], after[pid]) / seconds)
+                for pid, process in found.items()
+                if pid in sampling.dumps
+            }
+            sampling.add_native_stacks({pid: why for pid, why in reasons.items() if why}).finish(self._idle)
         ranks = selection.ranks([p for pid, p in found.items() if pid in sampling.dumps or p.has_gpu_software])
 
         def motion(pid: int) -> ProcessMotion:
@@ -70,6 +76,7 @@ class Onlooker:
             if pid not in found:
                 return ProcessMotion(pid, tuple(threads), is_new=True)
             plain = ProcessMotion(pid, tuple(threads), found[pid].is_readable, found[pid].has_a_gpu)
+            plain = replace(plain, handles_termination=processes.handles_termination(pid))
             return replace(plain, world_size=ranks[pid].world_size, job=ranks[pid].job) if pid in ranks else plain
 
         snapshot = sampling.snapshot()
@@ -143,6 +150,19 @@ def _rate(process: Process, request: Observe) -> int:
     """Return how often a second to sample its stacks. A DataLoader's worker only inherits the GPU's files."""
     drives_a_gpu = process.has_a_gpu and process.task.name != "pt_data_worker"
     return _SAMPLES_A_SECOND_ON_A_GPU if drives_a_gpu and request.closely else _SAMPLES_A_SECOND
+
+
+def _written(before: Counts, after: Counts) -> int:
+    return sum(counts.written - before.get(thread, ThreadCounts()).written for thread, counts in after.items())
+
+
+def _why_no_pause(process: Process, bytes_a_second: float) -> str:
+    if bytes_a_second > _BYTES_THAT_A_PIPE_TAKES_WHOLE:
+        return "that could cut short one of its writes"
+    # The event loops beside torch all wait again, and a wait for the GPU shows only in a native stack.
+    if not process.has_gpu_software and processes.effect_of_a_pause(process.task.id) == "ends a wait early":
+        return "that would end one of its waits early"
+    return ""
 
 
 def _most_telling(tasks: Sequence[Task], before: Mapping[int, Counts], after: Mapping[int, Counts]) -> list[Task]:

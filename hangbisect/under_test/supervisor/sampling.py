@@ -9,8 +9,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from dataclasses import replace
-from typing import IO, Any, Callable, Sequence
+from itertools import groupby, zip_longest
+from typing import IO, Any, Callable, Mapping, Sequence
 
 from ..common.frame_paths import frame_path
 from ..common.identity import without_identity
@@ -23,6 +25,7 @@ from . import lock_files
 _SAMPLING_SECONDS = 15.0
 _MOST_AT_ONCE = 4
 MOST_PROCESSES = 64
+_MOST_TORN_READS = 4
 _MOST_FRAMES = 96
 _LONGEST_SYMBOL = 160
 _NO_SAMPLER = "py-spy is not installed on that machine"
@@ -40,25 +43,23 @@ def find_sampler(ours: str | None) -> str | None:
 
 
 class Sampling:
-    """One round of py-spy on some processes, in the background. Each is paused for a moment, and not changed."""
+    """One round of py-spy on some processes, in the background. A pause that would lose data is left out."""
 
     def __init__(self, sampler: str | None, tasks: Sequence[Task], *, native: bool = True) -> None:
-        """Without `native` stacks, most processes need no pause."""
+        """Without `native` stacks, no process is paused."""
         # Read first, since a thread that has just been sampled is awake.
         self._before = [(task, _bare_threads(task.id)) for task in tasks[:MOST_PROCESSES]]
         self.dumps: dict[int, Dump] = {}
         self.problem = "" if sampler else _NO_SAMPLER
         self._sampler = sampler or ""
         self._polled_locks: dict[int, str | None] = {}  # by thread
-        self._tried_again: set[int] = set()
+        self._torn: Counter[int] = Counter()  # reads, by pid
         # py-spy would wait for a thread that is in a driver, and keep the others paused all that time.
-        self._unpausable = {
+        self._in_a_driver = {
             task.id for task, bare in self._before if any(thread.state == "D" for thread in bare.values())
         }
         self._waiting: list[tuple[int, tuple[str, ...]]] = [
-            (task.id, _NATIVE if native and task.id not in self._unpausable else _NO_PAUSE)
-            for task, _ in self._before
-            if sampler
+            (task.id, _NATIVE if native else _NO_PAUSE) for task, _ in self._before if sampler
         ]
         self._running: dict[subprocess.Popen[bytes], tuple[int, tuple[str, ...], IO[bytes]]] = {}
         self._stopwatch = Stopwatch()
@@ -88,9 +89,18 @@ class Sampling:
             idle()
         return self
 
-    def add_native_stacks(self) -> Sampling:
-        """Begin a second round, after one without them. A dump that it does not get stays as it was."""
-        self._waiting = [(pid, _NATIVE) for pid in self.dumps if pid not in self._unpausable]
+    def add_native_stacks(self, refusals: Mapping[int, str]) -> Sampling:
+        """Begin a second round, after one without them. `refusals` say why some pids are not to be paused.
+
+        One of each group of processes with equal stacks comes first, in case the time runs out.
+        """
+        alike: dict[str, list[int]] = {}
+        for pid, dump in self.dumps.items():
+            if pid in refusals:
+                self._note_no_pause(pid, refusals[pid])
+            else:
+                alike.setdefault(repr(sorted(call_paths(dump).values())), []).append(pid)
+        self._waiting = [(pid, _NATIVE) for turn in zip_longest(*alike.values()) for pid in turn if pid]
         self._stopwatch = Stopwatch()
         return self
 
@@ -117,7 +127,16 @@ class Sampling:
             output.close()
         self._running, self._waiting = {}, []
 
+    def _note_no_pause(self, pid: int, reason: str) -> None:
+        self.problem = self.problem or f"process {pid} was not paused for them, since {reason}"
+
     def _start(self, pid: int, options: tuple[str, ...]) -> None:
+        if options != _NO_PAUSE and pid in self._in_a_driver:
+            options = _NO_PAUSE
+            self._note_no_pause(pid, "a thread of it is in the kernel")
+        elif options != _NO_PAUSE and processes.effect_of_a_pause(pid) == "cuts a transfer short":
+            options = _NO_PAUSE
+            self._note_no_pause(pid, "that would cut short a write or a read")
         output = tempfile.TemporaryFile()  # noqa: SIM115  (it is closed when it is collected)
         argv = [self._sampler, "dump", "--json", "--pid", str(pid), *options]
         try:
@@ -134,9 +153,9 @@ class Sampling:
         except ValueError:
             if _NOT_PYTHON.search(printed) or options == _LOCALS:
                 return
-            if options == _NO_PAUSE and pid not in self._tried_again:  # a stack that moves is often read torn
-                self._tried_again.add(pid)
-                self._waiting.append((pid, _NO_PAUSE if pid in self._unpausable else _PYTHON_ONLY))
+            if options == _NO_PAUSE and self._torn[pid] < _MOST_TORN_READS:  # as of a stack that moves
+                self._torn[pid] += 1
+                self._waiting.append((pid, _NO_PAUSE))
                 return
             self.problem = "py-spy: " + (printed.strip().partition("\n")[0][:200] or "it gave no answer")
             if options == _NATIVE:
@@ -145,9 +164,9 @@ class Sampling:
         for frame in (frame for thread in dump for frame in thread["frames"] if frame["filename"] == "?"):
             frame["module"] = frame["module"] or "?"  # native, in a file that py-spy could not open
         if options == _NO_PAUSE and dump and dump[-1]["os_thread_id"] is None:  # before Python 3.11
-            if pid not in self._unpausable:
-                self._waiting.append((pid, _PYTHON_ONLY))
-            dump = [{**dump[-1], "os_thread_id": pid}]  # the main thread comes last
+            for thread in dump if pid not in self._in_a_driver else ():
+                thread["os_thread_id"] = processes.thread_with_ident(pid, thread["thread_id"])
+            dump[-1]["os_thread_id"] = dump[-1]["os_thread_id"] or pid  # the main thread comes last
         polling = {t["os_thread_id"]: t["frames"] for t in dump if lock_files.is_polling(t["frames"])}
         if options == _LOCALS:
             self._polled_locks.update(
@@ -192,13 +211,18 @@ def _bare_threads(pid: int) -> dict[int, ThreadStack]:
 def _with_frames(thread: ThreadStack, sampled: dict[str, Any], polled_lock: str | None) -> ThreadStack:
     frames = sampled["frames"]
     python = [_python_frame(f["filename"], f["line"], f["name"]) for f in frames if not f["module"]]
-    native = [f"{f['name'][:_LONGEST_SYMBOL]} ({os.path.basename(f['module'])})" for f in frames if f["module"]]
+    native = [frame for frame, _ in groupby(_native_frame(f["name"], f["module"]) for f in frames if f["module"])]
     name = sampled["thread_name"] or thread.name
     if polled_lock:
         thread = replace(thread, lock_file=without_identity(polled_lock))
     return replace(
         thread, name=name, python=_both_ends(python), native=_both_ends(native), ident=sampled["thread_id"]
     )
+
+
+def _native_frame(symbol: str, library: str) -> str:
+    """Format a frame without its bare address, which differs between processes that stand in one place."""
+    return f"{'?' if symbol.startswith('0x') else symbol[:_LONGEST_SYMBOL]} ({os.path.basename(library)})"
 
 
 def _python_frame(path: str, line: object, function: str) -> str:

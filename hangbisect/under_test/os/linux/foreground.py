@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import functools
 import os
+import shutil
 import signal
 import stat
 import subprocess
@@ -11,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from typing import IO, Any, Mapping
+from typing import IO, Any, Callable, Mapping
 
 from ...common.protocol import ProcessState
 from ..interface import STDERR, STDOUT, Task
@@ -65,6 +68,12 @@ def _start_script(source: str, **streams: Any) -> subprocess.Popen[bytes]:
     )
 
 
+def _without_pythons_locale(env: Mapping[str, str]) -> Mapping[str, str]:
+    """Undo the LC_CTYPE that Python gives itself in the C locale."""
+    was_given = "LC_CTYPE" in processes.environment(os.getpid())
+    return {name: value for name, value in env.items() if was_given or (name, value) != ("LC_CTYPE", "C.UTF-8")}
+
+
 class _Program:
     def __init__(self, argv: list[str], env: Mapping[str, str], stdout: int) -> None:
         self._opened = contextlib.ExitStack()
@@ -79,6 +88,17 @@ class _Program:
 
     def _start(self, argv: list[str], env: Mapping[str, str], stdout: int) -> None:
         pipe, us = subprocess.PIPE, os.getpid()
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        # While SIGCHLD is ignored, the kernel throws a child's status away.
+        ignores_children = is_main_thread and signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN
+        if ignores_children:
+            self._opened.callback(signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, signal.SIG_DFL))
+
+        def prepare() -> None:
+            this_process.allow_sampling_by(us)
+            if ignores_children:
+                signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
         self._member = _start_script(_GROUP_MEMBER, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, bufsize=0)
         self._opened.enter_context(self._member)
         self._opened.callback(self._member.kill)
@@ -89,16 +109,22 @@ class _Program:
                 self._copier = _start_script(_COPIER, stdin=pipe, stdout=self._tail, start_new_session=True)
                 assert self._copier.stdin
                 stderr = until_started.enter_context(self._copier.stdin).fileno()
-            process = self._process = subprocess.Popen(
-                argv,
-                env=env,
+            start: Callable[[list[str]], subprocess.Popen[bytes]] = functools.partial(
+                subprocess.Popen,
+                env=_without_pythons_locale(env),
                 stdout=stderr if os.path.sameopenfile(stdout, STDERR) else stdout,  # which keeps their order
                 stderr=stderr,
                 close_fds=False,  # the user's other descriptors are the program's. Ours are not inherited
-                preexec_fn=lambda: this_process.allow_sampling_by(us),
+                preexec_fn=prepare,
             )
-        self.pid = process.pid
-        if threading.current_thread() is threading.main_thread():
+            try:
+                self._process = start(argv)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC:
+                    raise
+                self._process = start(["sh", shutil.which(argv[0]) or argv[0], *argv[1:]])  # as a shell would
+        self.pid = self._process.pid
+        if is_main_thread:
             for signum in _PASSED_ON:
                 before = signal.signal(signum, self._pass_on)
                 self._opened.callback(signal.signal, signum, before or signal.SIG_DFL)

@@ -5,12 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import signal
+import sys
 import time
 from typing import Iterable, Iterator, Literal
 
 from ...common.protocol import ProcessState
 from ...common.reading import listdir, read
 from ..interface import AwaitedLock, IoCounts, OpenFile, Task, ThreadCounts
+from .system_calls import effect_of_a_pause as effect_of_a_pause
+from .system_calls import waits_without_limit as waits_without_limit
 from .this_process import STACK_REQUEST
 
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
@@ -20,6 +24,8 @@ _NOT_A_FILE = ("pipe:", "/dev/null", "/dev/pts/", "/dev/tty", "anon_inode:[event
 _WAITS_FOR_A_CHILD = re.compile(r"do_wait|pipe_(read|wait)|kernel_clone|do_fork")
 _WAITS_FOR_A_LOCK = re.compile(r"locks_|flock|fcntl_setlk")
 _LOCK = re.compile(r"^(\d+): +(-> +)?(?:\w+ +){3}(-?\d+) \w+:\w+:(\d+)", re.MULTILINE)
+_PLACES_OF_A_THREADS_ID = (720, 208, 48)  # glibc's on x86-64, glibc's elsewhere, and musl's
+_BYTES_OF_A_THREADS_RECORD = 724
 _births: dict[tuple[str, int], int] = {}  # by pid and inode, since a new process with an old pid has a new inode
 
 
@@ -135,11 +141,19 @@ def waits_for_a_child(pid: int, thread: int) -> bool:
     return bool(_WAITS_FOR_A_CHILD.search(wait_channel(pid, thread) or ""))
 
 
-def waits_without_limit(pid: int, thread: int) -> bool:
-    if "futex" not in (wait_channel(pid, thread) or ""):
-        return False
-    # The call's number, and then its arguments: futex(word, operation, value, timeout, ...).
-    return (read(f"/proc/{pid}/task/{thread}/syscall") or "").split()[4:5] == ["0x0"]
+def handles_termination(pid: int) -> bool:
+    caught = re.search(r"^SigCgt:\s*(\w+)", read(f"/proc/{pid}/status") or "", re.MULTILINE)
+    return bool(caught and int(caught[1], 16) >> (signal.SIGTERM - 1) & 1)
+
+
+def thread_with_ident(pid: int, ident: int) -> int | None:
+    # The ident is the address of the C library's record of the thread, which holds its id.
+    ids = set(map(int, listdir(f"/proc/{pid}/task")))
+    with contextlib.suppress(OSError, OverflowError), open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        record = os.pread(memory.fileno(), _BYTES_OF_A_THREADS_RECORD, ident)
+        words = (int.from_bytes(record[at : at + 4], sys.byteorder) for at in _PLACES_OF_A_THREADS_ID)
+        return next((word for word in words if word in ids), None)
+    return None
 
 
 def awaited_lock(pid: int, thread: int) -> AwaitedLock | None:

@@ -10,7 +10,7 @@ import time
 from typing import Iterable, NamedTuple
 
 from ...common.protocol import ProcessState
-from ..interface import AwaitedLock, IoCounts, OpenFile, Task, ThreadCounts
+from ..interface import AwaitedLock, IoCounts, OpenFile, PauseEffect, Task, ThreadCounts
 from . import win32
 
 _UNITS_A_TICK = 100_000  # Windows counts tenths of a microsecond, and a tick is 10 ms
@@ -141,6 +141,18 @@ def wait_channel(pid: int, thread: int) -> str | None:
 
 def waits_without_limit(pid: int, thread: int) -> bool:
     return False
+
+
+def effect_of_a_pause(pid: int) -> PauseEffect:
+    return "none"
+
+
+def handles_termination(pid: int) -> bool:
+    return False
+
+
+def thread_with_ident(pid: int, ident: int) -> int | None:
+    return ident
 
 
 def waits_for_a_child(pid: int, thread: int) -> bool:
