@@ -109,7 +109,7 @@ class _Program:
                 self._copier = _start_script(_COPIER, stdin=pipe, stdout=self._tail, start_new_session=True)
                 assert self._copier.stdin
                 stderr = until_started.enter_context(self._copier.stdin).fileno()
-            start: Callable[[list[str]], subprocess.Popen[bytes]] = functools.partial(
+            start: Callable[[list[str]], Any] = functools.partial(
                 subprocess.Popen,
                 env=_without_pythons_locale(env),
                 stdout=stderr if os.path.sameopenfile(stdout, STDERR) else stdout,  # which keeps their order
@@ -123,6 +123,7 @@ class _Program:
                 if error.errno != errno.ENOEXEC:
                     raise
                 self._process = start(["sh", shutil.which(argv[0]) or argv[0], *argv[1:]])  # as a shell would
+        assert self._process
         self.pid = self._process.pid
         if is_main_thread:
             for signum in _PASSED_ON:
