@@ -30,9 +30,7 @@ _SECONDS_BETWEEN_STAGES, _LONGEST_SILENCE = 10, 60
 
 
 def _discard(stream: TextIO) -> None:
-    """Point a broken stream at the null device, or Python would try to flush it again at exit and change the exit
-    code.
-    """
+    """Point a broken stream at the null device, or flushing it again at exit would change the exit code."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
@@ -137,8 +135,9 @@ class Display:
         return result.exit_code
 
     def _after_a_watched_program(self, result: Result) -> None:
-        """Show the result of `watch` on stderr, since stdout is the program's, unless it passed or had an error of
-        its own.
+        """Show the result of `watch` on stderr, unless the program passed or had an error of its own.
+
+        Stdout is left to the program.
         """
         is_its_own = result.verdict in (None, "pass", "error", "unsupported") and not is_for_a_vendor(result)
         if result.known_issues or not is_its_own:
@@ -148,9 +147,7 @@ class Display:
         self._write(f"\n[hangbisect {self._clock()}]\n{terminal.render(result)}\n", live=False)
 
     def _show(self, text: str, result: Result | Comparison) -> None:
-        """Print the result. If that fails, say so and keep the result's exit code, since its folder
-        has all of it.
-        """
+        """Print the result. If that fails, say so and keep the exit code, since the run's folder has it all."""
         try:
             print_out(text)
         except UsageError as error:

@@ -35,9 +35,7 @@ def job_of(command: str, values: Values, observer: Observer) -> Job:
 
 
 def environments_of(values: Values) -> list[Environment]:
-    """Return the environments of `versions` in the order typed, which the parser does not keep
-    across two options.
-    """
+    """Return the environments of `versions` in the order typed, which the parser loses across two options."""
     given = {
         "--python": [Environment(python=python) for python in values["pythons"] or ()],
         "--launcher": [Environment(launcher=launcher) for launcher in values["hosts"] or ()],

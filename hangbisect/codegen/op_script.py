@@ -68,9 +68,7 @@ def render(case: Case, context: ScriptContext) -> Script:
 
 
 def _cycle(case: Case, loop: Loop, context: ScriptContext) -> tuple[list[str], list[str]]:
-    """Return source for one generator per step, which keeps that step's inputs, and the lines that run them in
-    turn.
-    """
+    """Return source for a generator per step, which keeps its inputs, and the lines that run them in turn."""
     functions = []
     for number, step in enumerate(case.steps, 1):
         again = [line for lines in OPS[step.op].body(step, context).all_stages(step).values() for line in lines]

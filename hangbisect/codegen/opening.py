@@ -94,9 +94,7 @@ def plain_flags(case: Case, context: ScriptContext) -> list[str]:
 
 
 def _is_inherited(name: str, value: str) -> bool:
-    """Return whether the flag's value is a secret, which the script inherits from the environment instead of
-    setting.
-    """
+    """Return whether the flag's value is a secret, which the script has to inherit from the environment."""
     return value == placeholder(name) or (is_selector(name) and bool(names_in(value)))
 
 

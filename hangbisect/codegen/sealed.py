@@ -39,8 +39,6 @@ def literal(value: object) -> str:
 
 
 def executed(source: str) -> str:
-    """Return Python that fills in the source's secrets and then executes it, since they may be in any kind of
-    literal.
-    """
+    """Return Python that fills in the source's secrets, which may be in any kind of literal, and runs it."""
     lines = "\n".join(f"    {line!a}" for line in source.splitlines(keepends=True))
     return f'exec(compile(with_secrets(\n{lines}\n), "<setup>", "exec"))'

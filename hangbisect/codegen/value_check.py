@@ -18,9 +18,7 @@ _MOST_FLOPS = 7 * 10**11
 
 
 def checks_definition(lines: Sequence[str]) -> list[str]:
-    """Return source that defines `value_checks` with only the names that these lines use, or nothing if they use
-    none.
-    """
+    """Return source that defines `value_checks` with only the names that these lines use, if they use any."""
     uses = (node for node in ast.walk(ast.parse("\n".join(lines))) if isinstance(node, ast.Attribute))
     names = {node.attr for node in uses if isinstance(node.value, ast.Name) and node.value.id == "value_checks"}
     return [_definition(tuple(sorted(names))), "", "", "value_checks = load_value_checks()"] if names else []
@@ -28,9 +26,7 @@ def checks_definition(lines: Sequence[str]) -> list[str]:
 
 @functools.cache
 def _definition(names: tuple[str, ...]) -> str:
-    """Return source for a function that defines these names and all they need, so that none clashes with the
-    setup's.
-    """
+    """Return source for a function that defines these names and all they need, apart from the setup's names."""
     namespace = f"SimpleNamespace({', '.join(f'{name}={name}' for name in names)})"
     imports, definitions = needed_by(namespace, CHECKING_CODE)
     parts = ["\n".join([*imports, "from types import SimpleNamespace"]), *definitions, f"return {namespace}"]

@@ -1,4 +1,4 @@
-"""Starting a job, or going on with one. Both run the same workflow, over the same journal."""
+"""Starts a job, or resumes one. Both run the same workflow, over the same journal."""
 
 import contextlib
 import functools
@@ -49,11 +49,11 @@ def start(job: Job, observer: Observer, opener: LinkOpener = open_link) -> Resul
         raise UsageError(f"{error.object!a} is not valid UTF-8") from None
     secrets = Secrets(os.environ)
     job = sealing.sealed(job, secrets)
-    sealing.require_secrets(job, secrets)  # its command may have been copied from a report
+    sealing.require_secrets(job, secrets)  # its command may have been copied from a report, with placeholders
     path = folder.create(job.settings.out, job.name)
     with contextlib.closing(Journal(path, job)) as journal:
         run = RunContext(job, path, journal, observer, opener, secrets=secrets)
-        if job.kind == "watch":  # its signals are the program's
+        if job.kind == "watch":  # signals belong to the watched program
             return watch(ResultDraft(run, path), list(argv))
         if job.kind != "attach":
             observer.note(f"If this run is cut short, even by a reboot: {resume_command(str(path))}")
@@ -63,7 +63,7 @@ def start(job: Job, observer: Observer, opener: LinkOpener = open_link) -> Resul
 def resume(
     path: Path, observer: Observer, *, retry_last: bool, changes: dict[str, Any], opener: LinkOpener = open_link
 ) -> Result | Comparison:
-    """`changes` are settings that may differ from the first time, such as a budget."""
+    """Resume the run in this folder. `changes` are settings that replace the run's own, such as a budget."""
     with contextlib.closing(Journal(path)) as journal:
         history = journal.history
         if history.job.kind in ("attach", "watch"):
@@ -82,7 +82,7 @@ def resume(
 
 
 def _completed(job: Job) -> Job:
-    """The job with all that it takes from this shell, so that another shell can resume it."""
+    """Return the job with all that it takes from this shell filled in, so that another shell can resume it."""
     settings = job.settings
     if not job.compare and job.kind not in ("scan", "attach") and len(settings.launchers) > 1:
         raise UsageError("only scan, attach and versions take more than one --launcher")
@@ -155,14 +155,14 @@ def _execute(run: RunContext) -> Result | Comparison:
 
 
 def _for_the_user(found: Result | Comparison, secrets: Secrets) -> Result | Comparison:
-    """The command of a fix has to run as it is printed."""
+    """Return the result with the secrets filled into the command of a `fix`, which has to run as it is printed."""
     if isinstance(found, Comparison) or not found.fix or not found.fix.command:
         return found
     return replace(found, fix=replace(found.fix, command=sealing.whole_command(found.fix.command, secrets)))
 
 
 def _workflow(run: RunContext) -> tuple[Callable[[], None], Callable[[Status, str], Result | Comparison]]:
-    """What does the job, and what saves as much of it as is done."""
+    """Return two functions: one runs the job, and the other saves its result so far."""
     job = run.job
     if job.compare:
         versions = Versions(run)

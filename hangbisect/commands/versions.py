@@ -30,9 +30,7 @@ class GoodAndBad(NamedTuple):
     bad: set[int]
 
     def suspects(self, count: int) -> range:
-        """Return the environments that may be the first bad one: after the last good one, up to the first known
-        bad.
-        """
+        """Return the environments that may be the first bad one: after the last good, up to the first bad."""
         end = min(self.bad, default=count - 1)
         return range(max((n for n in self.good if n <= end), default=-1) + 1, end + 1)
 

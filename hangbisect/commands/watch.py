@@ -1,4 +1,4 @@
-"""`watch`: run a program untraced, diagnose it when it sticks, and say how it ended."""
+"""`watch`: run a program untraced, diagnose it if it gets stuck, and say how it ended."""
 
 import contextlib
 import dataclasses
@@ -58,7 +58,7 @@ def watch(draft: ResultDraft, argv: list[str]) -> Result:
         draft.trace = trace if trace.verdict in ("pass", None) else replace(trace, stderr=_last_lines(stderr))
         try:
             return draft.save("finished")
-        except UsageError as error:  # the exit status is the program's all the same
+        except UsageError as error:  # still exit with the program's own status
             run.observer.note(str(error))
             return draft.result("finished")
 
@@ -107,6 +107,6 @@ def _ended(trace: Trace, seen: Observation, machine: Machine) -> Trace:
 
 
 def _last_lines(text: str) -> tuple[str, ...]:
-    """Return them as a terminal would show them: of a progress bar, only its last state."""
+    """Return the text's last lines as a terminal would show them: of a progress bar, only its last state."""
     lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
     return tuple(line[:_LONGEST_LINE] for line in lines if line)[-_LAST_LINES:]

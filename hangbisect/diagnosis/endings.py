@@ -72,9 +72,7 @@ def was_asked_to_stop(recording: Recording, pid: int) -> bool:
 
 
 def _signals_to_end(recording: Recording, pid: int) -> list[Signalled]:
-    """Return the stop or kill signals that other processes sent to `pid`, or to a process group
-    that it may be in.
-    """
+    """Return the stop or kill signals that others sent to `pid`, or to a process group that it may be in."""
     signals = recording.events(Signalled)
     targets = {0, pid, *(-leader for leader in lineage(recording, pid))} if signals else set()
     return [event for event in signals if event.target in targets and event.pid != pid]

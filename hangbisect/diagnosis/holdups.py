@@ -1,4 +1,4 @@
-"""What is stuck in a running program: the threads and queues that are held up, and that no other work explains."""
+"""Finds what is stuck in a running program: the threads and queues that are held up with no work to explain it."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class SeenProcess:
     motion: ProcessMotion
     threads: tuple[SeenThread, ...]
     queues: tuple[GpuQueue, ...]
-    rank: ProcessStacks | None  # itself or its nearest ancestor, if that is one
+    rank: ProcessStacks | None  # the rank that it belongs to: itself or its nearest ancestor that is one
 
     @property
     def has_a_moving_queue(self) -> bool:
@@ -39,7 +39,7 @@ class Holdups:
 
     @property
     def identities(self) -> set[Hashable]:
-        """A value for each that is the same at the next look, if it has not moved by then."""
+        """A key for each stuck thread and queue, which is the same in the next observation unless it has moved."""
         return {*map(_identity, self.threads), *((q.host, q.pid, q.address, q.read) for q in self.queues)}
 
 
@@ -69,12 +69,14 @@ def find(program: Sequence[SeenProcess]) -> Holdups:
 
 
 def working_ranks(program: Sequence[SeenProcess]) -> list[SeenProcess]:
-    """Return the processes that work for a rank which does not itself wait for the GPU or for other ranks."""
+    """Return the working processes of those ranks that are not themselves waiting for the GPU or
+    for other ranks.
+    """
     return [process for process in _apart_from_waiting_ranks(program) if process.rank and process.works]
 
 
 def _apart_from_waiting_ranks(program: Sequence[SeenProcess]) -> list[SeenProcess]:
-    """Leave out the ranks that wait, with their workers: what goes on beside that wait will not end it."""
+    """Return the processes without the waiting ranks and their workers, whose activity cannot end that wait."""
     waiting = {
         id(process.stacks)
         for process in program
@@ -94,7 +96,10 @@ def _having(processes: Sequence[SeenProcess], *statuses: Status) -> list[SeenThr
 
 
 def _stuck_queues(process: SeenProcess) -> Iterator[GpuQueue]:
-    """Yield its stuck queues. Beside one that moves, a barrier is normal, as is a kernel that is not awaited."""
+    """Yield the process's stuck queues.
+
+    While another queue moves, a barrier or an unawaited kernel is not stuck.
+    """
     is_awaited = bool(_having([process], Status.ON_THE_GPU))
     for queue in process.queues:
         if queue.is_stuck and (
@@ -134,9 +139,9 @@ def _users_functions(seen: SeenThread) -> list[tuple[str, str]]:
 
 
 def _left_behind(ranks: Sequence[SeenProcess]) -> list[SeenThread]:
-    """Return the main threads, if most ranks stand still in one place and the others elsewhere.
+    """Return the ranks' main threads if most ranks are stopped at one line and the others elsewhere.
 
-    That is how a barrier looks whose kind we do not know, such as one of sockets or of files.
+    That is how a barrier of an unknown kind looks, such as one made of sockets or files.
     """
     places = rank_stacks.places([rank.stacks for rank in ranks])
     is_split = len(places) > 1 and len(places[-1]) > len(ranks) / 2
@@ -149,5 +154,5 @@ def _deadlocked(program: Sequence[SeenProcess]) -> list[SeenThread]:
     if root is None or _having(program, Status.IDLE, Status.SERVES) or rank_stacks.is_a_rank(root):
         return []
     stack = root.threads[0].python
-    is_a_worker = frames.of_its_own(stack) != frames.without_ours(stack)  # whose parent was not looked at
+    is_a_worker = frames.of_its_own(stack) != frames.without_ours(stack)  # a worker whose parent was not observed
     return [] if is_a_worker else [seen for seen in _having(program, Status.PARKED) if seen.is_main]

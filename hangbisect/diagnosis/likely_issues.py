@@ -1,6 +1,4 @@
-"""Finds the known issues that a result matches, by its machine and by the messages, stacks and logs of its
-failures.
-"""
+"""Finds the known issues that a result matches, by its machine and its failures' messages, stacks and logs."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,6 +1,4 @@
-"""The verdict on running processes, from one observation of each of their machines: stuck, busy or
-idle, and where.
-"""
+"""The verdict on running processes, from one observation of each machine: stuck, busy or idle, and where."""
 
 import dataclasses
 from collections.abc import Hashable, Iterator, Sequence

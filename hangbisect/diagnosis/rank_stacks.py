@@ -99,9 +99,7 @@ def _by_stack(processes: Sequence[ProcessStacks]) -> dict[Stack, list[ProcessSta
 
 
 def _path(stack: Stack) -> str:
-    """Describe a stack by its outermost frame, where the ranks diverge, and its innermost, where
-    this rank is now.
-    """
+    """Describe a stack by its outermost frame, where the ranks diverge, and its innermost, where it is now."""
     if not stack:
         return "inside torch"
     outermost, innermost = frames.short(stack[0]), frames.short(stack[-1])

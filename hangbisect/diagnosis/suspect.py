@@ -70,9 +70,7 @@ def in_flight_at_crash(recording: Recording, pid: int) -> Call | None:
 
 
 def in_flight_at_ctrl_c(recording: Recording, outcome: Outcome) -> Call | None:
-    """Return the op that was stuck when the user stopped the program, or None if it had taken no
-    longer than usual.
-    """
+    """Return the op that was stuck when the user stopped the program, or None if its time was not unusual."""
     call = _stuck_op(recording, outcome)
     if call is None or not is_an_op(call) or is_usual_time(call, recording.last_time - call.began, recording):
         return None

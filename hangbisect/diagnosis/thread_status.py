@@ -1,4 +1,4 @@
-"""Whether one thread of a running program works, is idle, or is held up, told from what it did during a look."""
+"""Classifies one thread of a running program as working, idle or held up, by what it did while it was observed."""
 
 import enum
 import functools
@@ -57,7 +57,7 @@ class SeenThread:
     of_process: ProcessMotion
     motion: ThreadMotion
     seconds: float
-    # The look took no native stacks, and is only to find the threads that deserve one.
+    # Set if the observation took no native stacks, and serves only to find the threads that deserve one.
     suspects_the_worst: bool = False
 
     @property
@@ -82,7 +82,7 @@ class SeenThread:
 
     @property
     def is_steady(self) -> bool:
-        """Whether it is known to have stayed at one place in its Python code."""
+        """Whether the thread is known to have stayed at one place in its Python code."""
         if self.motion.samples or (self.suspects_the_worst and self.thread.python):
             return not self.motion.changed_frames
         return not self.has_run
@@ -95,7 +95,7 @@ class SeenThread:
 
     @property
     def leaves_traces(self) -> bool:
-        """Whether it wrote or took new memory, which a wait that spins does not."""
+        """Whether the thread wrote or touched new memory, which a spinning wait does not."""
         return bool(self.motion.written) or self.motion.page_faults > _MOST_FAULTS_A_SECOND * self.seconds
 
 
@@ -109,7 +109,7 @@ def at_rest(process: ProcessStacks, motion: ProcessMotion) -> ProcessStacks:
 
 
 def _is_busy(thread: ThreadStack, motion: ThreadMotion) -> bool:
-    """Return whether it used a core, or wanted one all the time on a machine that has none to spare."""
+    """Return whether the thread used a core, or was runnable throughout on a machine with none to spare."""
     return motion.share_of_a_core >= _BUSY_SHARE or (thread.state == "R" and not motion.sleeps)
 
 
@@ -134,7 +134,7 @@ def _status(seen: SeenThread) -> Status:
 
 
 def _of_a_native_thread(seen: SeenThread) -> Status:
-    """Judge a thread with no Python frames. Beside a GPU, some spin for as long as they wait."""
+    """Classify a thread with no Python frames. In a process that uses a GPU, some spin while they wait."""
     if seen.is_busy and (seen.leaves_traces or not seen.of_process.has_a_gpu):
         return Status.WORKS
     if _HELPER_THREADS.match(seen.thread.name):
@@ -146,7 +146,7 @@ def _of_a_native_thread(seen: SeenThread) -> Status:
 
 
 def _held_in_native_code(seen: SeenThread) -> Status | None:
-    """Return what holds a thread that has not left its line, if that is the GPU, other ranks, or an op."""
+    """Return the status of a thread that has not left its line, if it waits for the GPU, other ranks or an op."""
     verb, has_a_gpu = seen.doing.verb.removeprefix(waits.COMPILING), seen.of_process.has_a_gpu
     native = "\n".join(seen.thread.native)
     is_a_collective = _COLLECTIVE.search(native) or "/distributed_c10d.py:" in "".join(seen.thread.python[:1])
@@ -191,7 +191,7 @@ def _of_a_quiet_thread(seen: SeenThread) -> Status:
 
 
 def _wakes_to_work(seen: SeenThread, verb: str, *, has_moved_on: bool) -> bool:
-    """Tell a thread that works with little CPU, as in a download, from one that polls or keeps a heartbeat."""
+    """Return whether a thread that uses little CPU is working, as in a download, and not just polling."""
     if seen.is_main and has_moved_on and seen.doing.is_users_line:
         return True
     if verb in _WITHIN_THE_PROGRAM:
@@ -211,7 +211,7 @@ def _serves(seen: SeenThread) -> bool:
 
 
 def _waits_for_a_process(seen: SeenThread) -> bool:
-    """Return whether it waits, with no timeout, for another process of the program to end or to write."""
+    """Return whether the thread waits, with no timeout, for another process of the program to end or to write."""
     channel = seen.thread.wchan or ""
     if seen.doing.verb == waits.FOR_A_CHILD:
         return bool(channel) and "sleep" not in channel
@@ -219,6 +219,6 @@ def _waits_for_a_process(seen: SeenThread) -> bool:
 
 
 def _depth_of_the_wait(thread: ThreadStack) -> int:
-    """Return how many of the innermost frames are only the way in which the thread waits."""
+    """Return how many of the thread's innermost frames are in torch or the standard library, doing the waiting."""
     is_callers = (not frames.is_plumbing(frame) for frame in thread.python)
     return next((depth for depth, is_caller in enumerate(is_callers) if is_caller), len(thread.python))

@@ -22,7 +22,7 @@ ON_A_LOCK = "is blocked on a lock"
 SLEEPS = "sleeps"
 BUSY = "is busy"
 PLAINLY = "waits"
-COMPILING = "is compiling, and "  # before another of these
+COMPILING = "is compiling, and "  # a prefix for any of the above
 
 
 class Interest(enum.IntEnum):
@@ -94,7 +94,7 @@ _BY_WAIT_CHANNEL = (
 )
 _POLLS_A_LOCK_FILE = re.compile(r"file_baton\.py:\d+ in wait|filelock/\S+ in acquire")
 _BLOCKED_ON_A_LOCK_FILE = re.compile(r"locks_|flock|fcntl_setlk")
-# It looks at the pool's workers all the time, and so may seem to be busy.
+# This thread polls the pool's workers all the time, and so may seem to be busy.
 _POOL_SUPERVISOR = re.compile(r"multiprocessing/pool\.py:\d+ in _handle_workers")
 _NATIVE_LOCK = re.compile(r"acquire|sem_(timed|clock)?wait|mutex_lock|PyMutex|semlock", re.IGNORECASE)
 _NATIVE_GPU_WAIT = re.compile(r"\b(cu|cuda|hip)\w*Synchronize|\b(cu|cuda|hip)Memcpy|hsa_signal_wait")

@@ -64,9 +64,7 @@ class Connection:
         return facts.machine if facts else self.system
 
     def open(self) -> Link:
-        """Connect if need be, and decide the outcome of any probe that was running when the last
-        connection ended.
-        """
+        """Connect if need be, and decide the outcome of any probe that the last connection left running."""
         if self.link is None:
             self.link, self._sent_files = self._connect(), set()
             names = sorted({*self.flag_names, *PLACING_VARIABLES})

@@ -22,9 +22,7 @@ def seconds_to_wait(failures: Iterable[float], now: float, tdr: Mapping[str, int
 
 
 def wait_for_safety(run: RunContext, boot_id: str, tdr: Mapping[str, int]) -> None:
-    """Wait until another failure is safe on that machine, counting earlier failures from all of the run's
-    environments.
-    """
+    """Wait until another failure is safe on that machine, counting those of all of the run's environments."""
     finished = run.journal.history.finished()
     failures = [
         probe.time + outcome.wall for probe, outcome in finished if outcome.failed and probe.boot_id == boot_id

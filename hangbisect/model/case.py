@@ -167,7 +167,5 @@ def sequence(steps: Iterable[Case], **params: Any) -> Case:
 
 
 def order(case: Case) -> tuple[int, int, int]:
-    """Return a sort key that puts smaller cases first: by number of steps, then by size, then by
-    number of flags.
-    """
+    """Return a sort key that puts smaller cases first: by number of steps, then size, then number of flags."""
     return len(case.steps), case.size, len(case.env) + len(case.switches)

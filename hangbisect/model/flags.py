@@ -1,6 +1,4 @@
-"""The catalogue of flags: environment variables that are recorded, inherited from the shell, or set by a shape
-list.
-"""
+"""The catalogue of flags: environment variables that are recorded, inherited, or set by a shape list."""
 
 import fnmatch
 import re
@@ -122,9 +120,7 @@ EXPERIMENTAL = frozenset(flag.name for flag in CATALOGUE if flag.experimental)
 
 
 def recorded(named: Iterable[str]) -> frozenset[str]:
-    """Return the names and glob patterns of the environment variables that a run records, including the `named`
-    ones.
-    """
+    """Return the names and patterns of the environment variables that a run records, including `named`."""
     return NAMES.union(_FAMILIES, named)
 
 

@@ -87,16 +87,12 @@ _FROM_THE_GPU = (_NAMES_THE_GPU, GPU_HANG, LAUNCH_FAILURE, GPU_FAULT, NO_CODE, _
 
 
 def with_one_crash_heading(output: str) -> str:
-    """Return the output with Windows' faulthandler headings changed to Linux's, and its handled
-    exceptions removed.
-    """
+    """Return the output with faulthandler's Windows headings changed to Linux's, and handled errors removed."""
     return _HANDLED_ON_WINDOWS.sub("", _FATAL_ON_WINDOWS.sub(FATAL_ERROR, output))
 
 
 def a_flag_may_cure(message: str) -> bool:
-    """Return whether the message is a GPU library's "not supported", which another library or an override may
-    avoid.
-    """
+    """Return whether the message is a GPU library's "not supported", which a flag may get past."""
     return any(pattern.search(message) for pattern in (NO_CODE, NO_HIPBLASLT_CODE, _NOT_SUPPORTED))
 
 
@@ -112,9 +108,7 @@ def is_gpu_reset(message: str) -> bool:
 
 
 def is_programs_error(message: str) -> bool:
-    """Return whether the message is of an exception type that the GPU's software never raises, such
-    as ValueError.
-    """
+    """Return whether the message names an exception that GPU software never raises, such as ValueError."""
     return bool(re.match(r"(?!Runtime|Assertion)\w+Error\b", message)) and not is_gpu_error(message)
 
 

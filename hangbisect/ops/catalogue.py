@@ -57,22 +57,17 @@ def recognised_case(call: Call) -> Case | None:
 
 
 def cases_of(call: Call) -> list[Case]:
-    """Return the cases that replay a recorded call: first as a command, which has more choices, then exactly as
-    recorded.
-    """
+    """Return the cases that replay a recorded call: as a command, which has more choices, then as recorded."""
     return [case for case in (recognised_case(call), as_aten(call)) if case]
 
 
 def family_of(case: Case) -> Family | None:
-    """Return the aten ops and axes that a workaround for the case may use, or None if no workaround
-    can reach it.
-    """
+    """Return the aten ops and axes that a workaround for the case may use, or None if none can reach it."""
     return OPS[case.op].family(case) if case.op in OPS else None
 
 
 def choosing_case(case: Case) -> Case:
-    """Return a case of the same sizes for the public op that picks this case's kernel. Usually that is the case
-    itself.
+    """Return a case of the same sizes for the public op that picks this case's kernel: usually the case itself.
 
     A trace sees a backend's own op, such as flash attention. A workaround can only switch backends in the op that
     programs call, before the backend is chosen.

@@ -1,6 +1,4 @@
-"""`Family`: the aten ops through which programs reach a case's kernel, and what a workaround may do
-to their calls.
-"""
+"""`Family`: the aten ops through which programs reach a case's kernel, and how a workaround may change them."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -63,9 +61,7 @@ class Family:
 
 
 def _resizable(dims: Dims) -> tuple[str, ...]:
-    """Return the axes that can be resized: those whose last factor is a dim, and not a fixed number or an
-    expression.
-    """
+    """Return the axes that can be resized: those whose last factor is a dim, not a number or an expression."""
     return tuple(axis for axis, factors in dims.items() if str(factors[-1]).isidentifier())
 
 

@@ -14,9 +14,7 @@ RecordedTensor = dict[str, Any]  # its shape, stride, dtype and device
 
 
 def from_arguments(recognise: Callable[..., Case]) -> Callable[[Call], Case]:
-    """Wrap a function that takes the recorded op's own arguments, so that it takes a `Call` as a
-    recogniser does.
-    """
+    """Wrap a function of the recorded op's own arguments, so that it takes a `Call` as a recogniser does."""
     return lambda call: recognise(*(call.args or ()), **call.kwargs)
 
 
@@ -33,9 +31,7 @@ def shared_dtype(*tensors: RecordedTensor | None) -> str:
 
 
 def is_dense(tensor: RecordedTensor, order: Sequence[int] = ()) -> bool:
-    """Return whether the tensor's axes lie in memory in this order, outermost first, with no gap
-    and no broadcast.
-    """
+    """Return whether the tensor's axes lie in memory in this order, outermost first, with no gap or broadcast."""
     extent = 1
     for axis in reversed(order or range(len(tensor["shape"]))):
         if tensor["shape"][axis] > 1 and tensor["stride"][axis] != extent:

@@ -21,9 +21,7 @@ def dtype(case: Case) -> str:
 
 
 def on_device(maker: str, arguments: str, case: Case, context: ScriptContext) -> str:
-    """Return Python that calls `maker` on the device or, if the case's `inputs` says so, copies its
-    result there.
-    """
+    """Return Python that calls `maker` on the device or, if the case's `inputs` says so, copies to it."""
     if case.choices["inputs"] == "device":
         return f"{maker}({arguments}, device=device)"
     return f"{maker}({arguments}).to(device{', copy=True' if context.device == 'cpu' else ''})"
@@ -48,8 +46,6 @@ def wrong_values(condition: str, detail: str) -> list[str]:
 
 
 def raw_bytes(case: Case, *sizes: int) -> tuple[str, int]:
-    """Return the dtype for buffers of these sizes in bytes, and its item size: the case's if it divides them, or
-    uint8.
-    """
+    """Return the dtype and item size for buffers of these byte sizes: the case's if it fits them, or uint8."""
     item = item_size(case)
     return ("torch.uint8", 1) if any(size % item for size in sizes) else (dtype(case), item)

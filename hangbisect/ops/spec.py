@@ -60,9 +60,7 @@ class Param:
     parse: Callable[[str], Any]
 
     def stored(self, text: str | None, dims: Mapping[str, int]) -> Any:
-        """Return the value to store in a case with these dims for the typed text, or for the default if that is
-        None.
-        """
+        """Return the value to store in a case with these dims for the typed text. None means the default."""
         return self.default if text is None else self.parse(text)
 
 

@@ -25,9 +25,7 @@ class Command:
     ending: Ending
 
     def may_be_cut(self, logged_openings: Iterable[str]) -> bool:
-        """Return whether the command may be truncated: its first options show that it was logged, and its line has
-        no end.
-        """
+        """Return whether the command may be truncated: its options show a logged line, which has no end."""
         names = " ".join(self.options)
         opens_so = any(names.startswith(opening) or opening.startswith(names) for opening in logged_openings)
         return opens_so and self.ending is not Ending.LINE

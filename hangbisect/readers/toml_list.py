@@ -91,9 +91,7 @@ def read(path: Path) -> ShapeList:
 
 
 def _in_context(message: str, text: str) -> str:
-    """Return a parser's error message with the line that it refers to, or with the case's number
-    counted from one.
-    """
+    """Return a parser's error message with the line that it refers to, or the case's number from one."""
     if line := re.search(r"at line (\d+)", message):
         quoted = text.split("\n")[int(line[1]) - 1]
         return f"not valid TOML: {message}: {quoted!a:.80}"

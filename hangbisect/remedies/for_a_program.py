@@ -1,6 +1,4 @@
-"""The remedies to try on a program itself, in groups: first those that its failure suggests, last
-the drastic ones.
-"""
+"""The remedies to try on a program itself, in groups: first what its failure suggests, last the drastic ones."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,6 +1,4 @@
-"""Remedies for code that torch.compile has made: one Inductor setting, one function in eager, or all of it in
-eager.
-"""
+"""Remedies for code that torch.compile has made: one Inductor setting, one function in eager, or all in eager."""
 
 import re
 from collections.abc import Sequence

@@ -1,6 +1,4 @@
-"""Builds each kind of workaround as a patch for one case: the hooks that it adds to workaround.py, and its
-description.
-"""
+"""Builds each kind of workaround as a patch for one case: its hooks in workaround.py, and its description."""
 
 import math
 from collections.abc import Sequence
@@ -121,15 +119,11 @@ class Methods:
         return method
 
     def _with_any_backend(self, method: str) -> str:
-        """Return source for the workaround, wrapped to work even if the program forces a backend that needs a GPU
-        or fp16.
-        """
+        """Return source for the workaround, made to work if the program forces a GPU-only or fp16 backend."""
         return f"partial(with_any_backend, method={method})" if self.family.ops == ATTENTION else method
 
     def _condition(self, passes: Sequence[Sizes]) -> str | None:
-        """Return source for the test of which calls to work around: the family's, except those no larger than a
-        pass.
-        """
+        """Return source that selects the calls to work around: the family's, unless no larger than a pass."""
         conditions = [self.family.condition] if self.on_gpu and self.family.condition else []
         conditions += [f"larger_than({list(passes)}, {self.family.axes}(op, args))"] if passes else []
         return f"lambda op, args: {' and '.join(conditions)}" if conditions else None

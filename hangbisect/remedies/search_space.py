@@ -45,9 +45,7 @@ def space_of(start: Case, machine: Machine, settings: Settings) -> Space:
 
 
 def _reaching_miopen(choice: Change, start: Case, settings: Settings) -> Change:
-    """Add MIOpen's flag to a change to channels-last, since a cure has to name all that the user's program would
-    need.
-    """
+    """Add MIOpen's flag to a change to channels-last, since a cure must name all that a program would need."""
     is_new = choice.choices == {"layout": "channels-last"} and start.choices.get("layout") != "channels-last"
     if is_new and flags.MIOPEN_CHANNELS_LAST not in settings.keep:
         return Change({flags.MIOPEN_CHANNELS_LAST: "1"}, choice.choices)
@@ -55,9 +53,7 @@ def _reaching_miopen(choice: Change, start: Case, settings: Settings) -> Change:
 
 
 def _choice_changes(start: Case) -> tuple[list[Change], list[Change]]:
-    """Return two lists of changes: the values to try for each choice, and a reset to default for each `extra`
-    choice.
-    """
+    """Return two lists of changes: the values to try for each choice, and a reset for each `extra` choice."""
     values: dict[str, list[str]] = start.alternatives
     defaults = {}
     ops = [catalogue.OPS[part.op] for part in start.parts if part.op in catalogue.OPS]

@@ -65,9 +65,7 @@ def operating_system(machine: Machine) -> str | None:
 
 
 def rocm_version(machine: Machine) -> str:
-    """Return the report's "ROCm Version". A torch wheel brings its own ROCm, so the system's is
-    labelled as such.
-    """
+    """Return the report's "ROCm Version". A torch wheel has its own ROCm, so the system's is labelled."""
     if machine.cuda:
         return f"None ({machine.runtime})"
     hip, system = machine.rocm and f"HIP {machine.rocm}", machine.system_rocm

@@ -95,9 +95,7 @@ def _filing(result: Result, run: str) -> Step:
 
 
 def _may_be_a_mistake(result: Result) -> bool:
-    """Return whether the user's code raised only errors that do not mention the GPU, so it may have a bug of its
-    own.
-    """
+    """Return whether the user's code raised only errors that do not mention the GPU, as its own bugs would."""
     runs_users_code = result.trace or any(not kind_of(row.case).uses_device for row in result.cases)
     errors = [finding.message for finding in result.findings if finding.verdict == "error"]
     return bool(runs_users_code and errors) and not any(map(is_gpu_error, errors))

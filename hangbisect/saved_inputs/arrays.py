@@ -53,8 +53,9 @@ class Array:
         return Array(self.dtype, self.shape, bytes(data))
 
     def alone(self, place: int, *, among: int | None) -> "Array":
-        """Return an array that keeps the value at flat index `place`, and has `among` (or that value, if None)
-        elsewhere.
+        """Return an array that keeps the value at flat index `place`, and has `among` everywhere else.
+
+        If `among` is None, that one value fills the array.
         """
         width = ITEM_BYTES[self.dtype]
         kept = self.data[place * width : (place + 1) * width]
@@ -128,9 +129,7 @@ def read_arrays(file: bytes) -> list[Array]:
 
 
 def file_of(op: str, arrays: Sequence[Array]) -> tuple[bytes, list[int]]:
-    """Return the bytes of a file that holds these arrays, and each array's offset from the end of
-    the header line.
-    """
+    """Return the bytes of a file that holds these arrays, and each array's offset after the header line."""
     starts = list(itertools.accumulate((len(array.data) for array in arrays), initial=0))[:-1]
     listed = [
         _Listed(array.dtype, [*array.shape], [math.prod(array.shape[n + 1 :]) for n in range(len(array.shape))], at)

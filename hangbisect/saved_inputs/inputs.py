@@ -1,6 +1,4 @@
-"""An aten case with saved values for some of its tensors: how to slice it, and how to turn it into
-a runnable case.
-"""
+"""An aten case with saved values for some of its tensors: how to slice it, and how to make it runnable."""
 
 import copy
 import math

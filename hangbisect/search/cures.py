@@ -92,8 +92,7 @@ class CureSearch:
             pool = [remedy for remedy in pool if remedy not in spent]
 
     def _try(self, subject: Case, group: Group, validator: Validator | None) -> tuple[Case, Answer, Group]:
-        """Try a group of remedies. Return the case it was tried on, the answer and, if it passed, the part that is
-        needed.
+        """Try a group of remedies. Return the case used, the answer and, if it passed, the part that is needed.
 
         It is tried on a case that the rule still has to be tested on, if there is one. A failure there shows both
         that some remedies are no help, and that the rule holds.
@@ -127,9 +126,7 @@ class CureSearch:
         return (Answer.PASSES if cure else Answer.FAILS), cure
 
     def _by_kind(self, group: Group) -> list[Group]:
-        """Split a group by kind, so that all flags can be removed at once: each probe with other
-        flags starts cold.
-        """
+        """Split a group by kind, so that all flags can go at once: each probe with other flags starts cold."""
         if self.prober.after_a_wedge:
             return [group]  # splitting may cost one more failure
         long_shots = [member for member in group if member in self.prober.space.long_shots]

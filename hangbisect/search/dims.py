@@ -120,9 +120,7 @@ def _trade(smallest: Smallest) -> None:
 
 
 def _factored(product: int, dims: list[str], prober: Prober) -> dict[str, int] | None:
-    """Return sizes for `dims` that multiply to `product`, each between its minimum and its starting
-    size, or None.
-    """
+    """Return sizes for `dims` that multiply to `product`, each from its minimum to its starting size, or None."""
     first, *rest = dims
     low, high = prober.space.floor(first), prober.start.axes[first]
     if not rest:

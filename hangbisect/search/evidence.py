@@ -79,9 +79,7 @@ class Evidence:
             runs.failures.append(outcome)
 
     def follow(self, outcome: Outcome) -> None:
-        """Make the search follow an outcome that is not a failure, such as `unsupported`, and reclassify the runs
-        so far.
-        """
+        """Follow an outcome that is not a failure, such as `unsupported`, and reclassify the runs so far."""
         self.target = outcome
         self.keep_only(lambda case, outcome: True)
 

@@ -66,9 +66,7 @@ class Line:
                 self._sweep()
 
     def _sweep(self) -> None:
-        """Search failures that follow no single period: go up in growing steps, then try each size just below the
-        top.
-        """
+        """Search failures with no single period: go up in growing steps, then try each size near the top."""
         size = self.floor
         while size < self.top and not self.offer(size):
             size += 1 + size // _SWEEP_RUNGS

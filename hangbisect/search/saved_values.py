@@ -146,9 +146,7 @@ def _choose_tensors(search: _ValueSearch) -> None:
 
 
 def _find_anchor(search: _ValueSearch) -> None:
-    """Look for the value that causes the failure: try small slices, and thin full-length ones,
-    around each outlier.
-    """
+    """Look for the value that causes the failure: try small slices, and long thin ones, around each outlier."""
     best, sizes = search.best, search.best.case.dims
     guesses = [best.anchored(n, array.position(at)) for n, array in search.arrays() for at in array.odd_places]
     boxes = [{dim: min(width, size) for dim, size in sizes.items()} for width in _WIDTHS_AROUND_A_VALUE]

@@ -164,9 +164,7 @@ class Trials:
         return self.prober.space.is_risky(remedy) or (follows_unsupported and not remedy.env)
 
     def no_help(self, cures: Sequence[Change]) -> Group:
-        """Return the remedies that did not help: those of every failed group, except any that are
-        part of `cures`.
-        """
+        """Return the remedies that did not help: those of every failed group, except any within `cures`."""
         members = _joined(self.failed_groups)
         unique = [member for n, member in enumerate(members) if member not in members[:n]]
         return [member for member in unique if not any(contains(cure, member) for cure in cures)]

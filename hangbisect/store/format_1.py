@@ -66,8 +66,7 @@ def with_version(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_events(recording: Recording, outcome: Outcome) -> tuple[Recording, Outcome]:
-    """Add to a trace from 0.1.0, which has ops but no events, the events that the current tracer logs for a
-    failure.
+    """Add to a trace from 0.1.0, which has ops but no events, the events that are now logged for a failure.
 
     The failure is blamed on the earliest op that is the last of its process and did not succeed.
     """

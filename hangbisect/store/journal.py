@@ -113,11 +113,10 @@ class Journal:
         return start.id
 
     def case_to_continue(self, environment: int, row: int) -> Case | None:
-        """Return the case with which 0.1.0 began this row of the result, or None. The current release may build
-        another.
+        """Return the case with which 0.1.0 began this row of the result, or None.
 
-        A resumed run continues with the old case, so that what it showed, such as a machine going down, still
-        counts.
+        The current release may build another. A resumed run continues with the old case, so that what it showed,
+        such as a machine going down, still counts.
         """
         if self.history.first_format != 1 or self.history.job.settings.assume_hangs:
             return None

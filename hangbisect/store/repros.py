@@ -51,9 +51,7 @@ class Repros:
 
     @contextlib.contextmanager
     def in_advance(self, index: int, script: str) -> Iterator[None]:
-        """Keep the script on disk while its case first runs, so that a repro exists even if the
-        machine goes down.
-        """
+        """Keep the script on disk while its case first runs, so that it exists if the machine goes down."""
         path = self.path(index)
         is_free = not path.exists()
         if is_free:

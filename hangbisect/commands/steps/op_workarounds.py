@@ -33,9 +33,7 @@ def space_with_workarounds(draft: ResultDraft, start: Case, machine: Machine) ->
 
 
 def with_workaround_files(space: Space, start: Case, machine: Machine, attach: Callable[[bytes], str]) -> Space:
-    """Return the search space changed so that each patch is tried as the exact workaround.py that the user would
-    get.
-    """
+    """Return the search space in which each patch is tried as the exact workaround.py that the user gets."""
 
     def with_the_file(case: Case, change: Change) -> Case:
         text = workaround_text([workaround_for(start, change)], machine)

@@ -142,9 +142,7 @@ class TracedProgram:
 
 
 def _as_the_program_has_it(machine: Machine, recording: Recording) -> Machine:
-    """Return the machine with the program's own Python, torch, ROCm and CUDA versions, if its torch
-    is another one.
-    """
+    """Return the machine with the program's own Python, torch, ROCm and CUDA versions, if its torch differs."""
     facts = recording.program.facts
     if facts.get("torch") in (None, machine.torch):
         return machine

@@ -1,3 +1,1 @@
-"""Finds a rule for the sizes that fail: candidate rules are fitted to the evidence, and then tested
-for refutation.
-"""
+"""Finds a rule for the sizes that fail: it fits candidate rules to the evidence, and tries to refute them."""

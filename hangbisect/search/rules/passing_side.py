@@ -105,9 +105,7 @@ class PassingSide:
         first_failing(low - 1, high, fails, lambda _: self.points.prober.failure_price)
 
     def _corners(self, rule: Rule) -> list[Sizes]:
-        """Return sizes just outside the rule, which must pass for it to hold: beside its extremes and the starting
-        case.
-        """
+        """Return sizes just outside the rule, which must pass: beside its extremes and the starting case."""
         region, least = self.region, self.points.least
         raised = region.moved(least, {dim: region.top[dim] for dim in region.dims if dim not in rule.dims})
         anchors = [*region.far_ends(rule, least), raised, region.top]

@@ -13,9 +13,7 @@ from hangbisect.search.space import ANY_SHORTCUT, Strictness
 
 class Points:
     def __init__(self, smallest: Smallest, origin: Case) -> None:
-        """Set up the points around `origin`, a failing case that differs from the smallest one only
-        in its sizes.
-        """
+        """Set up the points around `origin`, a failing case that differs from the smallest only in size."""
         self.smallest, self.prober, self.origin = smallest, smallest.prober, origin
         self.least = smallest.case.axes
         self.failed_with_remedies: list[Sizes] = []
@@ -55,7 +53,5 @@ class Points:
         return sum(outcome.wall for outcome in self.prober.evidence.runs_of(self.origin.resized(point)).outcomes)
 
     def seeded_random(self) -> random.Random:
-        """Return a generator with a fixed seed, so that a later rule is tested on points that have already been
-        run.
-        """
+        """Return a generator with a fixed seed, so that a later rule is tested on points already run."""
         return random.Random(self.origin.key)

@@ -1,6 +1,4 @@
-"""The sizes that a rule covers (those that the op accepts, up to the starting case), and ways to
-pick among them.
-"""
+"""The sizes that a rule covers (those that the op accepts, up to the starting case), and ways to pick them."""
 
 import math
 import random
@@ -67,9 +65,7 @@ class Region:
         return ends
 
     def random_points(self, rng: random.Random) -> Iterator[Sizes]:
-        """Yield random points forever: in turn uniform, log-uniform, and a mix of round sizes and each dim's
-        extremes.
-        """
+        """Yield random points forever: in turn uniform, log-uniform, and a mix of round sizes and extremes."""
         while True:
             yield self.moved(self.top, {dim: rng.randint(self.low[dim], self.top[dim]) for dim in self.dims})
             yield self.moved(self.top, {dim: self.log_uniform(rng, dim) for dim in self.dims})

@@ -33,8 +33,6 @@ def size_of(dim: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def function_of(expression: str) -> Callable[[Sizes], int]:
-    """Compile a rule's expression to a function, so that the condition that the user gets is the one that was
-    tested.
-    """
+    """Compile a rule's expression, so that the condition that the user gets is the one that was tested."""
     function: Callable[[Sizes], int] = eval(f"lambda dims: {expression}", {"__builtins__": {}})
     return function

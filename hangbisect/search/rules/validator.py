@@ -47,9 +47,7 @@ class Validator:
         return None
 
     def next_challenge(self) -> Case | None:
-        """Return the case most likely to refute the best rule by passing, or None if it has been
-        challenged enough.
-        """
+        """Return the case most likely to refute the best rule by passing, or None if it is tested enough."""
         self._repeat_lucky_passes()
         # A rule that arose from the last challenge's pass is suspect, and another pass would undo it cheaply.
         shaken = self._challenges and self._challenges[-1][1] is Answer.PASSES
@@ -74,17 +72,13 @@ class Validator:
         return answer is Answer.FAILS
 
     def count_as_failed(self, challenge: Case) -> None:
-        """Count a challenge as having failed, as predicted, when it was run with remedies that did not stop the
-        failure.
-        """
+        """Count a challenge as having failed, as predicted, when it failed under remedies that do no harm."""
         self.points.failed_with_remedies.append(challenge.axes)
         self._challenges.append((challenge.axes, Answer.FAILS))
         self._survived += 1
 
     def idle_dims(self, rule: Rule) -> list[str]:
-        """Return the dims outside the rule that do not matter: the smallest case still failed with them nearly at
-        maximum.
-        """
+        """Return the dims that do not matter: outside the rule, and seen to fail near their maximum too."""
         least, top = self.points.least, self.region.top
         alike = [sizes for sizes in self.points.failing() if all(sizes[dim] == least[dim] for dim in rule.dims)]
         raised = {dim for sizes in alike for dim in sizes if sizes[dim] >= max(_high(top[dim]), least[dim] + 1)}
@@ -92,9 +86,7 @@ class Validator:
 
     @property
     def may_go_on(self) -> bool:
-        """Whether testing may continue: not after a wedge, nor once a smaller case has failed and so moved the
-        bounds.
-        """
+        """Whether testing may continue: not after a wedge, nor once a smaller failure has moved the bounds."""
         unmoved = self.points.smallest.case.axes == self.points.least
         return bool(self.region.dims) and unmoved and not self.prober.after_a_wedge
 
@@ -110,9 +102,7 @@ class Validator:
         return self._fitted[1]
 
     def _repeat_lucky_passes(self) -> None:
-        """Rerun the passes above the smallest case if the fault is flaky, since a lucky pass would refute a true
-        rule.
-        """
+        """Rerun the passes above the smallest case if the fault is flaky: a lucky one would refute a rule."""
         clean_runs = clean_runs_needed(self.prober.evidence, RISK_AT_THE_END)
         for point in self.points.that_gave(Answer.PASSES) if clean_runs > 1 else ():
             if all(point[dim] >= size for dim, size in self.points.least.items()):
@@ -135,10 +125,9 @@ class Validator:
         return point if contested or not only_if_contested else None
 
     def _raised_corner(self, rule: Rule) -> Sizes | None:
-        """Return the smallest case's sizes with the dims outside the rule nearly at maximum, or None if already
-        tested.
+        """Return the smallest case's sizes with the dims outside the rule near their maximum, if not yet tested.
 
-        If it fails, those dims can be reported as not mattering.
+        If that fails, those dims can be reported as not mattering.
         """
         top, free = self.region.top, [dim for dim in self.region.dims if dim not in rule.dims]
         if free == self.idle_dims(rule):

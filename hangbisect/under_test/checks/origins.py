@@ -82,9 +82,7 @@ class Origins:
 
     @property
     def beyond_masking(self) -> bool:
-        """Whether the oldest origin left values unread in a tensor that has been freed, and so can
-        never be masked.
-        """
+        """Whether the oldest origin left unread values in a freed tensor, and so can never be masked."""
         oldest = next(iter(self.open), None)
         return oldest is not None and not oldest.from_a_mask and any(place.expired() for place in oldest.unused)
 

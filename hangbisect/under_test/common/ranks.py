@@ -103,9 +103,7 @@ def absent_from(collective: Collective, ranks: Mapping[int, Rank]) -> list[int]:
 
 
 def is_outside_torch(process: ProcessStacks) -> bool:
-    """Return whether the process's native stacks show that it is not waiting in a collective, even
-    if it began one.
-    """
+    """Return whether native stacks show that the process is not waiting in a collective, even if it began one."""
     own = (
         frame for thread in process.threads if not thread.name.startswith("hangbisect") for frame in thread.native
     )

@@ -71,9 +71,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def _looks_random(value: str) -> bool:
-    """Return whether the value has a long run of mixed digits and letters or mixed cases, unlike
-    `layer_12.weight`.
-    """
+    """Return whether the value has a long run of mixed digits, letters or cases, unlike `layer_12.weight`."""
     runs = re.findall(r"[A-Za-z\d]{7,}", value)
     return any(re.search(r"\d[A-Za-z]|[a-z][A-Z]{2}|[A-Za-z]\d{3}", run) or len(run) >= 14 for run in runs)
 

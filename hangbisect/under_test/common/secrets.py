@@ -85,9 +85,7 @@ class Secrets:
         return missing
 
     def _sealed(self, name: str, value: str) -> str:
-        """Remember a secret and return its placeholder, under the name that it already has or else
-        an unused one.
-        """
+        """Remember a secret and return its placeholder, under the name that it has or else an unused one."""
         holders = [known for known in (name, *self._values) if self._values.get(known) == value]
         numbered = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
         free = (n for n in numbered if n not in self._values and self._environment.get(n, value) == value)
@@ -201,7 +199,5 @@ def follow_environment(config_path: str) -> None:
 
 
 def late_secrets_path(config_path: str) -> str:
-    """Return the path of the file that `follow_environment` writes: in the supervisor's private folder, not a
-    run's.
-    """
+    """Return the path that `follow_environment` writes to: in the supervisor's private folder, not a run's."""
     return f"{config_path}.secrets"

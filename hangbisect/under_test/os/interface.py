@@ -25,7 +25,7 @@ from typing import (
 from ..common.gpu_state import CardState
 from ..common.protocol import KernelLog, ProcessState
 
-Wakeup = int  # something that `ParentPipes.wait` can wait for. Only the system's own code knows what it is
+Wakeup = int  # something that `ParentPipes.wait` can wait for. It is opaque outside each system's package
 STDOUT, STDERR = 1, 2
 ATOMIC_WRITE = 4096
 
@@ -44,9 +44,9 @@ class Task(NamedTuple):
 
 
 class IoCounts(NamedTuple):
-    written: int  # bytes, to anything at all
+    written: int  # bytes, to any destination
     written_to_disks: int
-    reads: int  # calls
+    reads: int  # the number of read calls
 
 
 PauseEffect = Literal["none", "ends a wait early", "cuts a transfer short"]
@@ -58,7 +58,7 @@ class ThreadCounts(NamedTuple):
     cpu_seconds: float = 0.0
     sleeps: int = 0
     page_faults: int = 0
-    reads: int = 0  # calls
+    reads: int = 0  # the number of read calls
     written: int = 0  # bytes
 
 
@@ -74,11 +74,11 @@ class AwaitedLock(NamedTuple):
 
 
 class ParentGone(BaseException):
-    """hangbisect has closed the link or ended the supervisor, so nothing may be left running."""
+    """Raised when hangbisect has closed the connection or ended the supervisor, so nothing may be left running."""
 
 
 class ForkServerGone(Exception):
-    """The fork server has died, before anything of the script had run."""
+    """Raised if the fork server died before any of the script had run."""
 
 
 class Disk(Protocol):
@@ -123,17 +123,17 @@ class Shell(Protocol):
         """Return a line that runs exactly these words, with those variables set."""
 
     def words_for(self, program: Literal["hangbisect", "python"]) -> list[str]:
-        """Return what the user types to start this one of ours."""
+        """Return the words that the user types to start our `hangbisect` or our `python`."""
 
     def split(self, line: str) -> list[str]:
         """Return the words of a line. Raise ValueError if a quote is left open."""
 
     def with_words_changed(self, line: str, change: Callable[[str], str]) -> str:
-        """Return a line of `join` with the change made to each word and value that needed quotes."""
+        """Return a line made by `join`, with `change` applied to each word and value that needed quotes."""
 
 
 class ThisProcess(Protocol):
-    """What a process arranges for itself."""
+    """Hooks and settings that apply to the calling process itself."""
 
     @property
     def STACK_REQUEST(self) -> int:
@@ -146,13 +146,16 @@ class ThisProcess(Protocol):
         """Call the function in the child of each fork, on a system that has forks."""
 
     def allow_sampling_by(self, supervisor: int) -> None:
-        """Let that process's helpers read our stacks."""
+        """Let the helpers of the supervisor with this pid read this process's stacks."""
 
     def dump_stacks_on_request(self, fd: int) -> None:
         """Answer `Processes.request_stack_dump` by writing every thread's Python stack to the file."""
 
     def on_signal_sent(self, function: Callable[[int, int], object]) -> None:
-        """Call the function before Python code signals a process, with its pid (minus a group's) and the signal."""
+        """Call `function(target, signal)` before Python code sends a signal.
+
+        `target` is a pid, or a negated group id.
+        """
 
     def on_child_failed(self, function: Callable[[int, int], object]) -> None:
         """Call the function with the pid and exit status of each child that Python code finds to have failed."""
@@ -161,26 +164,26 @@ class ThisProcess(Protocol):
         """Write this process's exit code to the file as one byte when it exits, where the system can."""
 
     def allow_escape_codes(self, fd: int) -> None:
-        """If this output is a terminal, make it obey them."""
+        """If this output is a terminal, make it obey ANSI escape codes."""
 
     def stop_signals(self) -> dict[int, Literal["ctrl-c", "termination"]]:
         """Return the signals that ask us to stop, and what each means."""
 
 
 class Processes(Protocol):
-    """Looking at any process, whoever started it. One that is gone or unreadable gives an empty answer."""
+    """Inspects any process, whoever started it. One that is gone or unreadable gives an empty answer."""
 
     def find(self, pid: int) -> Task | None:
-        """Return the process."""
+        """Return the process with this pid, or None."""
 
     def of_this_user(self) -> list[Task]:
         """Return the processes of our own user."""
 
     def may_read(self, pid: int) -> bool:
-        """Return False if we lack the right to read its memory. It may block."""
+        """Return False if we lack the right to read the process's memory. This call may block."""
 
     def mapped_files(self, pid: int) -> frozenset[str]:
-        """Return the paths of the files in its memory, with forward slashes. It may block."""
+        """Return the paths of the files that the process has mapped, with forward slashes. This call may block."""
 
     def waits_without_limit(self, pid: int, thread: int) -> bool:
         """Return whether the thread is known to wait for a lock, an event or a condition with no timeout."""
@@ -195,19 +198,21 @@ class Processes(Protocol):
         """Return the id of the thread for which `threading.get_ident` gives that. It may block."""
 
     def thread_counts(self, pid: int) -> dict[int, ThreadCounts]:
-        """Return the totals of each of its threads."""
+        """Return the counts of each of the process's threads, by thread id."""
 
     def descendants(self, pid: int) -> list[Task]:
-        """Return its live descendants, parents first."""
+        """Return the process's live descendants, parents first."""
 
     def threads(self, pid: int) -> list[Task]:
-        """Return its live threads, the main one first."""
+        """Return the process's live threads, the main one first."""
 
     def state_of(self, pid: int) -> ProcessState | None:
-        """Return the state of its most stuck thread, or None if it has ended."""
+        """Return the state of the process's most stuck thread (one in a driver, if any), or None if
+        it has ended.
+        """
 
     def most_stuck(self, pids: Iterable[int]) -> ProcessState | None:
-        """Return the state of one that is stuck in a driver, or else of the first."""
+        """Return the state of one of these processes that is stuck in a driver, or else of the first."""
 
     def wait_channel(self, pid: int, thread: int) -> str | None:
         """Return the name of the place in the kernel where the thread waits."""
@@ -219,28 +224,30 @@ class Processes(Protocol):
         """Return the file whose lock the thread is blocked on."""
 
     def io_counts(self, pid: int, thread: int | None = None) -> IoCounts:
-        """Return the totals of one thread, or of the process and its ended children."""
+        """Return the I/O counts of one thread, or of the process and its ended children."""
 
     def resources(self, pid: int) -> dict[str, int]:
-        """Return its "memory" in bytes and the number of its "handles", or nothing if it has ended."""
+        """Return the process's "memory" in bytes and the number of its "handles", or {} if it has ended."""
 
     def open_files(self, pid: int) -> list[OpenFile]:
-        """Return what it has open, apart from its standard input."""
+        """Return the files that the process has open, apart from its standard input."""
 
     def open_gpu_device(self, pid: int) -> str | None:
-        """Return the name of a GPU device that it has open, or of the GPU runtime where only that shows."""
+        """Return the name of a GPU device that the process has open, or of its GPU runtime if devices cannot be
+        seen.
+        """
 
     def has_unmapped(self, pid: int, name: str) -> bool:
-        """Return whether it is known to have no file of that name in its memory."""
+        """Return True if the process's memory map is readable and lists no file of that name."""
 
     def environment(self, pid: int) -> dict[str, str]:
-        """Return the variables that it was started with."""
+        """Return the environment variables that the process was started with."""
 
     def ticks_at(self, moment: float) -> int:
         """Convert a reading of `time.monotonic` to the clock of `Task.born`."""
 
     def request_stack_dump(self, pid: int) -> None:
-        """Ask a process that has called `dump_stacks_on_request` for its stacks. It goes on."""
+        """Ask a process that has called `dump_stacks_on_request` for its stacks. It keeps running."""
 
 
 class Child(Protocol):
@@ -248,13 +255,13 @@ class Child(Protocol):
 
     pid: int
     forked: bool
-    output_paths: Collection[str]  # of the outputs that we read, as `Processes.open_files` gives them
+    output_paths: Collection[str]  # the outputs that we read, as `Processes.open_files` names them
 
     def poll(self) -> int | None:
         """Return the first process's exit status, or None while it runs."""
 
     def processes(self) -> list[Task]:
-        """Return those that are alive, parents first."""
+        """Return the processes that are alive, parents first."""
 
     def wakeups(self, *, for_output: bool) -> list[Wakeup]:
         """Return what to wait for, to wake when the first process ends and, if asked, when there is output."""
@@ -263,19 +270,19 @@ class Child(Protocol):
         """Return the output that has come, each piece with STDOUT or STDERR. It does not wait."""
 
     def end_of_stdout_file(self, size: int) -> bytes:
-        """Return the last bytes that it wrote, if its stdout is a file of the user's and so bypasses us."""
+        """Return the last bytes of the child's stdout, if that is a file of the user's and so bypasses us."""
 
     def interrupt(self) -> None:
-        """Pass Ctrl-C on."""
+        """Send Ctrl-C to the processes."""
 
     def abort(self, pid: int) -> None:
-        """End one of its processes so that faulthandler prints the stacks, and no core file is left."""
+        """End one of the processes so that faulthandler prints its stacks, and no core file is left."""
 
     def kill(self) -> ProcessState | None:
-        """Kill them all. Return one that is still there after `Starting.KILL_SECONDS`."""
+        """Kill all of the processes. Return one that is still there after `Starting.KILL_SECONDS`, if any."""
 
     def close(self) -> None:
-        """Release what we hold of it, once it has been killed."""
+        """Release the child's pipes and handles, once it has been killed."""
 
 
 class ForkServer(Protocol):
@@ -284,16 +291,19 @@ class ForkServer(Protocol):
     is_gone: bool
 
     def wakeups(self) -> list[Wakeup]:
-        """Return what to wait for, to wake when it has an `objection` or none."""
+        """Return what to wait for, to wake when `objection` has an answer."""
 
     def objection(self) -> str | None:
-        """Return why it should not be used: "" if it is ready, None while it starts. May raise ForkServerGone."""
+        """Return why the server cannot be used: "" if it is ready, None while it starts.
+
+        May raise ForkServerGone.
+        """
 
     def fork(self, message: str) -> Child:
-        """Start a copy of it, in which `serve_forks` returns the message. May raise ForkServerGone."""
+        """Fork the server. In the fork, `serve_forks` returns the message. May raise ForkServerGone."""
 
     def close(self) -> None:
-        """Kill it."""
+        """Kill the server."""
 
 
 class LinePipe(Protocol):
@@ -312,10 +322,13 @@ class Starting(Protocol):
     """Starting processes."""
 
     KILL_SECONDS: float
-    IMPORT_SECONDS: float  # that a healthy Python may take to start and to import torch
+    IMPORT_SECONDS: float  # how long a healthy Python may take to start and to import torch
 
     def contain(self, supervise: Callable[[], None], clean_up: Callable[[], None]) -> None:
-        """Run `supervise`, for however long. Whatever ends it, kill all that it started, and then `clean_up`."""
+        """Run `supervise`, with no time limit.
+
+        However it ends, kill all that it started, and then call `clean_up`.
+        """
 
     def containing_pid(self) -> int:
         """Inside `supervise`, return the pid of the process that called `contain`."""
@@ -329,16 +342,22 @@ class Starting(Protocol):
     def start_helper(
         self, argv: list[str], output: IO[bytes], pauses: int | None = None
     ) -> subprocess.Popen[bytes]:
-        """Start a tool of our own, as part of no `Child`. If it is killed, the pid that it `pauses` goes on."""
+        """Start a tool of our own, outside any `Child`.
+
+        If it is killed, the process that it `pauses` is resumed.
+        """
 
     def interrupt_helper(self, helper: subprocess.Popen[bytes]) -> None:
-        """Pass it Ctrl-C, so that it finishes its work and ends."""
+        """Send Ctrl-C to the helper, so that it finishes its work and ends."""
 
     def start_fork_server(self, command: Callable[[int], list[str]], env: Mapping[str, str]) -> ForkServer | None:
         """Start `command(handle)`, which is to call `serve_forks`. Return None on a system that cannot fork."""
 
     def serve_forks(self, handle: int, objection: str) -> str:
-        """Tell the supervisor the objection and exit, or else fork whenever it asks. Only the forks return."""
+        """Send the supervisor the `objection` and exit or, if that is empty, fork on each request.
+
+        Only forks return.
+        """
 
     def usable_cores(self) -> int:
         """Return the number of cores that new processes may run on."""
@@ -347,7 +366,7 @@ class Starting(Protocol):
         """Return the bytes of memory that new processes can take."""
 
     def line_pipe(self, folder: str) -> LinePipe:
-        """Make a pipe that belongs to the folder."""
+        """Make a `LinePipe`, in this folder if the system keeps pipes in folders."""
 
     def shared_streams(self, fds: Sequence[int]) -> ContextManager[list[int]]:
         """Return handles for our stdin and stdout that a local supervisor can inherit, and pass to `start`."""
@@ -365,18 +384,21 @@ class Starting(Protocol):
 
 
 class ForegroundProgram(Protocol):
-    """A program that has our input, output, terminal and signals, and goes on whatever becomes of us."""
+    """A program that has our input, output, terminal and signals, and keeps running whatever becomes of us."""
 
     pid: int
 
     def poll(self) -> int | None:
-        """Return its exit status, or None while it runs."""
+        """Return the program's exit status, or None while it runs."""
 
     def end_of_stderr(self) -> str | None:
-        """Return the last that it wrote to stderr, or None if that cannot be read back, as from a terminal."""
+        """Return the end of the program's stderr, or None if that cannot be read back, as from a terminal."""
 
     def end(self) -> ProcessState | None:
-        """Ask it and its descendants to end, and soon kill them. Return one that would not go."""
+        """Ask the program and its descendants to end, and soon after kill them.
+
+        Return one that survives, if any.
+        """
 
     def close(self) -> None:
         """Stop passing signals on. The program is left as it is."""
@@ -394,7 +416,7 @@ class ParentPipes(Protocol):
 
     @property
     def backlog(self) -> int:
-        """The bytes that wait to be written."""
+        """The number of bytes that are waiting to be written."""
 
     def send(self, piece: bytes) -> None:
         """Queue at most ATOMIC_WRITE bytes, to be written with no other process's output in between."""
@@ -406,21 +428,24 @@ class ParentPipes(Protocol):
 class SupervisorPipes(Protocol):
     """The pipes to a supervisor, or to the launcher that starts one."""
 
-    stderr: bytes  # its end
-    status: int | None  # once it is closed
+    stderr: bytes  # only the end of it
+    status: int | None  # the exit status, once it is closed
 
     def send(self, data: bytes) -> None:
-        """Queue input for it."""
+        """Queue input for the supervisor."""
 
     def exchange(self, seconds: float) -> bytes | None:
-        """Write what it will take, and return the output that comes in that time, or None at its end."""
+        """Write as much input as the supervisor takes.
+
+        Return its output within `seconds`, or None once that has ended.
+        """
 
     def close(self) -> None:
-        """End its input, which makes it kill all that it started. Kill it if it does not end."""
+        """Close the supervisor's input, which makes it kill all that it started. Kill it if it does not end."""
 
 
 class Pipes(Protocol):
-    """The two ends of the link."""
+    """The two ends of the connection between hangbisect and a supervisor."""
 
     def to_parent(self) -> ParentPipes:
         """Take over this process's stdin and stdout."""
@@ -428,7 +453,10 @@ class Pipes(Protocol):
     def to_supervisor(
         self, argv: list[str], env: Mapping[str, str], cwd: str, streams: Sequence[int]
     ) -> SupervisorPipes:
-        """Start the command so that it outlives us, to clean up. It inherits the `shared_streams`."""
+        """Start the supervisor's command so that it outlives us, and can clean up.
+
+        It inherits the `shared_streams`.
+        """
 
 
 class LogFollower(Protocol):
@@ -438,7 +466,10 @@ class LogFollower(Protocol):
         """Note that a probe begins."""
 
     def since_mark(self, own: Mapping[int, str]) -> KernelLog:
-        """Return the GPU driver's lines, less the faults of other processes than `own`, which are names by pid."""
+        """Return the GPU driver's log lines since the mark, without other processes' faults.
+
+        `own` maps our pids to names.
+        """
 
     def killed_for_memory(self, status: int | None) -> bool:
         """Return whether a process with this status was killed since the mark for lack of memory."""
@@ -448,17 +479,19 @@ class SystemLog(Protocol):
     """The system's own log."""
 
     def follow(self) -> LogFollower:
-        """Begin to follow it."""
+        """Start following the log from now."""
 
     def of_last(self, seconds: float, own: Mapping[int, str]) -> KernelLog:
-        """Return the GPU driver's recent lines, less the faults of processes that are not among `own`."""
+        """Return the GPU driver's lines from the last `seconds`, without the faults of processes that are not in
+        `own`.
+        """
 
     def of_boot(self, boot_id: str, since: float) -> KernelLog:
-        """Return the GPU driver's lines of an earlier boot, from a reading of `time.time` on."""
+        """Return the GPU driver's lines from an earlier boot, starting at the `time.time` value `since`."""
 
 
 class Hardware(Protocol):
-    """What the machine says of itself, without a GPU being started."""
+    """The machine's facts that can be read without starting a GPU."""
 
     def describe(self) -> dict[str, Any]:
         """Return the system, the cards, the driver and torch's versions, as fields of `model.machine.Machine`."""
@@ -477,12 +510,12 @@ class Region(NamedTuple):
 
 
 class Memory(Protocol):
-    """Another process's memory and files. Any call may block for good, and may raise OSError."""
+    """Another process's memory and files. Any call may block forever, and may raise OSError."""
 
     regions: Sequence[Region]  # in order, without the GPU's registers
 
     def read(self, address: int, size: int) -> bytes:
-        """Return these bytes, or fewer."""
+        """Return `size` bytes from this address, or fewer."""
 
     def read_file(self, path: str, offset: int, size: int) -> bytes:
         """Return bytes of a regular file, by the path that the process or one of its regions has for it."""
@@ -492,7 +525,7 @@ class Inspection(Protocol):
     """Reading what a GPU's driver and its processes hold. A stuck driver can block a read, so helpers do it."""
 
     def has_rocm_driver(self) -> bool:
-        """Return whether this machine has one."""
+        """Return whether this machine has ROCm's kernel driver."""
 
     def uses_rocm(self, pid: int) -> bool:
         """Return whether the process has opened ROCm's driver."""
@@ -501,10 +534,10 @@ class Inspection(Protocol):
         """Start a helper that has our own right to read that process's memory. Raise OSError if we have none."""
 
     def memory_of(self, pid: int) -> Memory:
-        """In such a helper, return that memory. It may block for good."""
+        """Return the process's memory. Call it only in a helper from `start_reader`, since it may block forever."""
 
     def card_states(self) -> list[CardState]:
-        """Return what each AMD card is doing. It may block for good."""
+        """Return what each AMD card is doing. This call may block forever."""
 
     def evicted_ms(self, pid: int) -> int | None:
-        """Return for how long the driver has kept the process's queues off the GPU, in all."""
+        """Return the total milliseconds for which the driver has kept the process's queues off the GPU."""

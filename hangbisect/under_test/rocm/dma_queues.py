@@ -42,9 +42,7 @@ class DmaQueue(NamedTuple):
 
 
 def indices_in(data: bytes) -> Indices | None:
-    """Return the read and write indices if the page looks like the header of a DMA queue with work to do, else
-    None.
-    """
+    """Return the read and write indices if the page looks like the header of a DMA queue with work, or None."""
     number, write, read, unused = _HEADER.unpack_from(data)
     fits = number < _MOST_QUEUES and not any(unused) and read % _WORD == write % _WORD == 0
     return Indices(read, write) if fits and 0 < write - read <= _RING_BYTES else None

@@ -100,7 +100,7 @@ class Onlooker:
         self._channel.wait(0.02)
 
     def _read(self, tasks: Sequence[Task]) -> list[Process]:
-        """Return the processes with their variables and files, or without them where a read does not return.
+        """Return the processes with their environment and mapped files, or without them if a read does not return.
 
         These reads need a lock that a process which is stuck in a driver may hold, so each has a thread.
         """
@@ -140,14 +140,17 @@ def _trees(roots: Sequence[int]) -> list[Task]:
 
 
 def _without_ours(tasks: Sequence[Task]) -> list[Task]:
-    """Leave out the supervisor's own processes, and its helpers."""
+    """Return these processes without the supervisor's own and its helpers."""
     root = starting.containing_pid()
     ours = {root, *(task.id for task in processes.descendants(root))}
     return [task for task in tasks if task.id not in ours]
 
 
 def _rate(process: Process, request: Observe) -> int:
-    """Return how often a second to sample its stacks. A DataLoader's worker only inherits the GPU's files."""
+    """Return how many times a second to sample the process's stacks.
+
+    A DataLoader worker only inherits the GPU's files.
+    """
     drives_a_gpu = process.has_a_gpu and process.task.name != "pt_data_worker"
     return _SAMPLES_A_SECOND_ON_A_GPU if drives_a_gpu and request.closely else _SAMPLES_A_SECOND
 
@@ -166,7 +169,7 @@ def _why_no_pause(process: Process, bytes_a_second: float) -> str:
 
 
 def _most_telling(tasks: Sequence[Task], before: Mapping[int, Counts], after: Mapping[int, Counts]) -> list[Task]:
-    """Return as many as a snapshot holds, in their order: the busiest few, and then the oldest."""
+    """Return as many of the processes as a snapshot holds, in their order: the busiest few, and then the oldest."""
 
     def cpu_seconds(task: Task) -> float:
         then, now = before.get(task.id, {}).values(), after[task.id].values()
@@ -182,7 +185,7 @@ def _on(host: str, state: GpuState) -> GpuState:
 
 
 def _age(tasks: Sequence[Task]) -> float:
-    """Return the seconds since the oldest of them began."""
+    """Return the age in seconds of the oldest of these processes."""
     now = time.monotonic()
     ticks_a_second = processes.ticks_at(now + 100) - processes.ticks_at(now)
     return 100 * max((processes.ticks_at(now) - task.born for task in tasks), default=0) / ticks_a_second

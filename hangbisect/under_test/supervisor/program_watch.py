@@ -76,9 +76,7 @@ class ProgramWatch:
         return None
 
     def _after_the_command(self) -> Observation:
-        """Wait for the ops that the command's surviving processes are still running: killing them would hide a
-        hang.
-        """
+        """Wait for the ops that the command's surviving processes are running: a kill would hide a hang."""
         unfinished = set(self._look_at_ops())
 
         def overdue() -> Observation | None:

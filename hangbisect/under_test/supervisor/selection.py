@@ -48,9 +48,7 @@ class Process(NamedTuple):
 
 
 def chosen(candidates: Sequence[Process], job: str | None, own_step: str | None) -> list[int]:
-    """Return the pids of the candidates that have loaded torch, HIP or CUDA or, given a Slurm job, that belong to
-    it.
-    """
+    """Return the pids of the candidates that have loaded torch, HIP or CUDA, or that belong to Slurm's `job`."""
     if job is None:
         return [process.task.id for process in candidates if process.has_gpu_software]
 

@@ -55,9 +55,7 @@ class Collectives:
         self._last = b""
 
     def notice_joins(self, c10d: Any) -> None:
-        """Hook torch to record the rank whenever the default process group is set, so it is known before any
-        collective.
-        """
+        """Hook torch to record the rank when the default process group is set, before any collective."""
         real = c10d._update_default_pg
 
         def update_default_group(group: Any) -> None:

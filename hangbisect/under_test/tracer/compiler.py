@@ -78,9 +78,7 @@ def _build_guards_under_the_mode(mode_class: Any, dynamo: Any) -> None:
 
 
 def _pass_on_higher_order_ops(mode_class: Any, dynamo: Any) -> None:
-    """Give every higher-order op, such as flex_attention or cond, a rule for our mode, without which it refuses to
-    run.
-    """
+    """Give each higher-order op, such as flex_attention or cond, the rule that it needs to run in our mode."""
     op_class = torch._ops.HigherOrderOperator
     make_op = op_class.__init__
 

@@ -20,9 +20,7 @@ from .expressions import Unreadable, call_parts, is_torchs, value_of
 
 
 def failed_call(error: BaseException) -> tuple[Any, Any, Any, FrameType] | None:
-    """Return the aten op that raised, its arguments, its keywords and its caller, or None if they cannot be
-    recovered.
-    """
+    """Return the aten op that raised, its arguments, its keywords and its caller, or None if not recoverable."""
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next

@@ -98,9 +98,7 @@ class Descriptions:
         return _cached(self.calls, key, Description(name, text, gpu_among(devices), identity))
 
     def add_place(self, key: tuple[tuple[places.Place, places.Place | None], int]) -> bytes:
-        """Encode a call site and its thread as the closing fields of a JSON object, cache the bytes, and return
-        them.
-        """
+        """Encode a call site and its thread as the closing fields of a JSON object, and cache the bytes."""
         (place, forward), thread = key
         fields = {**places.fields(place, forward), "thread": thread, "tid": threading.get_native_id()}
         return _cached(self.places, key, b"," + encoded(fields)[1:])

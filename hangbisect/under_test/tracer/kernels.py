@@ -1,6 +1,4 @@
-"""Records, as if they were ops, the launches that bypass the dispatcher: generated kernels and CUDA
-graph replays.
-"""
+"""Records as ops the launches that bypass the dispatcher: generated kernels, and CUDA graph replays."""
 
 from __future__ import annotations
 

@@ -1,5 +1,4 @@
-"""Finds an op's call site (`Place`): its source lines and its module, and for a backward op those of its forward
-call.
+"""Finds an op's call site (`Place`): its source lines and module, and for a backward op its forward call's.
 
 This runs for every op, so it is written for speed.
 """

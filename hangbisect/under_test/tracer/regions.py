@@ -1,6 +1,4 @@
-"""Marks the calls of each graph that torch.compile makes, so that its ops and kernels can name the compiled
-function.
-"""
+"""Marks the calls of each graph that torch.compile makes, so that its ops can name the compiled function."""
 
 from __future__ import annotations
 

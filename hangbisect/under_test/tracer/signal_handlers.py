@@ -52,9 +52,7 @@ def uninterrupted(function: Callable[..., Any], *args: Any) -> Any:
 
 @_allows
 def interruptible(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Call an op without postponing the program's signal handlers, since one may be its only way
-    out of a stuck op.
-    """
+    """Call an op without postponing the program's signal handlers, which may be its only way out of a hang."""
     if postponed:
         run_postponed()
     return function(*args, **kwargs)

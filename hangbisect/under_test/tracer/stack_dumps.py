@@ -57,9 +57,7 @@ class StackDumps:
         return os.path.join(self._folder, f"{prefix}{os.getpid()}")
 
     def _follow_the_program(self) -> None:
-        """Make `faulthandler.is_enabled` reflect only the program's own calls, since many enable it only if it is
-        off.
-        """
+        """Make `faulthandler.is_enabled` reflect only the program's calls: many enable it only if it is off."""
 
         def after(name: str, note: Callable[..., None]) -> None:
             real = getattr(faulthandler, name)

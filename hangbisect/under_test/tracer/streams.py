@@ -87,9 +87,7 @@ class Streams:
         return bool(torch.cuda.is_current_stream_capturing())
 
     def mark(self, device: Any) -> Callable[[], bool]:
-        """Record an event on this thread's stream, and return a function that says whether the GPU
-        has reached it.
-        """
+        """Record an event on this thread's stream. Return a function that says if the GPU has reached it."""
         return torch.cuda.current_stream(device).record_event().query  # type: ignore[no-any-return]
 
     def ask(self, query: Callable[[], bool]) -> bool | None:

@@ -72,9 +72,7 @@ def this_thread() -> dict[Any, bool]:
 
 @contextlib.contextmanager
 def running(op: Any, may_use_kernel: bool = True) -> Iterator[None]:
-    """Mark the op's workaround as running, so that its own calls of the op, such as a cast in a cast, do not
-    recurse.
-    """
+    """Mark the op's workaround as running, so that its own calls of the op, as in a cast, do not recurse."""
     ops = this_thread()
     before = dict(ops)
     ops[op.overloadpacket] = may_use_kernel
@@ -131,9 +129,7 @@ def with_methods(kernel: Kernel, op: Any, args: Arguments, first: int = 0) -> An
 
 
 def numbers_as_tensors(op: Any, args: Arguments) -> Arguments:
-    """Turn each number that was passed for a tensor back into a tensor, unless the op accepts
-    numbers from Python.
-    """
+    """Turn each number that was passed for a tensor back into one, unless the op takes numbers from Python."""
     numbers = [name for name, kind in inputs_of(op) if kind == "Tensor" and isinstance(args[name], Number)]
     if not numbers or torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
         return args
@@ -160,9 +156,7 @@ def call_backend(op: Any, keys: Any, args: Arguments) -> Any:
 
 
 def intercept(form: Any, op: Any, device: str) -> None:
-    """Register a kernel for `form` (`op` or an out= variant) that sends its calls through the
-    workarounds on `op`.
-    """
+    """Register a kernel for `form` (`op` or an out= variant) that sends its calls through `op`'s workarounds."""
     key = torch._C.DispatchKey
     defaults = {formal.name: formal.default_value for formal in form._schema.arguments}
     outs = [formal.name for formal in form._schema.arguments if formal.is_out]

@@ -29,9 +29,7 @@ def hold_fused_optimizers_off() -> None:
 
 
 def unfused_step(module: Any, name: str, params: list[Any], grads: list[Any], *state: Any, **named: Any) -> None:
-    """Do a fused step's work without the fused kernel, including the skipping and unscaling that GradScaler leaves
-    to it.
-    """
+    """Do a fused step without its kernel, including the skipping and unscaling that GradScaler leaves to it."""
     grad_scale, found_inf = named["grad_scale"], named["found_inf"]
     if found_inf is not None and found_inf.item():
         return

@@ -99,9 +99,7 @@ def _family_by_name(case: Case) -> Family:
 
 
 def _batch_axes(case: Case, name: str, rank: int) -> tuple[str, list[int]]:
-    """Return the name of the function that gives the op's axes, and the axes that it will probably allow to be
-    split.
-    """
+    """Return the name of the function that gives the op's axes, and the axes that can probably be split."""
     lists = [value for value in case.params["args"] if isinstance(value, list)]
     if re.search("layer_norm|rms_norm", name):
         return "trailing_axes", [*range(rank - len(lists[0]))]
@@ -125,9 +123,7 @@ def _batch_axes(case: Case, name: str, rank: int) -> tuple[str, list[int]]:
 
 
 def _with_sizes_in_arguments(start: Case, case: Case) -> Case:
-    """Return the resized case with the integer arguments that repeat its tensors' sizes updated, as
-    in group norm.
-    """
+    """Return the resized case, updating any integer arguments that repeat its sizes, as group norm's do."""
     target = case.params.get("target", "")
     if not re.match(r"native_group_norm|upsample_\w+_backward", target):
         return case

@@ -1,6 +1,4 @@
-"""The constraints that some aten ops put on their arguments, so that a replay runs, and still runs
-at other sizes.
-"""
+"""The constraints of some aten ops on their arguments, so that a replay runs, even at other sizes."""
 
 import re
 from typing import Any

@@ -92,9 +92,7 @@ def tensor_tables(case: Case) -> list[dict[str, Any]]:
 
 
 def has_invented_inputs(case: Case) -> bool:
-    """Return whether the case replays a recorded op on generated values, which may themselves cause
-    an exception.
-    """
+    """Return whether the case replays a recorded op on generated values, which may cause an exception."""
     return any(part.op == NAME and not part.params.get("as_saved") for part in case.parts)
 
 

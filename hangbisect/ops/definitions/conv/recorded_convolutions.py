@@ -46,9 +46,7 @@ def _in_order(*names: str, sides: int | None = None, **fixed: Any) -> Callable[.
 def _convolution_backward(
     _gradient: RecordedTensor, x: RecordedTensor, w: RecordedTensor, _bias_sizes: Any, *rest: Any
 ) -> ShapeAndOptions:
-    """Read a backward call as a case with `backward` on, which runs the forward pass and then takes
-    every gradient.
-    """
+    """Read a backward call as a case with `backward` on, which runs both passes and takes every gradient."""
     *settings, (_, _, of_bias) = rest
     options = dict(zip(_GENERAL, settings, strict=True))
     return _conv(x, w, None, **options, backward=True, bias=of_bias)

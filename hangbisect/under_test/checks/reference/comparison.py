@@ -71,9 +71,7 @@ class ExcerptComparison:
         self.inner = torch.finfo(self.narrowest if staged else torch.float32)
 
     def chosen(self, result: Any) -> Any:
-        """Return the result with indices replaced by the values that they select, since any index of a tie is
-        right.
-        """
+        """Return the result with indices replaced by the values that they select: any index of a tie will do."""
         if not self.by_value:
             return result
         x, dim = self.a["self"], self.a.get("dim")
@@ -223,9 +221,7 @@ class ExcerptComparison:
         )
 
     def within_rounding(self, want: Any, allowed: Any) -> Any:
-        """Return a mask of the values whose error could come from small changes to the inputs, or
-        from a long sum.
-        """
+        """Return a mask of the values whose error could come from slightly different inputs, or a long sum."""
         got, others = self.got.to(want.dtype), list(map(self.reference, self.nudges()))
         if not self.on_cpu or got.dtype not in FLOATS:  # an error that the CPU makes too is not the GPU's fault
             with contextlib.suppress(RuntimeError):
@@ -244,9 +240,7 @@ class ExcerptComparison:
         return float(cancellation + coordinates + torch.finfo(self.narrowest).tiny)
 
     def drift(self) -> Any:
-        """Return the relative error that rounding could accumulate in each value, given how many
-        terms its sum has.
-        """
+        """Return the relative error that rounding could add up to in each value, given the terms in its sum."""
         name, excerpt = self.op.name, self.excerpt
         labelled = zip(labels_of(excerpt.formula.result, self.got.dim()), self.got.shape)
         apart = math.prod(size for label, size in labelled if not label.isupper())
@@ -270,9 +264,7 @@ class ExcerptComparison:
         return (weights / one_weight).nan_to_num(1)
 
     def nudges(self) -> Iterator[Callable[[Any], Any]]:
-        """Yield functions that perturb the inputs by a rounding or two: each value at random, then each input as a
-        whole.
-        """
+        """Yield functions that perturb the inputs by a rounding or two: at random, then one input at a time."""
         step, tiny = self.tolerance / 8, torch.finfo(self.narrowest).tiny
 
         def shaken(random: Any, step: float, t: Any) -> Any:

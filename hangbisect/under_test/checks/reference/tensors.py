@@ -51,9 +51,7 @@ def is_finite(value: Any) -> bool:
 
 
 def passes_on(inputs: List[Any], result: Any) -> bool:
-    """Return whether a NaN or an infinity in the result is explained by the inputs: by a NaN, an infinity or a
-    mask.
-    """
+    """Return whether a NaN or an infinity in the result comes from the inputs: from one there, or a mask."""
     masked = False
     for value in inputs:
         low, high = extremes(value)

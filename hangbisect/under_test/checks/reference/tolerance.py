@@ -30,9 +30,7 @@ def products_dtype(dtype: Any, on_cpu: bool, uses_cudnn: bool = False) -> Any:
 
 
 def allowed_error(size: Any, typical: Any, tolerance: float, dtype: Any) -> Any:
-    """Return how far off a value may be: a fraction of its size and of a typical size, plus the
-    dtype's least step.
-    """
+    """Return how far off a value may be: a fraction of its size and of a typical one, plus the least step."""
     limits = torch.finfo(dtype)
     return tolerance * size + (tolerance * typical + limits.tiny * limits.eps)
 

@@ -30,9 +30,7 @@ _open_children: set[int] = set()
 
 
 def unclaimed(also: int | None = None) -> list[Task]:
-    """Return our descendants, except our helpers, the fork server, and the trees of open children other than
-    `also`.
-    """
+    """Return our descendants, except helpers, the fork server, and the trees of open children but `also`."""
     helpers.difference_update([helper for helper in helpers if helper.returncode is not None])
     claimed = (_open_children - {also}) | {helper.pid for helper in helpers}
     found = []

@@ -33,14 +33,14 @@ _PASSED_ON = (
     signal.SIGALRM,
     signal.SIGWINCH,
 )
-# A terminal, a shell and Slurm signal the program as well as us, and a second Ctrl-C often means "do not save".
-# Nothing in a signal says who else got it, so this process sits in our group and tells whether it did.
+# A terminal, a shell and Slurm signal the program as well as us, and a second Ctrl-C often means "do not save". A
+# signal does not say who else got it, so this helper sits in our process group and reports whether it got it too.
 _GROUP_MEMBER = """\
 import signal, sys
 for line in sys.stdin:
     print(int(signal.sigtimedwait([int(line)], 0.1) is not None), flush=True)
 """
-# A process of its own, which outlives us: a pipe that nobody reads would end the program.
+# Copies the program's stderr in a process that outlives us, since a pipe that nobody reads would end the program.
 _COPIER = f"""\
 import os, select
 tail = b""
@@ -112,7 +112,7 @@ class _Program:
             start: Callable[[list[str]], Any] = functools.partial(
                 subprocess.Popen,
                 env=_without_pythons_locale(env),
-                stdout=stderr if os.path.sameopenfile(stdout, STDERR) else stdout,  # which keeps their order
+                stdout=stderr if os.path.sameopenfile(stdout, STDERR) else stdout,  # one pipe keeps their order
                 stderr=stderr,
                 close_fds=False,  # the user's other descriptors are the program's. Ours are not inherited
                 preexec_fn=prepare,

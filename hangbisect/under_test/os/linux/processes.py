@@ -1,4 +1,4 @@
-"""Looking at any process, through /proc."""
+"""Inspects any process, through /proc."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _births: dict[tuple[str, int], int] = {}  # by pid and inode, since a new proces
 
 
 def _stat(path: str) -> tuple[str, dict[int, str]]:
-    """Return the id with the name, and the other fields by the numbers that proc(5) gives them."""
+    """Read a stat file. Return its id and name as one text, and its other fields by their numbers in proc(5)."""
     head, _, tail = (read(f"{path}/stat") or "").rpartition(")")  # the name may itself hold spaces and brackets
     return head, dict(enumerate(tail.split(), 3))
 
@@ -47,7 +47,7 @@ def _task(path: str) -> Task | None:
         parent=int(fields[4]),
         born=int(fields[22]),
         cpu_ticks=int(fields[14]) + int(fields[15]),
-        ended_children=int(fields[11]),  # their page faults, of which each has some
+        ended_children=int(fields[11]),  # really their page faults, since every child has some
         is_paused=fields[3] == "T",
     )
 
@@ -96,7 +96,7 @@ def threads(pid: int) -> list[Task]:
 
 
 def _born_since(tick: int) -> Iterator[Task]:
-    """Yield the processes that are no older than that. Each older one is read only once."""
+    """Yield the processes that started at or after this tick. Each older one is read only once."""
     global _births
     known, _births = _births, {}
     for entry in os.scandir("/proc"):

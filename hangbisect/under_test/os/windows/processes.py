@@ -1,4 +1,4 @@
-"""Looking at any process. Windows does not show what a thread waits for, nor count a thread's reads and writes."""
+"""Inspects any process. Windows does not show what a thread waits for, nor count a thread's reads and writes."""
 
 from __future__ import annotations
 
@@ -156,7 +156,8 @@ def thread_with_ident(pid: int, ident: int) -> int | None:
 
 
 def waits_for_a_child(pid: int, thread: int) -> bool:
-    # It may be. To deny that would make a hang of an op that waits for a compiler.
+    # Windows cannot tell, so assume that it may be. Otherwise an op that waits for a compiler would count as a
+    # hang.
     return any(task.id == thread and task.state == "S" for task in threads(pid)) and bool(descendants(pid))
 
 

@@ -68,9 +68,7 @@ def checked(result: int | None) -> int:
 
 
 def wait_for_any(handles: Sequence[int], seconds: float) -> bool:
-    """Wait until one of these events is set or one of these processes has ended, and return whether
-    that happened.
-    """
+    """Wait until one of these events is set or processes has ended, and return whether that happened."""
     array = (c_void_p * len(handles))(*handles)
     return bool(WaitForMultipleObjects(len(handles), array, False, max(0, round(seconds * 1000))) < len(handles))
 
