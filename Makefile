@@ -7,7 +7,7 @@ WINE := tests/windows/wine.sh $(WINDOWS)
 # Only what is imported gets compiled, and that once: the tests start Python hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-rocm test-windows
+.PHONY: demo test test-rocm test-windows wheel
 
 demo: .venv/installed
 	@echo "This hang is SIMULATED, by examples/simulated_driver.py. No GPU is used."
@@ -34,23 +34,24 @@ $(ROCM)/root/driver.so: $(wildcard tests/rocm/driver/*) $(ROCM)/unpacked
 	$(CC) -O1 -Wall -shared -fPIC -pthread -idirafter $(ROCM)/root/usr/include -o $@ $(filter %.c,$^)
 
 # Windows' Python and torch under Wine, with hangbisect from a wheel. It needs root and micromamba: see docs/windows.md.
-test-windows: $(WINDOWS)/installed
-	rm -rf $(WINDOWS)/wheel build/lib
-	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(WINDOWS)/wheel .
-	$(WINE) python -m pip install --quiet --no-deps --force-reinstall $(WINDOWS)/wheel/*.whl
+test-windows: wheel $(WINDOWS)/installed
+	$(WINE) python -m pip install --quiet --no-deps --force-reinstall build/wheel/*.whl
 	trap '$(WINE) --stop' EXIT; $(WINE) pytest -c tests/windows/pytest.ini tests/windows $(PYTEST_ARGS) </dev/null
 
-$(WINDOWS)/unpacked: tests/unpack_debian.sh
-	$< $(WINDOWS) unstable wine wine64
+wheel:
+	rm -rf build/wheel build/lib
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir build/wheel .
+
+$(WINDOWS)/unpacked:
+	tests/unpack_debian.sh $(WINDOWS) unstable wine wine64
 	rm -rf $(WINDOWS)/python
 	micromamba create --quiet --yes --root-prefix $(CURDIR)/$(WINDOWS)/packages --prefix $(CURDIR)/$(WINDOWS)/python \
 		--platform win-64 --channel conda-forge python=3.11 pip
 	cd $(WINDOWS)/python && mv lib/python3.11/site-packages/* Lib/site-packages && rm -r lib bin ../packages
 	touch $@
 
-$(WINDOWS)/installed: $(WINDOWS)/unpacked pyproject.toml requirements-dev.txt
-	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(WINDOWS)/wheel .
-	$(WINE) python -m pip install --quiet --no-compile --constraint requirements-dev.txt $(WINDOWS)/wheel/*.whl numpy pytest
+$(WINDOWS)/installed: $(WINDOWS)/unpacked pyproject.toml requirements-dev.txt | wheel
+	$(WINE) python -m pip install --quiet --no-compile --constraint requirements-dev.txt build/wheel/*.whl numpy pytest
 	touch $@
 
 .venv/installed: pyproject.toml requirements-dev.txt
