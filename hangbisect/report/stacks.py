@@ -63,10 +63,12 @@ def as_text(processes: Sequence[ProcessStacks]) -> str:
     for fold in folded(processes):
         lines = [*map(frames.short, fold.python), *(f"native: {frame}" for frame in fold.native)]
         blocks.append("\n  ".join([f"{fold.who}:", *lines]))
+    alike: dict[str, list[str]] = {}
     for process in processes:
         if bare := [thread for thread in process.threads if not thread.python and not thread.native]:
             kinds = sorted(set(map(_in_the_kernel, bare)))
-            blocks.append(f"{_name_of(process)}: {len(bare)} without Python frames: {_some(kinds)}")
+            alike.setdefault(f"{len(bare)} without Python frames: {_some(kinds)}", []).append(_name_of(process))
+    blocks += [f"{_some(names)}: {threads}" for threads, names in alike.items()]
     return "\n\n".join(blocks)
 
 
