@@ -82,6 +82,20 @@ def test_a_healthy_function_raises_no_alarm_and_keeps_its_buffers_and_random_num
     assert ran.out == forked(app)[0]
 
 
+def test_a_result_that_shares_a_changed_inputs_memory_is_wrong():
+    app = """
+        import torch
+        def aot_aliasing(graph, inputs): return lambda x: (x.add_(1),)
+        def step(x):
+            y = x + 1
+            x.copy_(y)
+            return y
+        torch.compile(step, backend=aot_aliasing)(torch.ones(3))
+    """
+    assert run_traced(app, check=True).code == 0
+    assert "shares the memory of x" in wrong_values()[0]["words"]
+
+
 def test_a_function_with_an_effect_runs_once_and_is_named_as_not_checked():
     app = """
         import torch

@@ -99,16 +99,21 @@ def test_a_server_works_once_a_like_request_has_passed_and_the_user_has_stopped_
 
 def test_a_failed_test_of_pytest_is_cured_and_a_typo_in_one_is_not_tried():
     tests = """\
-        import os, torch
+        import os, pytest, torch
         x = torch.ones(2) + 1
         def test_it(): assert "SAFE" in os.environ, os.getpid()
         def test_typo(): nmae
+        @pytest.mark.skipif("SAFE" in os.environ, reason="")
+        def test_guarded(): assert False
     """
     pytest, path = ("python", "-m", "pytest", "-q", "-c", write("pytest.ini", "")), write("test_app.py", tests)
     fix = as_json(*FIX, *NO_CPU_FLAGS, "--flag=SAFE=1", "--max-runs=2", "--", *pytest, f"{path}::test_it").json[
         "fix"
     ]
     assert (fix["works"], fix["changes"]) == (True, ["an error in the program, now with SAFE=1"])
+    options = "--device=cpu", "--flag=SAFE=1", *NO_CPU_FLAGS
+    skipped = as_json("fix", *options, "--", *pytest, f"{path}::test_guarded").json["fix"]
+    assert skipped["state"] == "unverified" and "test_guarded did not pass" in skipped["notes"][0]
     typo = as_json("fix", "--device=cpu", "--", "python", "out/workaround.py", *pytest, f"{path}::test_typo").json
     assert typo["fix"]["runs"] == 1 and "NameError" in typo["trace"]["message"]
     assert "a workaround is active" in typo["warnings"][0] and "SAFE=1" in typo["warnings"][0]

@@ -289,3 +289,16 @@ def test_threads_that_began_before_another_imported_torch_are_traced():
     """
     run_in_a_new_python(app)
     assert [slot.record["op"] for slot in records()][2::2] == ["aten.tan.default", "aten.cos.default"]
+
+
+def test_a_lazy_module_works_and_the_checks_own_warnings_are_not_the_programs():
+    app = """
+        import torch, warnings
+        print(torch.nn.LazyLinear(3)(torch.ones(2, 4)).shape)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.ones(1).std()
+        print(len(caught))
+    """
+    ran = run_traced(app, check=True)
+    assert ran.out == "torch.Size([2, 3])\n1\n", ran.err

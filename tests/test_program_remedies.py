@@ -1,8 +1,11 @@
 """Which remedies a program is given and in what order, and the ones that hold its optimizers off."""
 
+from types import SimpleNamespace
+
 from harness import NO_CPU_FLAGS, as_json, write
 from workaround_cases import CPU, file_for
 
+from hangbisect.diagnosis.repeated_call import size_made_again
 from hangbisect.model import flags, switches
 from hangbisect.model.call import Call
 from hangbisect.model.case import merged
@@ -100,3 +103,15 @@ def test_a_variable_of_a_recorded_family_is_tried_unset():
     env = {"MIOPEN_DEBUG_AMD_WINOGRAD_3X3": "1"}
     fix = as_json("fix", "--device=cpu", "--max-runs=2", *NO_CPU_FLAGS, "--", "python", app, env=env).json["fix"]
     assert fix["changes"] == ["a crash in the program, now with MIOPEN_DEBUG_AMD_WINOGRAD_3X3 unset"]
+
+
+def test_attention_is_made_again_by_a_backend_that_does_not_expand_its_mask():
+    def attention(backend, heads, rows=64):
+        mask = {"shape": [1, heads, rows, rows], "stride": [0, 0, rows, 1], "dtype": "bfloat16"}
+        return Call(f"aten._scaled_dot_product_{backend}_attention.default", args=[mask], lines=("app.py:1",))
+
+    def share(rows):
+        later = SimpleNamespace(events=lambda _: [SimpleNamespace(call=attention("cudnn", 1, rows))])
+        return size_made_again(attention("efficient", 2), later, as_other_ops=True)
+
+    assert (share(64), share(32)) == (1, 0.25)

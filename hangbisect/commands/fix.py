@@ -24,6 +24,7 @@ from hangbisect.model.outcome import same_failure
 from hangbisect.model.results import Fix
 from hangbisect.model.settings import Environment
 from hangbisect.model.workaround import Workaround
+from hangbisect.remedies.fast_paths import is_cured_only_in_a_program
 from hangbisect.remedies.for_compiled_code import is_compiled_work
 from hangbisect.remedies.overflow import overflow_workaround
 from hangbisect.search.luck import Tally
@@ -40,6 +41,10 @@ def fix(draft: ResultDraft, index: int, environment: Environment) -> None:
     draft.run.observer.note("fix runs the program more than once, so a file that it writes may be written again.")
     draft.fix = Fix(False, None, 0, ())
     with traced_program(draft, index, environment) as program:
+        if program.reads_a_pipe:
+            draft.run.observer.note(
+                "Its stdin is a pipe, which only the first run can read: use a file if it does."
+            )
         progress = FixProgress()
         try:
             _until_it_ends_well(program, progress)
@@ -92,7 +97,7 @@ def _work_around(
     if reason := _ITS_OWN_MISTAKE if is_its_own else _why_nothing_is_tried(failure):
         progress.why_not_tried = reason
         return None
-    replayed = _replay(program, run, failure)
+    replayed = _replay(program, progress, run, failure)
     if replayed and replayed.programs_mistake:
         progress.why_not_tried = _ITS_OWN_MISTAKE
         return None
@@ -121,15 +126,15 @@ def _why_nothing_is_tried(failure: Failure) -> str | None:
     return _WHY_NOTHING_IS_TRIED.get(failure.verdict)
 
 
-def _replay(program: TracedProgram, run: JudgedRun, failure: Failure) -> ReplayResult | None:
+def _replay(program: TracedProgram, progress: FixProgress, run: JudgedRun, failure: Failure) -> ReplayResult | None:
     call = failure.call
     # A replay of what took the machine down would take it down again.
     if call is None or run.outcome.fatal or not trace.worth_replaying(failure.verdict, failure.message):
         return None
-    if not recorded_cases.replays_of(call, run.recording):
+    if is_cured_only_in_a_program(call, failure.verdict) or not recorded_cases.replays_of(call, run.recording):
         return None
     trace.announce(program, call)
-    replayed = search_a_replay(program, run, call, failure)
+    replayed = search_a_replay(program, run, call, failure, progress.untried.append)
     program.amend(reproduced=replayed is not None)
     return replayed
 

@@ -51,6 +51,19 @@ def other_errors(recording: Recording) -> list[Failure]:
     return [*(_of_a_death(death, recording) for death in counted), *exits]
 
 
+def ended_unseen(recording: Recording) -> list[int]:
+    """Return the Pythons that did the work behind a shell, and vanished: they were killed, or called `os._exit`."""
+    return [
+        event.pid
+        for event in recording.events(EndingsLogged)
+        if _has_run_an_op(event.pid, recording)
+        and _was_launched_to_work(event.pid, recording)
+        and not _is_a_worker(event.pid, recording)
+        and endings.exit_status(recording, event.pid) is None
+        and not (endings.exiting_at(recording, event.pid) or endings.signalled_at(recording, event.pid))
+    ]
+
+
 def _of_a_death(death: UncaughtError, recording: Recording) -> Failure:
     who = death.who if isinstance(death, ThreadDied) else endings.process_name(recording, death.pid)
     call = suspect.call_behind(death, recording)

@@ -1,5 +1,6 @@
 """The one verdict on a run of a program, drawn from its exit status, processes, threads, ops and checks."""
 
+import os
 import re
 from dataclasses import dataclass
 
@@ -71,6 +72,12 @@ def judge_program(
         shown = Failure(_VERDICT_OF_A_VALUE[value.kind], value.message, call)
     elif shown:
         notes += _doubts(shown, outcome)
+    elif not is_stopped and "python" not in os.path.basename(program[0]):
+        notes += [
+            f"{endings.process_name(recording, pid).capitalize()} ran ops, and then was killed or called os._exit. "
+            "The command's exit code may hide that: run that Python by itself to tell."
+            for pid in inner_failures.ended_unseen(recording)
+        ]
 
     in_flight = suspect.in_flight_at_ctrl_c(recording, outcome) if is_stopped else None
     blamed = shown.call if shown else in_flight

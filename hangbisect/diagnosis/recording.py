@@ -76,6 +76,12 @@ class ThreadDied(UncaughtError, frozen=True):
     ident: int = 0
 
 
+class FailedTest(_Event, frozen=True):
+    """The first test of a pytest run has failed."""
+
+    test: str  # pytest's id for it
+
+
 class Raised(_Event, frozen=True):
     """An op has raised an exception, which the program may have caught."""
 
@@ -114,7 +120,7 @@ class Unsaved(_Event, frozen=True):
 
 
 _ProcessEvent = Began | EndingsLogged | WorkerBegan | Exiting | Ended | Signalled | Reaped | Died | ThreadDied
-Event = _ProcessEvent | Raised | Completed | Value | Reference | Unchecked | Unsaved
+Event = _ProcessEvent | Raised | Completed | FailedTest | Value | Reference | Unchecked | Unsaved
 _Kind = TypeVar("_Kind", bound=Event)
 
 

@@ -46,4 +46,9 @@ def size_made_again(call: Call, recording: Recording, *, as_other_ops: bool) -> 
 
 
 def _sizes(call: Call) -> list[int]:
-    return [math.prod(tensor["shape"]) or 1 for tensor in tensors_in(call.args)]
+    """Return how many values each tensor holds. One backend expands a mask that another takes as it is."""
+    return [_stored_size(tensor["shape"], tensor.get("stride")) for tensor in tensors_in(call.args)]
+
+
+def _stored_size(shape: list[int], strides: list[int] | None) -> int:
+    return math.prod(size for axis, size in enumerate(shape) if not strides or strides[axis]) or 1

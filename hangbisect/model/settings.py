@@ -87,6 +87,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             *((name, value) for name in ("device", "python", "setup") if (value := getattr(self, name))),
             *(("env", f"{name}={value}") for name, value in self.env.items()),
             *(("flag", f"{name}={value}") for name, value in self.flags),
+            *(("keep", name) for name in self.keep),
             *(("launcher", launcher) for launcher in self.launchers),
         ]
         return (*["--check"] * self.check, *(f"--{name}={value}" for name, value in options))

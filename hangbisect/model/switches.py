@@ -188,7 +188,7 @@ CATALOGUE = (
         "transformer_encoder_layer|native_multi_head_attention|nested_tensor_from_mask",
         ("set_fastpath_enabled",),
         slow_path=_OFF_ANYWHERE,
-        meanings={False: "no fast path in TransformerEncoder and MultiheadAttention"},
+        meanings={False: "no fast path in TransformerEncoder and MultiheadAttention, so padding is not set to 0"},
     ),
 )
 

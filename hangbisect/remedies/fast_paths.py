@@ -7,6 +7,7 @@ from hangbisect.model import switches
 from hangbisect.model.call import Call, tensors_in
 from hangbisect.model.case import Change, Harm, Hook, Patch
 from hangbisect.model.machine import Backend
+from hangbisect.model.outcome import Verdict
 from hangbisect.under_test.common.trace_files import GRAPH_REPLAY
 
 
@@ -47,6 +48,17 @@ def avoiding(call: Call, backend: Backend) -> list[Change]:
     if backend == "rocm" and remedy in (_off("flash_sdp"), _off("mem_efficient_sdp")):
         return [_off("flash_sdp", "mem_efficient_sdp")]  # both are AOTriton there, so the other would fail alike
     return [remedy] if remedy else []
+
+
+def is_cured_only_in_a_program(call: Call, verdict: Verdict) -> bool:
+    """Whether the op belongs to a fast path whose switch no replay would heed, since a replay calls the op itself.
+
+    Attention and batch norm can be replayed in the function that chooses the op, but without the program's mask
+    and data, on which a wrong value usually depends.
+    """
+    has_a_chooser = re.search("scaled_dot_product|batch_norm", call.op)
+    is_of_a_fast_path = any(pattern.search(call.op) for pattern, _ in _AVOIDED_BY)
+    return is_of_a_fast_path and (verdict == "wrong" or not has_a_chooser)
 
 
 def turned_off(calls: Iterable[Call], backend: Backend) -> list[Change]:

@@ -48,13 +48,18 @@ def case_to_work_on(replay: Case) -> Case:
 
 
 def for_a_replay(
-    start: Case, settings: Sequence[Change], on_gpu: bool, search: WorkaroundSearch
+    start: Case, settings: Sequence[Change], on_gpu: bool, search: WorkaroundSearch, *, is_wrong: bool = False
 ) -> Iterator[Group]:
-    """Yield the groups to try on a replay that fails. `settings` are the flags and switches that may cure it."""
+    """Yield the groups to try on a replay that fails. `settings` are the flags and switches that may cure it.
+
+    `is_wrong` says that it gives wrong values, and neither hangs nor raises.
+    """
     family = family_of(start)
     methods = family and Methods(start, family, (), on_gpu)
     if methods and methods.family.ops[0] == "batch_norm.default" and on_gpu:
         yield _group(methods.native_batch_norm())
+    if methods and is_wrong and not _has_data(start) and any("order" in tensor for tensor in tensor_tables(start)):
+        yield _group(methods.laid_out("contiguous"))  # a kernel that misreads strides is the usual cause
     applicable = [change for change in settings if not change.choices and changed(start, change) != start]
     yield one_value_each(sorted(applicable, key=harm_of))
     if not methods:

@@ -42,6 +42,7 @@ class FixProgress:
     no_help: tuple[Change, ...] = ()
     why_not_tried: str = ""
     not_made_again: CallNotMadeAgain | None = None
+    untried: list[Workaround] = field(default_factory=list)  # it had passed on a replay when `fix` was stopped
     fails_only_untraced: bool = False
     failure_came_back: bool = False  # untraced, under the workaround that had cured it under trace
 
@@ -52,7 +53,7 @@ class FixProgress:
     @property
     def workarounds_to_show(self) -> list[Workaround]:
         """Those that were applied, and one that no run could verify."""
-        return [*self.workarounds, *([self.not_made_again.workaround] if self.not_made_again else ())]
+        return [*self.workarounds, *([self.not_made_again.workaround] if self.not_made_again else self.untried)]
 
 
 def summarise(program: TracedProgram, progress: FixProgress) -> Fix:
@@ -75,7 +76,7 @@ def summarise(program: TracedProgram, progress: FixProgress) -> Fix:
 def _state(program: TracedProgram, progress: FixProgress) -> FixState:
     run, unsolved = progress.passing_run, progress.unsolved
     is_confirmed = all(applied.remedy.is_confirmed for applied in progress.applied)
-    if progress.not_made_again:
+    if progress.not_made_again or progress.untried:
         return "unverified"
     if run and not progress.applied:
         return "passes"
@@ -138,9 +139,15 @@ def _notes(program: TracedProgram, progress: FixProgress, state: FixState) -> It
             yield f"Its op was replayed in a loop. {' '.join(finding.late.sentences)}"
     if progress.why_not_tried:
         yield progress.why_not_tried
+    if progress.untried:
+        yield "The remedy has passed on a replay of the op, but the program has not run with it yet."
+        return
     if missing := progress.not_made_again:
         where = f" at {frames.short(missing.call.own_line)}" if missing.call.own_line else ""
         call = f"{spelled_call(missing.call)}{where}"
+        if missing.is_a_test:
+            yield f"The program ran to its end, but {missing.call.op} did not pass: it may have been skipped."
+            return
         yield f"The program ran to its end, but the failing call was not made again: {call}."
     elif state == "unverified":
         yield (

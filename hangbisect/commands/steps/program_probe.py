@@ -8,6 +8,7 @@ from hangbisect.commands.steps.traced_program import JudgedRun, TracedProgram
 from hangbisect.commands.steps.workaround_command import trial_case
 from hangbisect.diagnosis import endings
 from hangbisect.diagnosis.program_verdict import Failure
+from hangbisect.diagnosis.recording import FailedTest
 from hangbisect.diagnosis.repeated_call import is_same_call, size_made_again, text_to_watch
 from hangbisect.diagnosis.suspect import is_an_op
 from hangbisect.model.call import Call
@@ -25,6 +26,10 @@ class CallNotMadeAgain(Exception):
 
     def __init__(self, call: Call, workaround: Workaround) -> None:
         self.call, self.workaround = call, workaround
+
+    @property
+    def is_a_test(self) -> bool:
+        return self.call.args is None and ".py" in self.call.op
 
 
 class ProgramProbe:
@@ -91,7 +96,9 @@ class ProgramProbe:
         return Outcome("pass", seconds=run.outcome.seconds, wall=run.outcome.wall)
 
     def _calls(self) -> list[Call]:
-        return [failure.call for failure in self.failures if failure.call and is_an_op(failure.call)]
+        """Return the calls that a run has to make again. A failed test stands in where no op is known."""
+        ops = [failure.call for failure in self.failures if failure.call and is_an_op(failure.call)]
+        return ops or [Call(failed.test) for failed in self._failed.recording.events(FailedTest)[:1]]
 
     def _watched(self) -> list[str]:
         return list(dict.fromkeys(map(text_to_watch, self._calls())))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -42,8 +42,13 @@ class ReplayResult:
     finding: Hashable = None  # its key in the draft
 
 
-def search_a_replay(program: TracedProgram, run: JudgedRun, call: Call, failure: Failure) -> ReplayResult | None:
-    """Replay the call, and find a workaround for it. Return None if no replay fails. Nothing is shrunk."""
+def search_a_replay(
+    program: TracedProgram, run: JudgedRun, call: Call, failure: Failure, keep_untried: Callable[[Workaround], None]
+) -> ReplayResult | None:
+    """Replay the call, and find a workaround for it. Return None if no replay fails. Nothing is shrunk.
+
+    If the search is stopped, `keep_untried` gets the workaround that had passed by then.
+    """
     draft, settings = program.draft, program.draft.run.settings
     with replays(program, call, run.recording, failure.verdict) as replay:
         if replay.alone(shrink=False) or replay.in_a_loop(shrink=False):
@@ -65,14 +70,15 @@ def search_a_replay(program: TracedProgram, run: JudgedRun, call: Call, failure:
         effort = Effort(
             probe.hang_cost, tries=settings.tries, confirm=settings.confirm, loop_seconds=draft.run.job.loop_seconds
         )
-        candidates = functools.partial(
-            for_a_replay, start, space.remedies + space.last_resorts, machine.backend != "cpu"
-        )
+        remedies, on_gpu = space.remedies + space.last_resorts, machine.backend != "cpu"
+        candidates = functools.partial(for_a_replay, start, remedies, on_gpu, is_wrong=failure.verdict == "wrong")
+        search = Search(replace(start, loop=failing.loop), space, probe, effort, enter_stage=draft.run.meter.enter)
         try:
-            looped = replace(start, loop=failing.loop)
-            remedy = Search(looped, space, probe, effort, enter_stage=draft.run.meter.enter).find_workaround(
-                candidates
-            )
+            remedy = search.find_workaround(candidates)
+        except BaseException:
+            if change := search.remedy_result().change:
+                keep_untried(workaround_for(start, change))
+            raise
         finally:
             draft.count(probe.served)
     key = replay.shown_by and replay.shown_by.key

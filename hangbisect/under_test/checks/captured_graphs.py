@@ -178,10 +178,19 @@ class FunctionComparison:
             return {**results, **{f"input {self._name(place)}": given[place] for place in self._copied}}
 
         def in_eager(given: list[Any]) -> dict[str, Any]:
+            versions = {place: _version(given[place]) for place in self._copied}
             with self._as_in_the_call():
-                return named(given, self._graph.run(given))
+                returned = self._graph.run(given)
+            changed = [place for place in versions if _version(given[place]) != versions[place]]
+            stray_aliases.update(_aliases(inputs, outputs, changed) - _aliases(given, returned, changed))
+            return named(given, returned)
 
-        return self._judge(named(inputs, outputs), in_eager)
+        stray_aliases: set[tuple[int, int]] = set()
+        judgement = self._judge(named(inputs, outputs), in_eager)
+        for output, place in sorted(stray_aliases)[:1]:
+            result = f"the compiled result {self._graph.outputs[output]}"
+            return Judgement("wrong", f"{result} shares the memory of {self._name(place)}, which eager's does not")
+        return judgement
 
     def judge_gradients(self, of_outputs: dict[int, Any], of_inputs: dict[int, Any]) -> Judgement:
         """Compare the inputs' gradients with eager's, given the outputs' gradients. Both are keyed by position."""
@@ -227,6 +236,16 @@ class FunctionComparison:
                     f"the compiled {name} differs from eager's by {error:.3g}, in a norm of {sizes[name]:.3g}",
                 )
         return Judgement("right")
+
+
+def _version(tensor: Any) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def _aliases(inputs: Any, outputs: Any, places: list[int]) -> set[tuple[int, int]]:
+    """Return the places of each output and each of these inputs that share their memory."""
+    pairs = ((n, place) for n, output in enumerate(outputs) if torch.is_tensor(output) for place in places)
+    return {(n, place) for n, place in pairs if torch._C._is_alias_of(outputs[n], inputs[place])}
 
 
 def _are_alike(got: Any, want: Any) -> bool:

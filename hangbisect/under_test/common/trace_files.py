@@ -49,8 +49,8 @@ class Config(NamedTuple):
     setup: str | None = None
     check: bool = False
     save: dict[str, Any] | None = None  # the `op`, `lines` and `module` of the call whose inputs are kept
-    # Lines (`path:number`), or names of ops or compiled functions. Each distinct case that succeeds there is logged
-    # as a `completed` event.
+    # Lines (`path:number`), or names of ops, compiled functions or tests. Each distinct case that succeeds there
+    # is logged as a `completed` event.
     watched: Sequence[str] = ()
     only_setup: bool = False  # run the setup after torch's import, and leave the program untraced
 

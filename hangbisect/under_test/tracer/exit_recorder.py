@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import traceback
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from ..common import ring, secrets, trace_files
 from ..common.frame_paths import frame_path
@@ -78,13 +78,19 @@ class ExitRecorder:
 
         module.Pool._handle_results = staticmethod(handle_results)
 
-    def hook_pytest(self, runner: Any) -> None:
-        """Record the exception of the first test that fails, as the cause of the failing exit that follows."""
+    def hook_pytest(self, watched: Sequence[str], runner: Any) -> None:
+        """Record the exception of the first test that fails, as the cause of the failing exit that follows.
+
+        A watched test is recorded when it passes, since a remedy may make pytest skip it.
+        """
         is_unexpected = runner.check_interactive_exception
 
         def check(call: Any, report: Any) -> Any:
             has_failed = is_unexpected(call, report)
+            if report.passed and report.when in ("call", "collect") and report.nodeid in watched:
+                self._log("completed", call={"op": report.nodeid})
             if has_failed and self._logged is None:
+                self._log("failedtest", test=report.nodeid)
                 error = call.excinfo.value
                 # pytest wraps what a test file raises on its import.
                 self._log_death(error.__cause__ if type(error).__name__ == "CollectError" else error)

@@ -127,7 +127,7 @@ class _FunctionChecks:
             if is_from_a_handler(error):
                 raise
             why = error if isinstance(error, CannotRepeat) else f"its eager run raised {type(error).__name__}"
-            self._recorder.note_unchecked(f"how torch.compile rewrote {self._function} before Inductor: {why}")
+            self._recorder.note_unchecked(f"the compiled {self._function} as a whole ({why})")
             return None
 
 

@@ -81,7 +81,7 @@ class _Tracing:
         this_process.after_fork_in_child(self._dumps.open_for_this_process)
         self._imports.after("multiprocessing.process", self._exit_recorder.hook_workers)
         self._imports.after("multiprocessing.pool", self._exit_recorder.hook_pools)
-        self._imports.after("_pytest.runner", self._exit_recorder.hook_pytest)
+        self._imports.after("_pytest.runner", functools.partial(self._exit_recorder.hook_pytest, config.watched))
         self._imports.around("torch", self._import_torch)
 
     def _count_threads(self) -> None:

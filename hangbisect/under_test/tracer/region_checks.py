@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..checks.checker import Checker
 from ..checks.compiled_graphs import Call, EagerGraph, GraphComparison
+from ..checks.own_warnings import no_warnings
 from ..checks.reference.comparison import Judgement
 from ..common import trace_files
 from . import arguments
@@ -57,7 +58,8 @@ def compare_inductors_graphs(kernels: Kernels, checker: Checker, compile_fx: Any
 
 @contextlib.contextmanager
 def unseen_by_the_program() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
+    without_hooks = torch._C.DisableTorchFunction()
+    with _disable_current_modes(), without_hooks, torch._C._DisableAutocast(), torch.no_grad(), no_warnings():
         yield
 
 

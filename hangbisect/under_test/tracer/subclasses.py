@@ -26,6 +26,7 @@ def runs_other_ops(types: Any, args: Any, kwargs: Any) -> bool:
     # A mode below ours would be passed over if we left the op to the subclass.
     if _get_current_dispatch_mode() is not None or any(kind.__name__ in _OF_THE_COMPILER for kind in types):
         return False
+    types = [kind for kind in types if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__]
     if not all(kind in _is_a_wrapper for kind in types):
         with torch._C.DisableTorchFunction():
             _learn(types, [*args, *kwargs.values()])

@@ -20,6 +20,8 @@ def exactly(method: Any, may_be_random: bool = False) -> Any:
             raise NotImplementedError(f"{op} would draw other random numbers")
         if "as_strided" in op.name():
             raise NotImplementedError(f"{op} reads its input's memory as it lies")
+        if op.name().endswith("_attention_forward"):
+            raise NotImplementedError(f"{op} takes few dtypes, and returns the state of its random numbers")
         refuse_doubtful_writes(op, args)
         expected = expected_result(op, args)
         result = method(kernel, op, args)
@@ -107,6 +109,14 @@ def fake_result(op: Any, described: tuple[Any, ...], settings: tuple[Any, ...]) 
     try:
         with _disable_current_modes(), fake_tensor.FakeTensorMode(allow_fallback_kernels=False):
             args = {name: made(*value) for (name, _), value in zip(inputs_of(op), described)}
+            if (
+                re.search(r"::fft_\w+[2n]$", op.name())
+                and args["self"].is_cuda
+                and not args["self"].is_contiguous()
+            ):
+                return "its strides depend on those of its input"
+            if op.name() == "aten::_fft_c2c" and args["self"].is_cuda:  # cuFFT takes the outermost dim first
+                args["dim"] = sorted(args["dim"], key=args["self"].stride, reverse=True)
             result = call_by_name(op, op, args)
             is_view = any(torch._C._is_alias_of(part, t) for part in tensors(result) for t in tensors(args))
             if torch.Tag.inplace_view in op.tags or (is_view and not op._schema.is_mutable):
@@ -130,10 +140,24 @@ def with_kernels_strides(op: Any, args: Arguments, fake: Any) -> Any:
         source = args["input" if "input" in args else "self"]
         layout = torch._prims_common.suggest_memory_format(source if fake.ndim == source.ndim else fake)
         return torch.empty_like(fake, memory_format=layout)
+    if fake.is_cuda and fake.ndim > 1 and tensors(args) and (layout := layout_on_a_gpu(op, args)):
+        return torch.empty_like(fake, memory_format=layout)
     is_like_add = is_pointwise(op) and not re.search("(?<!dropout)_backward|masked_fill|rsub", op.name())
     if is_like_add and len(tensors(args)) == 2 and not op._schema.is_mutable:
         return torch.empty_like(torch.add(*tensors(args)), dtype=fake.dtype)
     return fake
+
+
+def layout_on_a_gpu(op: Any, args: Arguments) -> Any:
+    """Return the memory format in which a GPU's kernel gives this op's result, where fake tensors may not."""
+    first = tensors(args)[0]
+    if re.search(r"upsample_(?!.*backward)|native_dropout_backward", op.name()):
+        return torch._prims_common.suggest_memory_format(first)
+    if op.name() == "aten::native_batch_norm_backward":
+        last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(first.ndim)
+        is_kept = args["train"] and last and args["input"].is_contiguous(memory_format=last)
+        return last if is_kept else torch.contiguous_format
+    return torch.contiguous_format if re.search("pixel_(un)?shuffle", op.name()) else None
 
 
 def conformed(result: Any, expected: Any, inputs: list[Any]) -> Any:

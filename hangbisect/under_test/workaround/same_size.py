@@ -91,7 +91,8 @@ def on_cpu(kernel: Kernel, op: Any, args: Arguments) -> Any:
         halves, result = dict.fromkeys((torch.float16, torch.bfloat16), torch.float32), NotImplemented
         try:
             with contextlib.suppress(NotImplementedError):
-                result = in_wider_dtype(kernel, op, moved, halves)
+                # A GPU works out a grid's coordinates in fp32, and a CPU in their own dtype.
+                result = (widened if "grid_sampler" in op.name() else in_wider_dtype)(kernel, op, moved, halves)
             return kernel(moved) if result is NotImplemented else result
         except RuntimeError as error:  # a CPU's kernel may support fewer calls than a GPU's
             raise NotImplementedError(str(error)) from error
@@ -100,7 +101,10 @@ def on_cpu(kernel: Kernel, op: Any, args: Arguments) -> Any:
     if expected_result(op, args) is not None:
         return result  # `exactly` moves it back to the device
     device = next((t.device for t in tensors(args) if not t.is_cpu), "cpu")
-    return each(lambda t: t.to(device), result)
+    if "unique" in op.name():  # a CPU also fills the results that were not asked for
+        wanted = (True, args.get("return_inverse"), args.get("return_counts"))
+        result = tuple(part if is_wanted else part.new_empty(0) for part, is_wanted in zip(result, wanted))
+    return each(lambda t: t.new_empty_strided(t.shape, t.stride(), device=device).copy_(t), result)
 
 
 def from_simpler_ops(kernel: Kernel, op: Any, args: Arguments) -> Any:
