@@ -11,7 +11,7 @@ import torch as torch
 
 from ..os import this_process
 from .origins import ByStorage, Event, Origin, Origins, has_nan
-from .own_warnings import no_warnings
+from .own_warnings import quietly
 from .reference.comparison import Judgement
 from .reference.expectation import MOST_COPIED, ExpectedResult, expect
 from .reference.schema import Named, OpSchema, schema_of
@@ -106,7 +106,7 @@ class Checker:
         expectation = expect(func, args, kwargs) if compared or copied else None
         was_finite = not watched or bool(copied and expectation) or not _not_finite(overwritten)
         result = launch()
-        judgement = _judged(expectation, result) if expectation and compared else None
+        judgement = quietly(expectation.judge, result) if expectation and compared else None
         if first_time:
             checked = judgement is not None and judgement.kind != "unchecked"
             self.report({"event": "reference", "op": str(func), "checked": checked})
@@ -182,7 +182,7 @@ class Checker:
             message = "it made a NaN or an infinity from finite inputs, as it had before"
             return Judgement(earlier[-1].kind, message, earlier[-1].fits)
         expectation = call.expectation if call.overwritten else expect(call.op.func, (), call.a)
-        earlier.append(_judged(expectation, call.result) if expectation else _NO_REFERENCE)
+        earlier.append(quietly(expectation.judge, call.result) if expectation else _NO_REFERENCE)
         return earlier[-1]
 
     def _follow(self, call: _Finished, not_finite: list[Any], cause: Judgement | None) -> None:
@@ -222,11 +222,6 @@ class Checker:
             for tensor in written:
                 if left := self.unwritten.get(tensor, 0):
                     self.unwritten.set(tensor, max(0, left - tensor.numel()))
-
-
-def _judged(expectation: ExpectedResult, result: Any) -> Judgement:
-    with no_warnings():
-        return expectation.judge(result)
 
 
 def _event(cause: Judgement, where: Callable[[], Event]) -> Event:

@@ -6,7 +6,9 @@ import contextlib
 import threading
 import warnings
 from types import SimpleNamespace
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
+
+import torch
 
 
 @contextlib.contextmanager
@@ -22,3 +24,19 @@ def no_warnings() -> Iterator[None]:
     finally:
         with contextlib.suppress(ValueError):  # another thread has reset the filters
             filters.remove(ours)
+
+
+def quietly(function: Callable[[Any], Any], argument: Any) -> Any:
+    """Call the function inside one of the program's ops, and drop its warnings.
+
+    torch holds a kernel's warnings until the innermost call of a tensor's method returns. `apply_` makes that ours.
+    """
+    results = []
+
+    def call(value: float) -> float:
+        results.append(function(argument))
+        return value
+
+    with no_warnings():
+        torch.zeros((), device="cpu").apply_(call)
+    return results[0]
