@@ -22,9 +22,12 @@ from hangbisect.ops.spec import ScriptContext
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device")
+    parser.add_argument("--cases", type=int, default=41)
     args, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
-        shapes = [f"{64 + n}x64" for n in range(41)]
+        shapes = Path(folder, "shapes.toml")
+        cases = (f'[[case]]\nop = "linear"\nshape = "{64 + n}x64"' for n in range(args.cases))
+        shapes.write_text("\n".join(["version = 1", *cases]))
         options += [
             "--tokens",
             8,
@@ -33,7 +36,7 @@ def main():
             f"{folder}/run",
             *["--device", args.device] * bool(args.device),
         ]
-        tool = measured(*TOOL, "linear", *shapes, *options, folder=folder)
+        tool = measured(*TOOL, "scan", shapes, *options, folder=folder)
         starts = [r["time"] for r in journal(f"{folder}/run") if r["type"] == "start" and r["entry"] is not None]
         settled = starts[3:]  # the first ones start the host and the spares
         probe = (settled[-1] - settled[0]) / (len(settled) - 1)

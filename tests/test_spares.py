@@ -97,6 +97,25 @@ def test_a_kill_leaves_no_spare_and_a_reboot_is_blamed_on_the_case_alone():
     assert case["dims"]["n"] == calls()[4][0] and outcome["message"].endswith("ran beside spare processes")
 
 
+FAILS_AT_EXIT = """
+    import atexit, sys
+    @atexit.register
+    def fail_with_five_rows():
+        if f"randn({5}, 64" in open(sys.argv[0]).read():
+            os._exit(7)
+"""
+
+
+def test_the_next_case_of_a_list_waits_for_the_exit_handlers_of_a_spare():
+    cases = (f'[[case]]\nop = "softmax"\nshape = "{rows}x64"' for rows in range(1, 6))
+    shapes = write("shapes.toml", "\n".join(["version = 1", *cases]))
+    setup = write("setup.py", SLOW_START + FAILS_AT_EXIT)
+    as_json("scan", shapes, "--setup", setup, "--out", "out", "--max-hangs", 1)
+    outcomes = [outcome for case, outcome in probes() if case["op"] == "softmax"]
+    assert [outcome["verdict"] for outcome in outcomes[:5]] == [*["pass"] * 4, "error"]
+    assert all(outcome.get("spare") for outcome in outcomes[3:5]) and not any(map(alive, started_pids()))
+
+
 # The rest run against a SIMULATED supervisor.
 
 SLOW = replace(PASS, start_up=0.5, wall=0.6)
@@ -109,7 +128,9 @@ def failing_above(limit):
 
 
 def most_spares(fake):
-    return max(count for _, request in fake.runs for kind, count in request.spares or [(None, 0)])
+    return max(
+        count for _, request in fake.runs for count in [0, *(n for kind, n in request.spares or () if kind.opening)]
+    )
 
 
 def test_no_spare_is_kept_where_a_process_starts_at_once():
@@ -120,21 +141,23 @@ def test_no_spare_is_kept_where_a_process_starts_at_once():
 
 @pytest.mark.parametrize(
     ("facts", "most"),
-    [({"cuda": "12.8"}, 4), ({"rocm": "7.1"}, 2), ({"cuda": "12.8", "gpu_memory": 4 * 2**30 + 2**20}, 1)],
+    [({"cuda": "12.8"}, 2), ({"rocm": "7.1"}, 2), ({"cuda": "12.8", "gpu_memory": 4 * 2**30 + 2**20}, 1)],
 )
-def test_there_are_fewer_on_rocm_and_on_a_small_card(facts, most):
+def test_there_are_two_on_a_gpu_and_fewer_on_a_small_card(facts, most):
     control = replace(PASS, facts=json.dumps({"device": "cuda:0", **facts}))
     fake = FakeSupervisor(failing_above(700), control=lambda case: control, cores=16)
     fake.cases("softmax", "3000", device="cuda")
     assert most_spares(fake) == most
+    assert any(request.may_linger for _, request in fake.runs) == ("cuda" in facts)
     assert any("set_device" in request.takes.opening for _, request in fake.runs if request.takes)
 
 
-def test_a_timed_run_is_alone():
+def test_a_timed_run_is_alone_and_a_workaround_runs_in_a_fork_of_its_own_host():
     fake = FakeSupervisor(lambda case: HANG if case.choices["dtype"] == "fp16" and not case.files else SLOW)
     fake.cases("linear", "64x64", options={"dtype": "fp16"})
     timed = [outcome for case, outcome in probes() if case.get("params", {}).get("verify")]
     assert most_spares(fake) and timed and all(outcome.get("alone", True) for outcome in timed)
+    assert all(request.has_workaround and not request.takes for case, request in fake.runs if case.files)
 
 
 @pytest.mark.parametrize("failure", [HANG, error("torch.OutOfMemoryError: out of memory"), error("busy", "init")])

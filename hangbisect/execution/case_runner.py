@@ -17,6 +17,7 @@ from hangbisect.model.case import Case, order
 from hangbisect.model.errors import Untestable
 from hangbisect.model.outcome import Outcome
 from hangbisect.model.settings import Environment
+from hangbisect.ops.catalogue import OPS
 from hangbisect.ops.spec import ScriptContext
 from hangbisect.search.space import Strictness
 
@@ -133,6 +134,11 @@ class CaseRunner:
         except LinkLost as lost:
             self.run.observer.note(f"Lost {self.connection.environment.title}: {lost}")
         self.health.check()
+
+    def expect_workarounds(self, case: Case) -> None:
+        """Take note that workarounds for this failing case are likely to be tried."""
+        if case.op in OPS:
+            self._host.load_for_workarounds()
 
     def shares_processes_for(self, case: Case) -> bool:
         return self.run.settings.reuse_process and self._could_share(case)

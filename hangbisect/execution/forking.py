@@ -20,6 +20,7 @@ class WarmHost:
         self._is_wanted = control.case is not None
         self._preloads_torch: bool | None = None  # None until the first probe, which runs cold, has told
         self._ready_on: Link | None = None
+        self._has_second_host_on: Link | None = None
 
     @property
     def is_ready(self) -> bool:
@@ -31,6 +32,15 @@ class WarmHost:
         if self._is_allowed and connection.run.settings.spares and connection.cores >= _CORES_TO_LOAD_AHEAD:
             with contextlib.suppress(LinkLost):  # the control will meet that too, and say so
                 connection.ask(protocol.StartHost(connection.variables_for(self._control.env), True, None))
+
+    def load_for_workarounds(self) -> None:
+        """Start a second host, so that each run under a workaround need not import what workarounds need."""
+        connection = self._connection
+        is_wanted = self.is_ready and self._has_second_host_on is not connection.link
+        if is_wanted and connection.run.settings.spares and connection.cores > 1:
+            self._has_second_host_on = connection.link
+            with contextlib.suppress(LinkLost):  # the next probe will meet that too
+                connection.ask(protocol.StartHostForWorkarounds(connection.variables_for(self._control.env)))
 
     def forbid(self) -> None:
         self._is_allowed = False

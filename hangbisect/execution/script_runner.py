@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from hangbisect.codegen.kinds import describe, kind_of
 from hangbisect.codegen.opening import Script
+from hangbisect.codegen.verification import WORKAROUND
 from hangbisect.execution import deadlines
 from hangbisect.execution.case_verdict import Expectation, judge
 from hangbisect.execution.connection import Attempt, Connection
@@ -54,6 +55,8 @@ def launch(connection: Connection, case: Case, script: Script, terms: Terms) -> 
         share=terms.share,
         spares=list(terms.spares.wanted) if terms.spares else None,
         takes=terms.spares.takes if terms.spares else None,
+        may_linger=bool(terms.spares and terms.spares.may_linger),
+        has_workaround=WORKAROUND in case.files,
         steps=len(case.steps),
         loop_seconds=case.loop.seconds if case.loop else 0,
         files=case.files,

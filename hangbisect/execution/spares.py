@@ -8,9 +8,9 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hangbisect.codegen import verification
 from hangbisect.codegen.kinds import describe, kind_of
 from hangbisect.codegen.opening import Script
+from hangbisect.codegen.verification import VERIFY, WORKAROUND
 from hangbisect.execution.connection import Connection
 from hangbisect.execution.link import LinkLost
 from hangbisect.model.case import Case
@@ -22,8 +22,10 @@ from hangbisect.ops.spec import ScriptContext
 from hangbisect.under_test.common.protocol import EndSpares, Observation, SpareKind
 
 _MOST_SPARES = 4
-_MOST_ON_ROCM = 2  # each takes hardware queues, and running out of those has faults of its own
+# A driver starts one process at a time, so more would gain nothing. On ROCm they would use up hardware queues.
+_MOST_ON_A_GPU = 2
 _GPU_BYTES_FOR_A_SPARE = 2 * 2**30  # twice what a context takes, since others use the card too
+_BYTES_THAT_MAY_LINGER = 2**29
 _SECONDS_WORTH_HIDING = 0.15  # of a process's start
 _FOR_FLAGS_THAT_RECUR = 2
 
@@ -36,6 +38,7 @@ class SparePlan:
 
     wanted: tuple[tuple[SpareKind, int], ...] = ()
     takes: SpareKind | None = None
+    may_linger: bool = False  # the next case may begin while the system still releases this one's GPU
 
 
 class Spares:
@@ -65,7 +68,7 @@ class Spares:
 
     def may_run_beside(self, case: Case) -> bool:
         """Return whether spares may be alive while the case runs. They would disturb one whose time is a result."""
-        is_timed = verification.is_asked_for(case) or case.params.get("warmup")
+        is_timed = case.params.get(VERIFY) or case.params.get("warmup")
         return self._run.settings.spares and not is_timed and self._run.settings.slow_after is None
 
     def plan(self, case: Case, script: Script, *, can_fork: bool, alone: bool) -> SparePlan:
@@ -84,16 +87,18 @@ class Spares:
             recurring = [self._recurring] * _FOR_FLAGS_THAT_RECUR if self._recurring is not None else []
             again = [case.env] if has_other_flags else []  # flags that pass are often run once more
             # An import takes a core for itself, and some of these will never be used.
-            for flags in [*self._coming, *recurring, *again][: min(most, self._connection.cores - 1)]:
+            for flags in [*self._coming, *recurring, *again][: min(_MOST_SPARES, self._connection.cores - 1)]:
                 kind = self._imported_kind(flags)
                 wanted[kind] = wanted.get(kind, 0) + 1
         self._may_be_alive |= bool(wanted)
         takes = None
         if has_other_flags:
             takes = self._imported_kind(case.env)
-        elif _without_title(script.opening) == self._opening:
+        elif _without_title(script.opening) == self._opening and not (can_fork and WORKAROUND in case.files):
             takes = self._started_kind(can_fork)
-        return SparePlan(tuple(wanted.items()), takes) if self._may_be_alive else SparePlan()
+        return (
+            SparePlan(tuple(wanted.items()), takes, self._may_linger(case)) if self._may_be_alive else SparePlan()
+        )
 
     def end(self) -> None:
         """End every spare. Raise `Wedged` if one will not go, or the next case would be blamed for it."""
@@ -103,7 +108,7 @@ class Spares:
         if may_be_alive and self._connection.link:
             with contextlib.suppress(LinkLost):  # they end with their supervisor
                 if stuck := self._connection.ask(EndSpares()).process:
-                    raise Wedged(f"spare process {stuck.pid}, which had run no case, outlives SIGKILL")
+                    raise Wedged(f"spare process {stuck.pid} outlives SIGKILL")
 
     def measure(self, seen: Observation) -> None:
         """Learn from a run how long a process takes to start."""
@@ -136,10 +141,15 @@ class Spares:
     def _is_slow_to_start(self, *, forked: bool) -> bool:
         return self._least_start_up.get(forked, 0) > _SECONDS_WORTH_HIDING
 
+    def _may_linger(self, case: Case) -> bool:
+        """Not with memory that the next case may need. Nor on ROCm, where a process's end disturbs every queue."""
+        is_small = max(catalogue.memory(case)) < _BYTES_THAT_MAY_LINGER
+        return is_small and kind_of(case).uses_device and self._connection.machine.backend != "rocm"
+
     def _most(self, case: Case) -> int:
-        """Return how many of one kind may be alive beside this case. The supervisor minds the host's memory."""
+        """Return how many that have started the device may be beside this case. The supervisor minds the RAM."""
         machine = self._connection.machine
-        most = _MOST_ON_ROCM if machine.backend == "rocm" else _MOST_SPARES
+        most = _MOST_SPARES if machine.backend == "cpu" else _MOST_ON_A_GPU
         if machine.gpu_memory and machine.backend != "cpu":
             most = min(most, (machine.gpu_memory - catalogue.memory(case)[0]) // _GPU_BYTES_FOR_A_SPARE - 1)
         return max(0, most)

@@ -90,6 +90,7 @@ class Examination:
         self.runner.spares.expect_several_like(changed(self.start, merged(one_value_each(remedies))))
         try:
             if shrink:
+                self.runner.expect_workarounds(self.start)
                 suggested = functools.partial(
                     suggested_by_a_search, replace(self.start, loop=None), self.runner.machine.backend != "cpu"
                 )

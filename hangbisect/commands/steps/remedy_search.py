@@ -66,6 +66,7 @@ def search_a_replay(
         else:
             return None
         machine, start = replay.runner.machine, case_to_work_on(replace(failing, loop=None))
+        replay.runner.expect_workarounds(start)
         probe, space = CachedProbe(replay.runner, None), space_with_workarounds(draft, start, machine)
         effort = Effort(
             probe.hang_cost, tries=settings.tries, confirm=settings.confirm, loop_seconds=draft.run.job.loop_seconds

@@ -244,6 +244,13 @@ class StartHost(Request[Done]):
 
 
 @dataclass(frozen=True)
+class StartHostForWorkarounds(Request[Done]):
+    """Load a second host in the background, which also imports the parts of torch that a workaround needs."""
+
+    env: dict[str, str | None]
+
+
+@dataclass(frozen=True)
 class RunScript(Request[Observation]):
     opening: str
     work: str
@@ -255,6 +262,8 @@ class RunScript(Request[Observation]):
     # How many of each kind to keep from now on. With None, none is started.
     spares: list[tuple[SpareKind, int]] | None = None
     takes: SpareKind | None = None  # the kind of spare that it may run in
+    may_linger: bool = False  # once a spare has run all of it, the next script need not wait for it to be gone
+    has_workaround: bool = False  # so that a fork is best taken from the host for workarounds
     steps: int = 0
     loop_seconds: float = 0.0  # for this long, each repeat of a loop has a deadline of its own
     # To put beside the script: names, and digests given to PutFile.

@@ -16,32 +16,32 @@ import threading
 import traceback
 import types
 import weakref
-from typing import Iterator, NoReturn
+from typing import Iterator, NoReturn, Sequence
 
 from ..os import processes, starting
 
 
-def serve(handle: int, preload: bool) -> NoReturn:
-    """Be the warm host: import torch if asked to, and then fork for each script."""
+def serve(handle: int, preload: Sequence[str]) -> NoReturn:
+    """Be a warm host: import these parts of torch, and then fork for each script."""
     _load(preload)
     device = processes.open_gpu_device(os.getpid())
     scripts = starting.serve_forks(handle, f"importing torch opened {device}" if device else "")
     if preload:
         sys.modules["torch"].default_generator.seed()
-    _finish(_run(*json.loads(scripts)))
+    _run_and_exit(scripts)
 
 
-def run(scripts: str, preload: bool) -> NoReturn:
+def run(scripts: str, preload: Sequence[str]) -> NoReturn:
     """Be a spare that is no fork. `scripts` holds the arguments of `_run`, as JSON."""
     _load(preload)
-    _finish(_run(*json.loads(scripts)))
+    _run_and_exit(scripts)
 
 
-def _load(preload: bool) -> None:
+def _load(preload: Sequence[str]) -> None:
     del sys.path[0]  # our own folder
     gc.disable()  # it would take a quarter of the import's time
-    if preload:
-        __import__("torch")
+    for module in preload:
+        __import__(module)
     for finalizer in weakref.finalize._registry:  # type: ignore[attr-defined]
         finalizer.atexit = False  # torch's own, which would triple the cost of a probe
     gc.freeze()
@@ -79,13 +79,17 @@ def _run(first: str, later: str | None = None, turns: str | None = None) -> int:
     return 0
 
 
-def _finish(status: int) -> NoReturn:
+def _run_and_exit(scripts: str) -> NoReturn:
     """Exit with only the steps that a script can notice. Tearing torch down would cost ten probes."""
+    our_stdout = os.fstat(1)
+    status = _run(*json.loads(scripts))
     try:
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
         gc.collect()
         sys.stdout.flush()
         sys.stderr.flush()
+        if status == 0 and os.path.samestat(our_stdout, os.fstat(1)):
+            os.write(1, b"[leaving] %d\n" % os.getpid())
     finally:
         os._exit((status + 2**31) % 2**32 - 2**31)  # as a C int

@@ -17,7 +17,7 @@ from .channel import Channel
 from .deadline import Deadline
 from .tree import StartedTree
 
-_MARKER = re.compile(rb"\[(phase|step|repeat|gpu memory|seconds|facts|done)\] ([^\r\n]{1,4000})\r?\n")
+_MARKER = re.compile(rb"\[(phase|step|repeat|gpu memory|seconds|facts|done|leaving)\] ([^\r\n]{1,4000})\r?\n")
 _SECONDS = re.compile(r"[0-9]{1,9}(?:\.[0-9]+)?(?:e-[0-9]+)?")
 _COUNT = re.compile(r"[0-9]{1,18}")
 _CARRY = 4096
@@ -92,7 +92,7 @@ class ScriptWatch:
         else:
             self._count_time()
             tree.drain()
-            if self._seen.status is None:  # else it is a shared process, which goes on
+            if self._seen.status is None:  # else it is a shared process, or a spare that lingers
                 self._seen = replace(self._seen, status=tree.child.poll(), survivor=tree.kill())
         wall = time.monotonic() - began
         return replace(self._seen, wall=wall, stderr=tree.tail(STDERR), count=self._loop.count())
@@ -162,3 +162,6 @@ class ScriptWatch:
                 self._seen = replace(seen, facts=Encoded(json.dumps(facts)))
         elif name == "done" and self._request.share:
             self._seen = replace(seen, status=0)
+        elif name == "leaving" and self._request.may_linger and value == str(self.tree.child.pid):
+            left_nothing_behind = all(task.id == self.tree.child.pid for task in self.tree.processes())
+            self._seen = replace(seen, status=0 if left_nothing_behind else None)

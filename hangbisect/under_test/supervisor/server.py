@@ -18,7 +18,7 @@ from ..os.interface import ParentGone
 from . import sampling, transfer
 from .channel import Channel
 from .onlooker import Onlooker
-from .pythons import Pythons
+from .pythons import FOR_WORKAROUNDS, Pythons, modules
 from .script_watch import ScriptWatch
 from .waiting import SparePool, WaitingProcess, write_script
 
@@ -49,6 +49,7 @@ class _Supervisor:
         handlers: dict[type, Callable[[Any], object]] = {
             protocol.Hello: self._hello,
             protocol.StartHost: self._start_host,
+            protocol.StartHostForWorkarounds: self._start_host_for_workarounds,
             protocol.RunScript: self._run_script,
             protocol.EndSpares: self._end_spares,
             protocol.RunProgram: self._run_program,
@@ -84,8 +85,13 @@ class _Supervisor:
 
     def _start_host(self, request: protocol.StartHost) -> Done:
         self._end_shared_process()
-        self._pythons.load_host(self._environment(request.env), request.preload)
-        return Done("" if request.limit is None else self._pythons.objection_of_the_host(request.limit))
+        self._pythons.host.load(self._environment(request.env), modules(request.preload))
+        return Done("" if request.limit is None else self._pythons.host.objection(request.limit))
+
+    def _start_host_for_workarounds(self, request: protocol.StartHostForWorkarounds) -> Done:
+        if self._spares.room > 0:
+            self._pythons.host_for_workarounds.load(self._environment(request.env), FOR_WORKAROUNDS)
+        return Done()
 
     def _completed(
         self, seen: Observation, names: Mapping[int, str], *, reads_the_log: bool, scripts: Sequence[str] = ()
@@ -110,6 +116,9 @@ class _Supervisor:
         spare = self._spares.take(SpareKind(*request.takes)) if request.takes and not self._shared else None
         waiting = self._shared or spare
         is_new = waiting is None
+        # If earlier ones have not gone, this one is waited for, so that an exit that hangs is seen.
+        if request.may_linger and (request.share or not spare or self._spares.has_several_lingering):
+            request = replace(request, may_linger=False)
         wanted = [(SpareKind(*kind), count) for kind, count in request.spares or ()]
         if request.spares is not None:
             self._spares.end_all_but(wanted)
@@ -125,7 +134,7 @@ class _Supervisor:
             child = waiting.child
         else:
             write_script(self._script, f"{request.opening}\n{request.work}")
-            child = self._pythons.start_script(self._script, self._environment(request.env), fork=request.fork)
+            child = self._pythons.start_script(self._script, self._environment(request.env), request)
         watch = ScriptWatch(child, self._channel, self._sampler, request)  # its clock runs from here
         self._spares.fill(wanted)
         seen = watch.until_end()
@@ -135,7 +144,9 @@ class _Supervisor:
             stuck_spare = self._spares.end(lambda other: other.may_have_started_the_device)
             seen = replace(seen, survivor=seen.survivor or stuck_spare)
             self._end_shared_process()
-        if spare and not request.share:
+        if spare and request.may_linger and seen.status == 0 and not seen.survivor:
+            self._spares.retire(spare)
+        elif spare and not request.share:
             spare.close()
         elif not waiting:
             self._pythons.release(child)

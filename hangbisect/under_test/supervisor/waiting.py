@@ -24,6 +24,7 @@ class WaitingProcess:
         self.kind, self._pythons = kind, pythons
         self.folder = tempfile.mkdtemp(prefix="probe-", dir=home)
         self.scripts = [os.path.join(self.folder, name) for name in ("repro-opening.py", "repro.py")]
+        self.is_used = False
         self._has_opened = bool(kind.opening)
         self._turns = starting.line_pipe(self.folder)
         write_script(self.scripts[0], kind.opening)
@@ -43,7 +44,7 @@ class WaitingProcess:
         # Blank lines stand for the opening, so that a traceback has the repro's line numbers.
         opening = "\n" * request.opening.count("\n") if self._has_opened else request.opening
         write_script(self.scripts[1], f"{opening}\n{request.work}{_GO_ON if request.share else _END}")
-        self._has_opened = True
+        self._has_opened = self.is_used = True
         self._turns.send_line()
 
     def end(self) -> ProcessState | None:
@@ -68,29 +69,39 @@ class SparePool:
     def is_empty(self) -> bool:
         return not self._spares
 
+    @property
+    def has_several_lingering(self) -> bool:
+        return sum(spare.is_used for spare in self._spares) > 1
+
+    @property
+    def room(self) -> int:
+        """How many more the memory allows. Those that are there may still be growing, as may the case that runs."""
+        return max(0, starting.free_memory() // _BYTES_FOR_A_SPARE - len(self._spares) // 2 - 1)
+
+    def _unused(self, kind: SpareKind) -> list[WaitingProcess]:
+        return [spare for spare in self._spares if spare.kind == kind and not spare.is_used]
+
     def take(self, kind: SpareKind) -> WaitingProcess | None:
         """Hand over the oldest spare of this kind. One that has died is no case's fault, and is dropped."""
         self.end(lambda spare: not spare.is_alive)
-        spare = next((spare for spare in self._spares if spare.kind == kind), None)
+        spare = next(iter(self._unused(kind)), None)
         if spare:
             self._spares.remove(spare)
         return spare
 
+    def retire(self, spare: WaitingProcess) -> None:
+        """Take back one that has served. It is kept for as long as the system takes to release its GPU."""
+        self._spares.append(spare)
+
     def fill(self, wanted: Sequence[tuple[SpareKind, int]]) -> None:
         """Start those that are missing, as far as memory allows."""
-        missing = [
-            kind for kind, count in wanted for _ in range(count - sum(one.kind == kind for one in self._spares))
-        ]
+        missing = [kind for kind, count in wanted for _ in range(count - len(self._unused(kind)))]
         if missing:
-            # Those that are there may still be growing, and so may the case that runs.
-            room = starting.free_memory() // _BYTES_FOR_A_SPARE - len(self._spares) // 2 - 1
-            self._spares += map(self._start, missing[: max(0, room)])
+            self._spares += map(self._start, missing[: self.room])
 
     def end_all_but(self, wanted: Sequence[tuple[SpareKind, int]]) -> None:
-        kinds = [kind for kind, _ in wanted]
-        self.end(lambda spare: spare.kind not in kinds)
-        for kind, count in wanted:
-            self.end([spare for spare in self._spares if spare.kind == kind][count:].__contains__)
+        kept = [spare for kind, count in wanted for spare in self._unused(kind)[:count]]
+        self.end(lambda spare: spare not in kept and not (wanted and spare.is_used))
 
     def end(self, is_to_go: Callable[[WaitingProcess], bool] = lambda spare: True) -> ProcessState | None:
         """Kill these spares, and return a process that would not go."""

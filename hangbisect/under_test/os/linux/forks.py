@@ -32,7 +32,8 @@ class LinuxForkServer:
             )
         self.is_gone = False
         self._statuses: dict[int, int] = {}  # of forks that have ended, until their `Child` asks
-        children.fork_server_pids.add(self._process.pid)
+        self._pids = {self._process.pid}  # its own, and those of what its imports have started
+        children.fork_server_pids.update(self._pids)
 
     def wakeups(self) -> list[Wakeup]:
         return [] if self.is_gone else [self._socket.fileno()]
@@ -41,7 +42,8 @@ class LinuxForkServer:
         message = self._receive(0)
         if message != _READY:
             return message
-        children.fork_server_pids.update(task.id for task in children.unclaimed())
+        self._pids.update(task.id for task in children.unclaimed())
+        children.fork_server_pids.update(self._pids)
         return ""
 
     def _receive(self, seconds: float) -> str | None:
@@ -94,7 +96,7 @@ class LinuxForkServer:
     def close(self) -> None:
         self.is_gone = True
         self._socket.close()
-        children.fork_server_pids.clear()
+        children.fork_server_pids.difference_update(self._pids)
         children.kill_all(children.unclaimed)
 
 
