@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import io
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -42,10 +43,9 @@ def read(path: Path) -> ShapeList:
 
 def _read(path: Path, clues: Clues) -> ShapeList:
     log, listing, is_log = ShapeList(), _Listing(), False
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        # PowerShell's `>` writes UTF-16.
-        if file.buffer.peek(2).startswith(codecs.BOM_UTF16_LE):
-            file.reconfigure(encoding="utf-16", errors="replace")
+    with path.open("rb") as raw:
+        is_utf_16 = raw.peek(2).startswith(codecs.BOM_UTF16_LE)  # which PowerShell's `>` writes
+        file = io.TextIOWrapper(raw, "utf-16" if is_utf_16 else "utf-8-sig", "replace")
         for number, found in forms.find(_lines(file)):
             place, kind = f"line {number}", found.form and found.form.kind
             is_log = is_log or kind is Kind.CALL
