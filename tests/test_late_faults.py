@@ -5,13 +5,21 @@ import random
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from fake_supervisor import PASS, error
 from harness import NO_CPU_FLAGS, as_json, journal, planted, simulate_reboot, started, wait_until, write
+from searching import case
 
 from benchmarks import late
+from hangbisect.execution.case_verdict import Expectation, judge
+from hangbisect.model.case import Loop
+from hangbisect.model.outcome import LoopCount, Outcome
+from hangbisect.search.loops import LoopedProbe
 from hangbisect.search.recurrence import Recurrence
+from hangbisect.search.space import ANY_SHORTCUT
 
 QUICK = ("--device", "cpu", "--out", "out", *NO_CPU_FLAGS)
 GPU_ERROR = "raise RuntimeError('HIP error: unspecified launch failure')"
@@ -88,3 +96,24 @@ def test_a_loop_that_took_the_machine_down_keeps_its_count():
     ran = as_json("resume", "out")
     assert (ran.case["verdict"], ran.case["repeats"]) == ("hang", last["count"]["repeats"])
     assert "or soon after" in Path("out/report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("seen", "verdict", "repeats"),
+    [
+        (replace(error("torch.OutOfMemoryError: HIP out of memory"), count=LoopCount(200, 1)), "error", 200),
+        (replace(error("torch.OutOfMemoryError: HIP out of memory"), count=LoopCount(1, 0)), "oom", 1),
+        (replace(PASS, seconds=5, count=LoopCount(374, 8, slowest=200)), "slow", 200),
+    ],
+)
+def test_a_leak_and_one_slow_repeat_are_failures_at_their_own_count(seen, verdict, repeats):
+    outcome = judge(seen, Expectation(timeout=8, slow_after=2))
+    assert (outcome.verdict, outcome.count.repeats) == (verdict, repeats)
+
+
+def test_a_resumed_loop_goes_on_with_what_was_left_and_says_how_far_one_process_got():
+    outcomes = [Outcome("interrupted", count=LoopCount(30, 3)), Outcome("pass", count=LoopCount(70, 7))]
+    looped = LoopedProbe(lambda case, strictness: outcomes.pop(0), Loop(10), 100)
+    outcome = looped(case(), ANY_SHORTCUT)
+    assert [ran.loop.seconds for ran, _ in looped.runs] == [10, 7]
+    assert outcome.count.repeats == 100 and outcome.message.startswith("at most 70 in one process")

@@ -62,9 +62,14 @@ def judge(seen: Observation, expected: Expectation) -> Outcome:
     stderr, stdout = map(messages.with_one_crash_heading, (seen.stderr, seen.stdout))
     seen = dataclasses.replace(seen, stderr=stderr, stdout=stdout)
     verdict, message = _verdict(seen, expected)
+    count = seen.count
+    if count and count.repeats > 1 and verdict in ("oom", "unsupported"):
+        verdict = "error"  # the same call had just worked, so something has leaked or broken
+    if count and verdict == "slow" and not seen.stopped_for:
+        count = dataclasses.replace(count, repeats=count.slowest)
     common = Outcome(
         verdict,
-        count=seen.count,
+        count=count,
         seconds=round(seen.seconds, 4),
         wall=round(seen.wall, 4),
         forked=seen.forked,

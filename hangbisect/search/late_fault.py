@@ -11,7 +11,8 @@ from hangbisect.search.trials import Trials
 
 # Less growth than this is what any process shows.
 _LEAST_GROWTH = {"memory": 2**24, "GPU memory": 2**24, "handles": 8}
-_PAST_TENSE = {"hang": "hung", "crash": "crashed"}
+_HOLDER = {"memory": "its memory", "GPU memory": "the memory in use on the whole card", "handles": "its handles"}
+_PAST_TENSE = {"hang": "hung", "crash": "crashed", "slow": "was slow"}
 
 
 def late_fault(loops: LoopedProbe, trials: Trials, smallest: Case, remedies: Sequence[Change]) -> LateFault | None:
@@ -30,7 +31,7 @@ def late_fault(loops: LoopedProbe, trials: Trials, smallest: Case, remedies: Seq
     sentences = [
         _when(seen, failed, unit, went_down=evidence.target.fatal),
         *(
-            f"Meanwhile its {name} grew from {_amount(name, a)} to {_amount(name, b)}."
+            f"Meanwhile {_HOLDER[name]} grew from {_amount(name, a)} to {_amount(name, b)}."
             for name, (a, b) in grew.items()
         ),
         *dict.fromkeys(f"{in_all}; with {_named(one)}, none in {clean[str(one)]:,}." for one in remedies),

@@ -42,7 +42,8 @@ class LoopedProbe:
         return outcome
 
     def _run_to_the_end(self, case: Case, strictness: Strictness) -> Outcome:
-        loop, is_first, earlier_repeats = self._next_loop(), not self._failures(), 0
+        loop, is_first = self._next_loop(), not self._failures()
+        stopped_at: list[int] = []
         enough = 0 if is_first else self._recurrence().repeats_to_outlast
         while True:
             looped = replace(case, loop=loop)
@@ -54,13 +55,17 @@ class LoopedProbe:
                 break
             # The first loop goes on with what is left. A later one has to reach its length in one process.
             if is_first:
-                earlier_repeats += count.repeats
+                stopped_at.append(count.repeats)
                 left = max(0.01, round(loop.seconds - count.seconds, 2))
                 loop = replace(loop, times=max(1, loop.times - count.repeats), seconds=left)
         if not outcome.passed:
             return outcome
+        if stopped_at:
+            counts = [*stopped_at, count.repeats]
+            message = f"at most {max(counts):,} in one process, since it was stopped and resumed"
+            return replace(outcome, count=dataclasses.replace(count, repeats=sum(counts)), message=message)
         if count.repeats >= enough:
-            return replace(outcome, count=dataclasses.replace(count, repeats=earlier_repeats + count.repeats))
+            return outcome
         if self._spent >= self._seconds:
             raise OutOfRuns
         return Outcome("unsupported", message="its loop ran out of time before the fault was due")

@@ -36,16 +36,33 @@ def examine_in_loops(
         fitting = _SHARE_OF_THE_TIMEOUT * draft.run.settings.full_timeout / max(passed.op_seconds or 0, 1e-6)
         waiting = replace(loop, seconds=loop.seconds / 2)
         loops = [waiting, replace(waiting, wait_every=max(2, min(_MOST_QUEUED, int(fitting))))]
+    clean: list[tuple[Loop, CaseResult]] = []
     for one in loops:
         try:
             exam = examine(draft, runner, row, passed.name, replace(passed.case, loop=one), shrink=shrink)
         finally:
             result = draft.row(row)
             if result.verdict == "pass":
-                passed = replace(passed, repeats=(passed.repeats or 0) + (result.repeats or 0))
-                passed = replace(passed, message=f"no failure in {passed.repeats:,} repeats")
+                clean.append((one, result))
             if result.verdict in ("pass", None):
-                draft.set_row(row, passed)
+                message = _how_long_it_passed(clean, len(loops), is_checked=draft.run.settings.check)
+                repeats = sum(looped.repeats or 0 for _, looped in clean)
+                draft.set_row(row, replace(passed, repeats=repeats or None, message=message))
         if result.verdict != "pass":
             return exam
     return None
+
+
+def _how_long_it_passed(clean: list[tuple[Loop, CaseResult]], planned: int, *, is_checked: bool) -> str:
+    counts = [
+        f"{result.repeats or 0:,} repeats"
+        + (" with few waits" if loop.wait_every > 1 else "")
+        + (f" ({result.message})" if result.message else "")
+        for loop, result in clean
+    ]
+    parts = [f"no failure in {', nor in '.join(counts)}"] if counts else []
+    if counts and is_checked:
+        parts.append("only a loop's last result was checked")
+    if len(clean) < planned:
+        parts.append("it was stopped before its loop had ended")
+    return "; ".join(parts)

@@ -83,6 +83,7 @@ class LoopCount:
     # Bytes of memory and numbers of handles, by name: after the first repeat, and when they were last read.
     held_at_first: dict[str, int] = field(default_factory=dict)
     held_at_last: dict[str, int] = field(default_factory=dict)
+    slowest: int = 1  # the number of the repeat that took longest
 
 
 class SpareKind(NamedTuple):

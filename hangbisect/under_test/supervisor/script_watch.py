@@ -30,6 +30,7 @@ class _LoopCounter:
     def __init__(self, pid: int) -> None:
         self.repeats, self.seconds = 0, 0.0
         self.markers = 0  # each op of a repeat prints one
+        self.on_the_clock = self.slowest = 1  # repeats, by number
         self._pid = pid
         self._began: float | None = None
         self._held_at_first: dict[str, int] = {}
@@ -37,7 +38,7 @@ class _LoopCounter:
 
     def note_time(self, now: float) -> None:
         self._began = now if self._began is None else self._began
-        self.seconds = now - self._began
+        self.seconds, self.on_the_clock = now - self._began, self.repeats
         if "memory" not in self._held_at_first:
             self.note_held(processes.resources(self._pid))
 
@@ -50,7 +51,9 @@ class _LoopCounter:
         if not self.repeats:
             return None
         self.note_held(processes.resources(self._pid))
-        return LoopCount(self.repeats, round(self.seconds, 4), self._held_at_first, self._held_at_last)
+        return LoopCount(
+            self.repeats, round(self.seconds, 4), self._held_at_first, self._held_at_last, self.slowest
+        )
 
 
 class ScriptWatch:
@@ -115,7 +118,7 @@ class ScriptWatch:
         if self._clock == "start-up":
             self.start_up = max(spent, self.start_up)
         if self._clock == "work" and spent > self._seen.seconds:
-            self._seen = replace(self._seen, seconds=spent)
+            self._seen, self._loop.slowest = replace(self._seen, seconds=spent), self._loop.on_the_clock
         return spent
 
     def _stop(self, deadline: Deadline) -> None:
