@@ -4,7 +4,7 @@ import struct
 
 import msgspec
 
-from hangbisect.under_test.os.interface import Region
+from hangbisect.under_test.os.interface import MemoryRegion
 
 PRODUCT = "Cijk_Alik_Bljk_HHS_BH_MT32x32x32_SN"
 FILL = "fill"
@@ -55,7 +55,7 @@ class SimulatedMemory:
     def __init__(self, unfinished, finished=2, copy_bytes=0):
         sizes = {LIBRARY: 8192, HEAP: 8192, QUEUE: 4096, RING: 4096, ARGUMENTS: 4096, DMA: 4096, DMA_RING: 2**23}
         kinds = {LIBRARY: ("file", RUNTIME), HEAP: ("heap",), QUEUE: ("device", "/dev/dri/renderD128")}
-        self.regions = [Region(at, at + size, *kinds.get(at, ("anonymous",))) for at, size in sizes.items()]
+        self.regions = [MemoryRegion(at, at + size, *kinds.get(at, ("anonymous",))) for at, size in sizes.items()]
         self.contents = {at: bytearray(min(size, 8192)) for at, size in sizes.items()}
         self.files = {RUNTIME: elf({"_amdgpu_r_debug": 4096}).ljust(4096, b"\0")}
         self.written = []  # the ranges that mean something

@@ -16,7 +16,7 @@ from queue_memory import FILL, PRODUCT, SimulatedMemory, barrier, dispatch
 from hangbisect.codegen.kinds import describe
 from hangbisect.diagnosis import stuck_queues
 from hangbisect.under_test.common.gpu_state import CardState, GpuQueue, GpuState, Packet
-from hangbisect.under_test.os.interface import Region
+from hangbisect.under_test.os.interface import MemoryRegion
 from hangbisect.under_test.os.linux import inspection, system_log
 from hangbisect.under_test.rocm.binary import Source, Unreadable
 from hangbisect.under_test.rocm.elf import Elf
@@ -94,10 +94,10 @@ def test_video_memory_and_registers_are_never_touched():
 1000-2000 rw-s 0 00:05 1 /dev/kfd
 2000-3000 ---p 0 00:00 0
 3000-4000 rw-s 0 00:05 2 /dev/dri/renderD128"""
-    assert list(inspection.regions_in(maps)) == [Region(0x3000, 0x4000, "device", "/dev/dri/renderD128")]
+    assert list(inspection.regions_in(maps)) == [MemoryRegion(0x3000, 0x4000, "device", "/dev/dri/renderD128")]
     video = 2**32  # which the simulated memory does not have, so that a read of it would raise
     memory = SimulatedMemory([dispatch(PRODUCT)])
-    memory.regions.append(Region(video, 2 * video, "device"))
+    memory.regions.append(MemoryRegion(video, 2 * video, "device"))
     memory.put(simulated.RING + 2 * 64 + 40, struct.pack("<Q", video))
     state = stuck(memory)
     assert state.queues[0].oldest.kernel == PRODUCT and "arguments could not be read" in state.problems[0]

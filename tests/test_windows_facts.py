@@ -14,7 +14,7 @@ from hangbisect.execution.stop_signal import StopSignal
 from hangbisect.report.markdown import bug_report
 from hangbisect.under_test.common.identity import without_identity
 from hangbisect.under_test.common.protocol import KernelLog
-from hangbisect.under_test.os.windows_events import Span, lines_for, parse
+from hangbisect.under_test.os.windows_events import TimeSpan, lines_for, parse
 
 TDR = {"TdrLevel": 3, "TdrDelay": 2, "TdrDdiDelay": 5, "TdrLimitCount": 5, "TdrLimitTime": 60}
 RADEON = {"os": "Windows 11, build 26100", "vendor": "amd", "driver": "32.0.21025.1024", "tdr": TDR}
@@ -39,8 +39,8 @@ def reported_reset(second, happened_at, code="141"):
 
 
 def lines(xml, start, end, earlier=(), own=()):
-    spans = [Span(NOON + begins, NOON + ends) for begins, ends in earlier]
-    return lines_for(parse(xml), Span(NOON + start, NOON + end), spans, dict.fromkeys(own, "python.exe"))
+    spans = [TimeSpan(NOON + begins, NOON + ends) for begins, ends in earlier]
+    return lines_for(parse(xml), TimeSpan(NOON + start, NOON + end), spans, dict.fromkeys(own, "python.exe"))
 
 
 def test_a_reset_that_is_logged_twice_is_one_and_other_reports_are_none():

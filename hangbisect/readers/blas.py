@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from hangbisect.ops.definitions.matmul import LAYOUTS
 from hangbisect.readers import command_line
-from hangbisect.readers.reading import GARBLED, OTHER_DTYPE, Ending, Passage, Reading, Skipped, Wanted, dropped
+from hangbisect.readers.reader_types import GARBLED, OTHER_DTYPE, Ending, Passage, Reading, Skipped, Wanted, dropped
 
 _DTYPES = {
     **dict.fromkeys(("f16_r", "h", "Half"), "fp16"),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from hangbisect.readers.reading import Ending, Passage, Skipped
+from hangbisect.readers.reader_types import Ending, Passage, Skipped
 
 UNFINISHED = Skipped("is a logged call that seems cut short (if it is whole, end its line)")
 
@@ -19,7 +19,7 @@ _FRAGMENT = re.compile(r"\s*[\w.!@$%^-]", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Command:
+class ParsedCommand:
     head: list[str]  # the words before the first option
     options: dict[str, str]  # in order, by their long names. One that takes no value has ""
     ending: Ending
@@ -31,7 +31,7 @@ class Command:
         return opens_so and self.ending is not Ending.LINE
 
 
-def parse(passage: Passage, long_names: Mapping[str, str], known: Collection[str]) -> Command:
+def parse(passage: Passage, long_names: Mapping[str, str], known: Collection[str]) -> ParsedCommand:
     """Split a command line into its head and options. Raise ValueError if it is no command."""
     text, *after = _AFTER.split(passage.text.translate(_QUOTING), maxsplit=1)
     head, pairs, rest = _split(text)
@@ -42,7 +42,7 @@ def parse(passage: Passage, long_names: Mapping[str, str], known: Collection[str
     options = dict(zip(names, (value for _, value in pairs), strict=True))
     if ending is Ending.CUT and pairs and not pairs[-1][1] and names[-1] not in known:
         del options[names[-1]]  # the truncated start of an option's name
-    return Command(head, options, ending)
+    return ParsedCommand(head, options, ending)
 
 
 def _split(text: str) -> tuple[list[str], list[tuple[str, str]], str]:

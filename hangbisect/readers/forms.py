@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hangbisect.readers import blas, command_line, miopen, printed
-from hangbisect.readers.reading import GARBLED, Ending, Passage, Reading, Skipped
+from hangbisect.readers.reader_types import GARBLED, Ending, Passage, Reading, Skipped
 
 _LONGEST_PASSAGE = 2000
 _MOST_CACHED = 20_000
@@ -106,7 +106,7 @@ _ANY_MARK = re.compile("|".join(re.escape(form.mark) for form in FORMS))
 _BY_KIND = [[form for form in FORMS if form.kind is kind] for kind in Kind]
 
 
-class Found(msgspec.Struct, frozen=True):
+class FoundPassage(msgspec.Struct, frozen=True):
     """A passage in a known format or, if `form` is None, a whole line that matched no format."""
 
     form: Form | None
@@ -127,9 +127,9 @@ def _read(form: Form, text: str, ending: Ending) -> Reading:
         return GARBLED
 
 
-def find(lines: Iterable[tuple[int, str, Ending]]) -> Iterator[tuple[int, Found]]:
+def find(lines: Iterable[tuple[int, str, Ending]]) -> Iterator[tuple[int, FoundPassage]]:
     """Yield each passage with the number of its first line. `lines` have a number, a text and an ending."""
-    held: Found | None = None  # not yielded yet, since the next line may continue it
+    held: FoundPassage | None = None  # not yielded yet, since the next line may continue it
     held_number = 0
     for number, line, ending in lines:
         # Cached, since a log repeats the same few lines.
@@ -154,15 +154,15 @@ def find(lines: Iterable[tuple[int, str, Ending]]) -> Iterator[tuple[int, Found]
         yield held_number, held
 
 
-def _passages(line: str, ending: Ending) -> tuple[list[Found], Found]:
+def _passages(line: str, ending: Ending) -> tuple[list[FoundPassage], FoundPassage]:
     """Split a line into passages. Return the last apart from the others, since the next line may continue it."""
     starts = _starts(line)
     if not starts:
-        return [], Found(None, line, ending)
+        return [], FoundPassage(None, line, ending)
     column, (start, form) = starts[0][0], starts[-1]
-    last = Found(form, line[start : start + _LONGEST_PASSAGE], ending, column)
+    last = FoundPassage(form, line[start : start + _LONGEST_PASSAGE], ending, column)
     earlier = [
-        Found(form, _PROGRAM_PATH.sub("", line[start:end][:_LONGEST_PASSAGE]), Ending.INTERRUPTED, column)
+        FoundPassage(form, _PROGRAM_PATH.sub("", line[start:end][:_LONGEST_PASSAGE]), Ending.INTERRUPTED, column)
         for (start, form), (end, _) in itertools.pairwise(starts)
     ]
     return earlier, last
@@ -178,7 +178,7 @@ def _starts(line: str) -> list[tuple[int, Form]]:
     return []
 
 
-def _joined(held: Found, line: str) -> str | None:
+def _joined(held: FoundPassage, line: str) -> str | None:
     assert held.form
     if held.ending is not Ending.LINE or len(held.text) + len(line) > _LONGEST_PASSAGE:
         return None

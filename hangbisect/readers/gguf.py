@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from hangbisect.model.errors import UsageError
-from hangbisect.readers.reading import OTHER_DTYPE, Reading
+from hangbisect.readers.reader_types import OTHER_DTYPE, Reading
 from hangbisect.readers.weights import read_narrow_weight, read_weight
 
 _STRING, _ARRAY = 8, 9
@@ -23,7 +23,7 @@ _MOST_DIMS = 8
 _LONGEST_NAME = 2**12
 
 
-class _Header:
+class _HeaderReader:
     def __init__(self, file: BinaryIO, size: int) -> None:
         self.file, self.size = file, size
         self.items_left = _MOST_ITEMS
@@ -89,7 +89,7 @@ class _Header:
 
 def tensors(path: Path) -> Iterator[tuple[str, Reading]]:
     with path.open("rb") as file:
-        header = _Header(file, path.stat().st_size)
+        header = _HeaderReader(file, path.stat().st_size)
         if file.read(4) != b"GGUF":
             raise UsageError("bytes 0 to 4 are not `GGUF`: it is not a GGUF file")
         if (version := header.number(4)) not in (2, 3):

@@ -1,7 +1,7 @@
 """Reads a convolution from a command line of MIOpenDriver."""
 
 from hangbisect.readers import command_line
-from hangbisect.readers.reading import GARBLED, OTHER_DTYPE, Passage, Reading, Skipped, Wanted, dropped
+from hangbisect.readers.reader_types import GARBLED, OTHER_DTYPE, Passage, Reading, Skipped, Wanted, dropped
 
 _DTYPES = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16"}
 # The driver's options that a case can represent, each with its letter and its default.

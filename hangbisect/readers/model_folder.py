@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hangbisect.model.errors import UsageError
 from hangbisect.readers import gguf, safetensors
-from hangbisect.readers.reading import Wanted
+from hangbisect.readers.reader_types import Wanted
 from hangbisect.readers.shape_list import ShapeList
 
 _READERS = {".safetensors": safetensors.tensors, ".gguf": gguf.tensors}

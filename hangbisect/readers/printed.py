@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from hangbisect.ops.definitions.conv.window import Window
-from hangbisect.readers.reading import Ending, Passage, Reading, Skipped, Wanted, dropped
+from hangbisect.readers.reader_types import Ending, Passage, Reading, Skipped, Wanted, dropped
 from hangbisect.readers.weights import conv_input
 
 _FIRST_ARGUMENTS = r"\b(?:\d+, \d+, kernel_size|in(?:put)?_features|nf)="

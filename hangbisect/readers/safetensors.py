@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 
 from hangbisect.model.errors import UsageError
-from hangbisect.readers.reading import OTHER_DTYPE, Reading, Skipped
+from hangbisect.readers.reader_types import OTHER_DTYPE, Reading, Skipped
 from hangbisect.readers.weights import read_narrow_weight, read_weight
 
 _LARGEST_HEADER = 100 * 10**6  # the format's own limit

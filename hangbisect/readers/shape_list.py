@@ -6,7 +6,7 @@ from hangbisect.codegen.kinds import label
 from hangbisect.model.errors import UsageError
 from hangbisect.model.settings import Entry
 from hangbisect.ops.catalogue import build
-from hangbisect.readers.reading import Reading, Skipped
+from hangbisect.readers.reader_types import Reading, Skipped
 
 MOST_CASES = 20_000
 _LONGEST_NAME = 120

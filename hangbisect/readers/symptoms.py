@@ -23,7 +23,7 @@ _KINDS: dict[str, Callable[[str], object]] = {
 }
 
 
-class Symptoms:
+class SymptomLines:
     """Remembers where in one file each kind of failure message first appears."""
 
     def __init__(self) -> None:

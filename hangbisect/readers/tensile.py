@@ -6,7 +6,7 @@ import struct
 from collections.abc import Mapping
 
 from hangbisect.readers import blas
-from hangbisect.readers.reading import OTHER_DTYPE, Reading, Skipped
+from hangbisect.readers.reader_types import OTHER_DTYPE, Reading, Skipped
 
 # C[i, j, k] sums A and B over l, and k is the batch. A matrix whose indices are swapped is transposed.
 _NAME = re.compile(r"(?:Custom_)?Cijk_A(?P<a>ilk|lik)C?_B(?P<b>ljk|jlk)C?_(?P<rest>.*)")

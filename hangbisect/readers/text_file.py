@@ -12,10 +12,10 @@ from typing import TextIO
 from hangbisect.model.errors import UsageError
 from hangbisect.readers import forms, printed, weight_lines
 from hangbisect.readers.clues import Clues
-from hangbisect.readers.forms import Found, Kind
-from hangbisect.readers.reading import Ending, Reading, Skipped, Wanted
+from hangbisect.readers.forms import FoundPassage, Kind
+from hangbisect.readers.reader_types import Ending, Reading, Skipped, Wanted
 from hangbisect.readers.shape_list import ShapeList, TooManyCases
-from hangbisect.readers.symptoms import Symptoms
+from hangbisect.readers.symptoms import SymptomLines
 
 MOST_LINES = 5_000_000
 LARGEST_FILE = 2**31
@@ -77,10 +77,10 @@ class _Listing:
         self.broken: UsageError | None = None  # the error for the first line that is invalid in a list
         self.shape_lines = self.other_lines = 0
         self.unread: str | None = None  # the message for the first line in a recognised but unsupported format
-        self.symptoms = Symptoms()
+        self.symptoms = SymptomLines()
         self.paths = printed.Paths()
 
-    def add(self, place: str, found: Found) -> None:
+    def add(self, place: str, found: FoundPassage) -> None:
         if not found.form:
             self._add_line(place, found.text.partition("#")[0].strip())
             return

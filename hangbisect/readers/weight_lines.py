@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from hangbisect.model.errors import UsageError
 from hangbisect.ops.shapes import find_dtype, parse_shape
-from hangbisect.readers.reading import OTHER_DTYPE, Reading, Skipped, Wanted
+from hangbisect.readers.reader_types import OTHER_DTYPE, Reading, Skipped, Wanted
 from hangbisect.readers.weights import read_narrow_weight, read_weight
 
 NAMES_A_WEIGHT = re.compile(r"(?<![a-zA-Z])(?<!class.)weight\b(?!.decay)")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hangbisect.readers.reading import Reading, Skipped, Wanted
+from hangbisect.readers.reader_types import Reading, Skipped, Wanted
 
 # Input sizes by the number of spatial dims, since neither a weight nor a printed layer gives its input's size.
 _INPUT_SIDES = {1: (1024,), 2: (64, 64), 3: (8, 32, 32)}

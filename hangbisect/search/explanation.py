@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hangbisect.model.case import Case
 from hangbisect.model.results import RuleEvidence
 from hangbisect.search.evidence import Answer, Evidence
-from hangbisect.search.rules.region import Region
+from hangbisect.search.rules.region import SizeRegion
 from hangbisect.search.rules.rule import Rule
 from hangbisect.search.rules.validator import Validator
 from hangbisect.search.smallest import Smallest
@@ -49,7 +49,7 @@ def explain(smallest: Smallest, origin: Case, validator: Validator | None) -> Ex
     )
 
 
-def _tied_dims(region: Region, smallest: Smallest) -> list[str]:
+def _tied_dims(region: SizeRegion, smallest: Smallest) -> list[str]:
     stuck = [dim for dim in smallest.raised_dims if region.low[dim] == region.top[dim]]
     return [dim for dim in region.top if dim in (*stuck, *region.leaders, *region.leaders.values())]
 
@@ -72,7 +72,7 @@ def _nearest_pass(evidence: Evidence, origin: Case) -> Case | None:
     return max(near, key=lambda case: case.size, default=None)
 
 
-def _climb_toward_the_start(smallest: Smallest, origin: Case, region: Region) -> None:
+def _climb_toward_the_start(smallest: Smallest, origin: Case, region: SizeRegion) -> None:
     """Find the nearest pass when there is no rule, by raising one dim toward its starting size until a case fails.
 
     That dim is the smallest case's largest.

@@ -11,7 +11,7 @@ import math
 import random
 from collections.abc import Callable, Sequence
 
-from hangbisect.search.rules.region import Region
+from hangbisect.search.rules.region import SizeRegion
 from hangbisect.search.rules.rule import Rule, Sizes
 
 # How often the multiples of each number are an exception, roughly. Tiles are powers of two.
@@ -37,7 +37,7 @@ class Doubt:
         self,
         rule: Rule,
         rivals: Sequence[Rule],
-        region: Region,
+        region: SizeRegion,
         failing: Sequence[Sizes],
         refuting: Sequence[Sizes],
     ) -> None:

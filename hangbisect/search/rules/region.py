@@ -13,7 +13,7 @@ _ROUND = (2, 8, 16, 32, 64, 128, 256)
 
 
 @dataclass(frozen=True)
-class Region:
+class SizeRegion:
     low: Sizes
     top: Sizes
     step: Sizes  # by dim: the op accepts only multiples of this
@@ -79,17 +79,17 @@ class Region:
         return rng.choice((self.low[dim], self.top[dim], size + -size % unit, size + -size % unit))
 
 
-def region_of(top: Sizes, floors: Sizes, taken: Sequence[Sizes], *, some_were_rejected: bool) -> Region:
+def region_of(top: Sizes, floors: Sizes, taken: Sequence[Sizes], *, some_were_rejected: bool) -> SizeRegion:
     """Return the sizes over which a rule is tested: from `floors` to `top` in each dim.
 
     If the op rejected any size, keep to the pattern of the accepted ones (`taken`): their minimum, their common
     divisor, and which dims were always equal.
     """
     if not some_were_rejected:
-        return Region(floors, top, dict.fromkeys(top, 1), {})
+        return SizeRegion(floors, top, dict.fromkeys(top, 1), {})
     sizes = {dim: [point[dim] for point in (top, *taken)] for dim in top}
     first_alike = {dim: next(other for other in top if sizes[other] == sizes[dim]) for dim in top}
-    return Region(
+    return SizeRegion(
         low={dim: min(sizes[dim]) for dim in top},
         top=top,
         step={dim: math.gcd(*sizes[dim]) or 1 for dim in top},

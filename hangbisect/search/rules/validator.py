@@ -8,7 +8,7 @@ from hangbisect.model.case import Case
 from hangbisect.search.evidence import Answer
 from hangbisect.search.flakiness import RISK_AT_THE_END, clean_runs_needed
 from hangbisect.search.rules.doubt import Doubt
-from hangbisect.search.rules.forms import Seen, fitted_rules
+from hangbisect.search.rules.fitting import Seen, fitted_rules
 from hangbisect.search.rules.passing_side import PassingSide
 from hangbisect.search.rules.points import Points
 from hangbisect.search.rules.rule import Rule, Sizes

@@ -500,7 +500,7 @@ class Hardware(Protocol):
         """Return a text that differs between machines, and changes at each boot."""
 
 
-class Region(NamedTuple):
+class MemoryRegion(NamedTuple):
     """A readable part of a process's memory. A "device" is the GPU driver's, and may be video memory."""
 
     start: int
@@ -512,7 +512,7 @@ class Region(NamedTuple):
 class Memory(Protocol):
     """Another process's memory and files. Any call may block forever, and may raise OSError."""
 
-    regions: Sequence[Region]  # in order, without the GPU's registers
+    regions: Sequence[MemoryRegion]  # in order, without the GPU's registers
 
     def read(self, address: int, size: int) -> bytes:
         """Return `size` bytes from this address, or fewer."""

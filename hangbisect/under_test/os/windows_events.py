@@ -19,17 +19,17 @@ _DATA = re.compile(r"<Data\b[^>]*?(?:/>|>(.*?)</Data>)", re.DOTALL)
 _DUMP = re.compile(r"WATCHDOG\w*-(\d{8}-\d{4})\.dmp")
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     start: float  # by time.time
     end: float
 
-    def overlaps(self, other: Span) -> bool:
+    def overlaps(self, other: TimeSpan) -> bool:
         return self.start <= other.end and other.start <= self.end
 
 
 class Event(NamedTuple):
     identity: str  # equal for two entries about the same incident
-    when: Span  # when it happened, which may be long before it was logged
+    when: TimeSpan  # when it happened, which may be long before it was logged
     text: str
     pid: int | None = None  # if it concerns only one process
 
@@ -39,7 +39,7 @@ def parse(xml: str) -> list[Event]:
     events = []
     for provider, number, second, fraction, rest in _ENTRY.findall(xml):
         logged = calendar.timegm(time.strptime(second, "%Y-%m-%dT%H:%M:%S")) + float(fraction or 0)
-        event = Event(f"{provider} {logged}", Span(logged, logged), f"({provider}, event {number})")
+        event = Event(f"{provider} {logged}", TimeSpan(logged, logged), f"({provider}, event {number})")
         events.append(_described(event, f"{provider} {number}", _DATA.findall(rest)))
     return [event for event in events if event]
 
@@ -63,12 +63,14 @@ def _described(event: Event, kind: str, data: list[str]) -> Event | None:
         # It comes up to a minute late, and again whenever Windows retries the report. Its dump has the local time.
         if dump := _DUMP.search(" ".join(data)):
             minute = time.mktime(time.strptime(dump[1], "%Y%m%d-%H%M"))
-            return event._replace(identity=dump[0], when=Span(minute, min(minute + 60, event.when.end)))
-        return event._replace(when=Span(event.when.end - 60, event.when.end))
+            return event._replace(identity=dump[0], when=TimeSpan(minute, min(minute + 60, event.when.end)))
+        return event._replace(when=TimeSpan(event.when.end - 60, event.when.end))
     return None
 
 
-def lines_for(events: Iterable[Event], probe: Span, earlier: Sequence[Span], own: Mapping[int, str]) -> list[str]:
+def lines_for(
+    events: Iterable[Event], probe: TimeSpan, earlier: Sequence[TimeSpan], own: Mapping[int, str]
+) -> list[str]:
     """Return a line for each event of this probe, and for each late one that may belong to an `earlier` failure."""
     lines = []
     for event in sorted({event.identity: event for event in events}.values(), key=lambda event: event.when):

@@ -6,7 +6,7 @@ import bisect
 import struct
 from typing import Any, Callable, Iterator
 
-from ..os.interface import Memory, Region
+from ..os.interface import Memory, MemoryRegion
 
 PAGE = 4096
 LARGEST_READ = 2**26
@@ -71,7 +71,7 @@ class AddressSpace(Source):
         ]
         self._starts = [region.start for region in self.regions]
 
-    def region_at(self, address: int) -> Region | None:
+    def region_at(self, address: int) -> MemoryRegion | None:
         index = bisect.bisect_right(self._starts, address) - 1
         return self.regions[index] if index >= 0 and address < self.regions[index].end else None
 

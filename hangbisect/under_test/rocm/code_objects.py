@@ -19,7 +19,7 @@ _NUMBER = r"(0x[0-9a-fA-F]{1,16}|0|[1-9][0-9]{0,19})"
 _PLACE = re.compile(rf"(memory|file)://([^#?]*)(?:[#?]offset={_NUMBER}&size={_NUMBER})?")
 
 
-class Kernels:
+class LoadedKernels:
     """Looks up kernels by the address that a packet gives for them. Each method may raise Unreadable."""
 
     def __init__(self, space: AddressSpace) -> None:

@@ -12,7 +12,7 @@ from typing import Mapping, NamedTuple
 
 from ..common.gpu_state import GpuQueue, Packet
 from .binary import AddressSpace, Unreadable
-from .code_objects import Kernels
+from .code_objects import LoadedKernels
 
 NEIGHBOURS = 3
 _PACKET_BYTES = 64
@@ -25,7 +25,7 @@ _SIGNAL_VALUE_AT = 8
 _MOST_DONE_AHEAD = 32
 
 
-class Header(NamedTuple):
+class QueueHeader(NamedTuple):
     ring: int
     doorbell: int
     size: int  # in packets
@@ -34,9 +34,9 @@ class Header(NamedTuple):
     read_index_at: int
 
 
-def header_in(space: AddressSpace, page: int, data: bytes) -> Header | None:
+def header_in(space: AddressSpace, page: int, data: bytes) -> QueueHeader | None:
     """Return the queue header at this page, or None. A real header's doorbell points back to the page."""
-    header = Header._make(_HEADER.unpack_from(data))
+    header = QueueHeader._make(_HEADER.unpack_from(data))
     if header.read_index_at == _READ_INDEX_AT:
         with contextlib.suppress(Unreadable):
             if space.unpack("<48xQ", header.doorbell) == (page,):
@@ -51,9 +51,9 @@ class ComputeQueues:
         """`copies` are the process's unfinished DMA copies, by the address that each writes to when it ends."""
         self.problems: list[str] = []
         self._pid, self._space, self._copies = pid, space, copies
-        self._kernels = Kernels(space)
+        self._kernels = LoadedKernels(space)
 
-    def read(self, page: int, header: Header) -> GpuQueue:
+    def read(self, page: int, header: QueueHeader) -> GpuQueue:
         """Return the queue, or raise Unreadable."""
         # A writer reserves its index and then waits for room, so `write` can be a little more than a ring ahead.
         if bin(header.size).count("1") != 1 or not 0 <= header.write - header.read <= 2 * header.size:

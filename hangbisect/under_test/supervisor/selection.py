@@ -23,7 +23,7 @@ _NUMBER = re.compile("[0-9]{1,6}")
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers a batch script and an interactive shell from here up
 
 
-class Rank(NamedTuple):
+class RankIdentity(NamedTuple):
     number: int
     world_size: int | None
     job: str
@@ -60,14 +60,14 @@ def chosen(candidates: Sequence[Process], job: str | None, own_step: str | None)
     return [process.task.id for process in candidates if is_the_jobs(process)]
 
 
-def ranks(pythons: Sequence[Process]) -> dict[int, Rank]:
+def ranks(pythons: Sequence[Process]) -> dict[int, RankIdentity]:
     """Return the rank of each of these processes that is one, by pid. They must be given oldest first.
 
     A rank's workers inherit its variables, and a wrapper has them too. Of those, the rank is the first with torch.
     """
     started = [process for process in pythons if "LOCAL_RANK" in process.environment] or pythons
     for names in _RANK_VARIABLES:
-        pids: dict[Rank, int] = {}
+        pids: dict[RankIdentity, int] = {}
         for process in sorted(started, key=lambda process: not process.has_gpu_software):
             if rank := _rank(process.environment, *names):
                 pids.setdefault(rank, process.task.id)
@@ -76,11 +76,12 @@ def ranks(pythons: Sequence[Process]) -> dict[int, Rank]:
     return {}
 
 
-def _rank(environment: Mapping[str, str], number_name: str, size_name: str) -> Rank | None:
+def _rank(environment: Mapping[str, str], number_name: str, size_name: str) -> RankIdentity | None:
     number, size = environment.get(number_name, ""), environment.get(size_name, "")
     if not _NUMBER.fullmatch(number) or size == "1":
         return None
     job = next(filter(None, map(environment.get, _JOB_VARIABLES)), "")
     if _NUMBER.fullmatch(size):
-        return Rank(int(number), int(size), job)
-    return None if number_name == "SLURM_PROCID" else Rank(int(number), None, job)  # a batch script has one too
+        return RankIdentity(int(number), int(size), job)
+    # A batch script has a SLURM_PROCID too, and is no rank.
+    return None if number_name == "SLURM_PROCID" else RankIdentity(int(number), None, job)

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from .expressions import Unreadable, call_parts, is_torchs, value_of
+from .expressions import CannotEvaluate, call_parts, is_torchs, value_of
 
 
 def failed_call(error: BaseException) -> tuple[Any, Any, Any, FrameType] | None:
@@ -56,5 +56,5 @@ def _raises(call: ast.Call, frame: FrameType) -> bool:
     try:
         value_of(call, frame)
     except Exception as error:
-        return not isinstance(error, Unreadable)
+        return not isinstance(error, CannotEvaluate)
     return False

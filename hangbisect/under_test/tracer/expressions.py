@@ -40,12 +40,12 @@ _OPERATORS: dict[type, Any] = {
 }
 
 
-class Unreadable(Exception):
+class CannotEvaluate(Exception):
     """Raised if a value cannot be evaluated without running the program's code, or changing its data."""
 
 
 def value_of(node: Any, frame: types.FrameType) -> Any:
-    """Return what this node of a syntax tree evaluates to in that frame, or raise `Unreadable`."""
+    """Return what this node of a syntax tree evaluates to in that frame, or raise `CannotEvaluate`."""
 
     def plain(part: Any) -> Any:
         return None if part is None else _plain(value_of(part, frame))
@@ -76,7 +76,7 @@ def value_of(node: Any, frame: types.FrameType) -> Any:
         changes_nothing = is_torchs(function) and not function.__name__.endswith("_") and "out" not in kwargs
         if changes_nothing or any(function is harmless for harmless in _HARMLESS):
             return function(*args, **kwargs)
-    raise Unreadable
+    raise CannotEvaluate
 
 
 def call_parts(call: ast.Call, frame: types.FrameType) -> tuple[Any, list[Any], dict[str, Any]]:
@@ -110,7 +110,7 @@ def _items(nodes: list[Any], frame: types.FrameType) -> list[Any]:
 
 def _operator(node: ast.AST) -> Any:
     if type(node) not in _OPERATORS:
-        raise Unreadable
+        raise CannotEvaluate
     return _OPERATORS[type(node)]
 
 
@@ -126,7 +126,7 @@ def _plain(value: Any) -> Any:
     elif kind in _SCALARS or kind in _OF_TORCH:
         parts = []
     else:
-        raise Unreadable
+        raise CannotEvaluate
     for part in parts:
         _plain(part)
     return value
@@ -150,5 +150,5 @@ def _attribute(owner: Any, name: str) -> Any:
     if type(found) is types.MemberDescriptorType or (is_native and type(owner) in _OF_TORCH):
         return found.__get__(owner)
     if found is missing or inspect.getattr_static(type(found), "__get__", None) is not None:
-        raise Unreadable
+        raise CannotEvaluate
     return found

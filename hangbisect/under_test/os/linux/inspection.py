@@ -11,7 +11,7 @@ from typing import IO, Iterator, Sequence
 
 from ...common.gpu_state import CardState
 from ...common.reading import listdir, read
-from ..interface import Memory, Region
+from ..interface import Memory, MemoryRegion
 from . import children
 
 _DRIVER = "/dev/kfd"  # its mappings are the GPU's registers
@@ -43,7 +43,7 @@ def start_reader(argv: list[str], output: IO[bytes], pid: int | None) -> subproc
 class _Memory:
     def __init__(self, pid: int) -> None:
         self._root = f"/proc/{pid}/root"
-        self.regions: Sequence[Region] = list(regions_in(read(f"/proc/{pid}/maps") or ""))
+        self.regions: Sequence[MemoryRegion] = list(regions_in(read(f"/proc/{pid}/maps") or ""))
 
     def read(self, address: int, size: int) -> bytes:
         return os.pread(_STDIN, size, address)
@@ -63,7 +63,7 @@ def memory_of(pid: int) -> Memory:
     return _Memory(pid)
 
 
-def regions_in(maps: str) -> Iterator[Region]:
+def regions_in(maps: str) -> Iterator[MemoryRegion]:
     """Yield the readable regions that the text of /proc/PID/maps lists, without the GPU's registers."""
     for line in maps.split("\n") if maps else ():
         addresses, rights, _, _, _, *name = line.split(maxsplit=5)
@@ -72,13 +72,13 @@ def regions_in(maps: str) -> Iterator[Region]:
         if not rights.startswith("r") or path.endswith(_DRIVER):
             continue
         if "/dev/dri/" in path or path.startswith("/dmabuf"):
-            yield Region(start, end, "device", path)
+            yield MemoryRegion(start, end, "device", path)
         elif path.startswith("/"):
-            yield Region(start, end, "file", path)
+            yield MemoryRegion(start, end, "file", path)
         elif path == "[heap]" or (start % _ARENA_BYTES == 0 and end - start <= _ARENA_BYTES):
-            yield Region(start, end, "heap")
+            yield MemoryRegion(start, end, "heap")
         elif not path.startswith("[v"):  # the kernel's own pages
-            yield Region(start, end, "anonymous")
+            yield MemoryRegion(start, end, "anonymous")
 
 
 def card_states(root: str = "/") -> list[CardState]:

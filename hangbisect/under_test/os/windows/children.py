@@ -16,7 +16,7 @@ from ...common.protocol import ProcessState
 from ...workaround.on_windows import FOR_A_CONSOLE, keys_for, startup_for_embedded_pythons
 from ..interface import STDERR, STDOUT, Task, Wakeup
 from . import win32
-from .jobs import JobObject, exit_status, handle_of
+from .job_objects import JobObject, exit_status, handle_of
 from .threaded_pipes import Reader
 
 KILL_SECONDS = 5.0

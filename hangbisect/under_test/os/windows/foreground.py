@@ -10,7 +10,7 @@ from typing import Mapping
 from ...common.protocol import ProcessState
 from ..interface import STDERR, STDOUT
 from .children import KILL_SECONDS
-from .jobs import JobObject, exit_status
+from .job_objects import JobObject, exit_status
 
 _STDIN = 0
 

@@ -20,7 +20,7 @@ from .children import KILL_SECONDS as KILL_SECONDS
 from .children import start as start
 from .helpers import interrupt_helper as interrupt_helper
 from .helpers import start_helper as start_helper
-from .jobs import JobObject, exit_status
+from .job_objects import JobObject, exit_status
 
 IMPORT_SECONDS = 90.0  # a virus scanner may read gigabytes of DLLs first
 _NO_ERROR_DIALOGS = 0x8003  # for a crash, a missing DLL and a missing disk. Children inherit it

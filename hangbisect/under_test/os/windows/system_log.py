@@ -18,14 +18,14 @@ _MOST_EVENTS = 200
 class _Follower:
     def __init__(self) -> None:
         self._began = self._since = time.time()
-        self._earlier: list[windows_events.Span] = []  # of the probes that have failed
+        self._earlier: list[windows_events.TimeSpan] = []  # of the probes that have failed
         self._reported: set[str] = set()
 
     def mark(self) -> None:
         self._since = time.time()
 
     def since_mark(self, own: Mapping[int, str]) -> KernelLog:
-        span = windows_events.Span(self._since, time.time())
+        span = windows_events.TimeSpan(self._since, time.time())
         try:
             events = [event for event in _events_since(self._began) if event.identity not in self._reported]
         except OSError as error:
@@ -50,7 +50,7 @@ def of_boot(boot_id: str, since: float) -> KernelLog:
 def of_last(seconds: float, own: Mapping[int, str]) -> KernelLog:
     since = time.time() - seconds
     try:
-        lines = windows_events.lines_for(_events_since(since), windows_events.Span(since, time.time()), [], own)
+        lines = windows_events.lines_for(_events_since(since), windows_events.TimeSpan(since, time.time()), [], own)
     except OSError as error:
         return KernelLog(None, problem=str(error))
     return KernelLog(_SOURCE, tuple(map(without_identity, lines)))
