@@ -1,4 +1,4 @@
-"""`fix`: trace the program, have the search work around what fails, and run it again, until it ends well."""
+"""`fix`: trace the program, have the search work around what fails, and run it again, until it succeeds."""
 
 import functools
 from collections.abc import Hashable
@@ -67,7 +67,7 @@ def _until_it_ends_well(program: TracedProgram, progress: FixProgress) -> None:
             run = _work_around(program, progress, run, run.failure)
             continue
         _show_what_was_checked(program, run)
-        # The tracer changes timing and some of torch's paths, so the last word is the printed command's own.
+        # The tracer changes timing and some of torch's paths, so the printed command itself is run last, untraced.
         last = final_case(program, progress.workarounds)
         if run.case == last or run.was_stopped or program.runs_left < 1:
             return
@@ -76,7 +76,7 @@ def _until_it_ends_well(program: TracedProgram, progress: FixProgress) -> None:
 
 
 def _show_what_was_checked(program: TracedProgram, passed: JudgedRun) -> None:
-    """Give the result this run's checks, since those of a run that failed stopped at its failure."""
+    """Put this run's `--check` coverage in the result, since a run that failed checked nothing past its failure."""
     checked, shown = passed.judged.trace.checked, program.draft.trace
     if checked and shown:
         program.amend(checked=replace(checked, fits=shown.checked.fits if shown.checked else ()))
@@ -92,7 +92,7 @@ def _work_around(
         progress.failure_came_back = any(
             same_failure(one.failure, failure, as_replay=True) for one in progress.applied
         )
-    # A workaround that keeps results wide may itself bring two dtypes together.
+    # A workaround that keeps results in a wider dtype may itself cause a dtype mismatch.
     is_its_own = failure.is_programs_mistake and not progress.applied
     if reason := _ITS_OWN_MISTAKE if is_its_own else _why_nothing_is_tried(failure):
         progress.why_not_tried = reason
@@ -147,7 +147,10 @@ def _search(
     earlier: Tally,
     finding: Hashable = None,
 ) -> bool:
-    """Try the candidates on the program, and return whether one worked. Whatever stops that, it is recorded."""
+    """Try the candidates on the program, and return whether one worked.
+
+    What was found is recorded even on an error.
+    """
     search = search_of_the_program(program, probe, earlier)
     try:
         search.find_workaround(candidates)
@@ -174,7 +177,7 @@ def _subject_of(failure: Failure) -> str:
 
 
 def _write_the_workarounds(program: TracedProgram, progress: FixProgress) -> None:
-    """Leave in workaround.py what the result speaks of, and not the last remedy that was on trial."""
+    """Write the workarounds that the result reports to workaround.py, in place of the last one that was tested."""
     draft = program.draft
     path = write_result_file(program, progress.workarounds_to_show)
     for applied in progress.applied:

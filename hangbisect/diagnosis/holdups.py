@@ -69,9 +69,7 @@ def find(program: Sequence[SeenProcess]) -> Holdups:
 
 
 def working_ranks(program: Sequence[SeenProcess]) -> list[SeenProcess]:
-    """Return the working processes of those ranks that are not themselves waiting for the GPU or
-    for other ranks.
-    """
+    """Return the working processes of the ranks that are not waiting for the GPU or for other ranks."""
     return [process for process in _apart_from_waiting_ranks(program) if process.rank and process.works]
 
 

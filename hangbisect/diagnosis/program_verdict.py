@@ -104,9 +104,7 @@ def judge_program(
 
 
 def error_key(call: Call) -> tuple[str, str]:
-    """Return a key that is equal for calls that failed in the same way: the op, and the message without its
-    numbers.
-    """
+    """Return a key that is equal for calls that failed alike: the op, and the message without its numbers."""
     return call.op, without_numbers(call.error or "")
 
 

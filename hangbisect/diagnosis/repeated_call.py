@@ -24,10 +24,10 @@ def is_same_call(call: Call, other: Call) -> bool:
 
 
 def size_made_again(call: Call, recording: Recording, *, as_other_ops: bool) -> float:
-    """Return the size of the largest matching call that succeeded, as a fraction of this one's. A warm-up gives
-    near 0.
+    """Return the size of the largest matching call that succeeded, as a fraction of this one's.
 
-    `as_other_ops` allows for a remedy under which the line calls other kernels, such as another backend.
+    A warm-up gives near 0. `as_other_ops` allows for a remedy under which the line calls other kernels, such as
+    another backend.
     """
     watched = text_to_watch(call)
     ended = (event.call for event in recording.events(Completed))

@@ -21,13 +21,13 @@ from hangbisect.ops.catalogue import OPS
 from hangbisect.ops.spec import ScriptContext
 from hangbisect.search.space import Strictness
 
-# After so many seconds of starting processes for passes, and so many of them, --reuse-process is worth a hint.
+# Once this many passes have spent this many seconds on starting processes, --reuse-process is worth a hint.
 _SECONDS_WORTH_A_HINT = 20.0
 _PASSES_WORTH_A_HINT = 10
 
 
 class Unreachable(Untestable):
-    """The launcher said nothing in time. A scheduler may only have had it queued."""
+    """Raised if the launcher said nothing in time. A scheduler may only have had it queued."""
 
 
 @contextlib.contextmanager
@@ -50,7 +50,7 @@ class CaseRunner:
     def __init__(
         self, connection: Connection, first: Case, device: str | None, *, has_met_a_wedge: bool = False
     ) -> None:
-        """Run the environment's first control, unless the journal has a pass of it."""
+        """Set up the runner, and run the environment's first control unless the journal shows that it passed."""
         self.run, self.connection = connection.run, connection
         self.has_met_a_wedge = has_met_a_wedge
         self._control = control = Control(connection, first, device)
@@ -95,7 +95,7 @@ class CaseRunner:
         return self._last_script[1]
 
     def runs_of(self, case: Case) -> list[tuple[int, Outcome]]:
-        """Return the journal's probes of this case that ran today's script, or that took the machine down."""
+        """Return the journal's probes of this case that ran its current script, or that took the machine down."""
         runs = self.run.journal.history.runs_of(self.connection.index, case)
         if not runs:
             return []
@@ -103,7 +103,9 @@ class CaseRunner:
         return [(probe.id, outcome) for probe, outcome in runs if probe.ran(digest) or outcome.fatal]
 
     def learn(self, case: Case, outcome: Outcome) -> None:
-        """Take note of an outcome as a search gets it, so that a resumed run knows what the first one knew."""
+        """Update the runner's state with an outcome as the search gets it, so that a resumed run reaches the same
+        state.
+        """
         self.has_met_a_wedge |= outcome.wedged or outcome.fatal
         self.spares.learn(case, outcome)
         least = self._least_pass
@@ -116,7 +118,7 @@ class CaseRunner:
             self._least_pass = None  # it lies among the failures, so it may have passed by luck
 
     def run_case(self, case: Case, entry: int | None, deadline: float, strictness: Strictness) -> None:
-        """Run the case once into the journal, and check the device if it fails or the link is lost."""
+        """Run the case once and journal it. Check the device if the case fails or the connection is lost."""
         try:
             fork = not strictness.cold and case.env == self._first.env and self._host.can_fork(self.health)
             self.health.require()
@@ -161,7 +163,7 @@ class CaseRunner:
 
     def _control_problem(self) -> str | None:
         if self.failed_control:
-            return None  # it has never passed here, so it can tell nothing
+            return None  # the control has never passed here, so it can tell nothing
         problem = self._host.control_problem()
         if self._control.case is None and self._least_pass:
             # Twice, since one stray failure is no wedge.
@@ -182,5 +184,5 @@ def ready_runner(
     """Yield a runner that knows its environment's facts. Raise at the end if the device is left unhealthy."""
     runner = CaseRunner(connection, first, device, has_met_a_wedge=has_met_a_wedge)
     yield runner
-    runner.spares.end()  # before the GPU is another environment's
+    runner.spares.end()  # before another environment gets the GPU
     runner.health.require_at_the_end()

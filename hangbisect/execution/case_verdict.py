@@ -1,4 +1,4 @@
-"""From what the supervisor saw to a verdict."""
+"""Turns what the supervisor saw of a probe into a verdict."""
 
 import dataclasses
 import re
@@ -23,15 +23,15 @@ _WHY_STOPPED = {
     "time": "it had not ended after {:.3g} s",
 }
 _ERROR_LINE = re.compile(r"^.*(?:fault|error|assert|abort|exception|what\(\)).*$", re.IGNORECASE | re.MULTILINE)
-# Only a cold start prints the warnings of `import torch`, and a fork has to read the same.
+# Warnings are removed: only a cold start prints those of `import torch`, and a fork's output has to match.
 _WARNINGS = re.compile(r"^(?:\S.*:\d+: \w*Warning: .*(?:\n  .*)?|\[W.*)$", re.MULTILINE)
-# The form of an error's report, which a line that merely speaks of errors lacks.
+# Matches the form of an error report, which a line that merely mentions errors lacks.
 _ERROR_REPORT = re.compile(r"(?:[Ee]rror|ERROR|failure) ?[:\[]|_STATUS_(?!SUCCESS)")
 # A warning, a fallback, TensorFlow's start-up log, or a report that all is well.
 _HARMLESS = re.compile(
     r"warn|fall(?:ing|s)? ?back|rocblaslt error|: [WE] \S+\.cc:|error\W+(?:none|no error|0)$", re.IGNORECASE
 )
-# As faulthandler, C++, a shell and torch's launchers tell of one.
+# A crash, as faulthandler, C++, a shell and torch's launchers report one.
 _CRASH_REPORT = re.compile(
     r"^Fatal Python error: .*|^terminate called after .*|^(?:\S.*: +\d+ +)?(?:Segmentation fault|Aborted|Bus error"
     r"|Illegal instruction)(?: +\(core dumped\).*|  .*)?$"
@@ -150,7 +150,7 @@ def _verdict(seen: Observation, expected: Expectation) -> tuple[Verdict, str]:
 
 
 def _said(stderr: str) -> str:
-    """Return what it printed itself, less the lines that say nothing of why it failed."""
+    """Return the process's own stderr, without faulthandler's dump, warnings, and lines about core dumps."""
     lines = _WARNINGS.sub("", stderr.partition(messages.FATAL_ERROR)[0]).splitlines()
     return "\n".join(line for line in lines if not messages.CORE_DUMP.search(line))
 
@@ -166,7 +166,7 @@ def _gpu_trouble(said: str, status: int | None) -> tuple[Verdict, str] | None:
         return "hang", hang
     causes = (messages.GPU_FAULT, messages.QUEUE_ERROR, messages.LAUNCH_FAILURE)
     line = next(filter(None, (_first_line(cause, said) for cause in causes)), None)
-    # A program may have got over what it printed before an error of its own.
+    # A program may have recovered from what it printed before an error of its own.
     if line is None or messages.NO_CODE.search(line) or messages.is_programs_error(_last_error(said)):
         return None
     if messages.OUT_OF_MEMORY.search(line):
@@ -189,7 +189,7 @@ def _printed_failure(output: str) -> tuple[Verdict, str] | None:
 
 
 def _is_a_gpu_failure(line: str) -> bool:
-    """Return whether the line reports one. A warning may quote an error that a library recovered from."""
+    """Return whether the line reports a GPU failure. A warning may quote an error that a library recovered from."""
     if line.startswith("  ") or not messages.is_gpu_error(line):
         return False
     return bool(messages.GPU_FAULT.search(line) or (_ERROR_REPORT.search(line) and not _HARMLESS.search(line)))
@@ -209,7 +209,7 @@ def _failure(seen: Observation, status: int, said: str, expected: Expectation) -
 
 
 def _no_code(said: str, status: int) -> str | None:
-    # What a program printed before the traceback that ended it, it may well have got over.
+    # A program may well have recovered from what it printed before the traceback that ended it.
     last_part = said.rpartition(_TRACEBACK)[2] if status > 0 else said
     is_in_blas = "blas" in _last_error(said).lower()
     return _first_line(messages.NO_CODE, said if is_in_blas else last_part) or (
@@ -247,7 +247,7 @@ def _last_error(said: str) -> str:
 
 
 def stack_in(stderr: str) -> str:
-    """Return faulthandler's dumps or the last traceback, less the warm host's own frames."""
+    """Return faulthandler's dumps or the last traceback, without the warm host's own frames."""
     start = stderr.find(messages.FATAL_ERROR) if messages.FATAL_ERROR in stderr else stderr.rfind(_TRACEBACK)
     if start < 0:
         return ""

@@ -1,4 +1,6 @@
-"""Whether probes may be forks of a host that has imported torch, which spares each of them that import."""
+"""The warm host: decides whether probes may be forks of a Python that has imported torch, which saves them the
+import.
+"""
 
 import contextlib
 
@@ -8,7 +10,7 @@ from hangbisect.execution.health import Health
 from hangbisect.execution.link import Link, LinkLost
 from hangbisect.under_test.common import protocol
 
-# With fewer, a host that may never be needed would take the time of the control.
+# With fewer cores, loading a host that may never be needed would slow the control.
 _CORES_TO_LOAD_AHEAD = 4
 
 
@@ -18,7 +20,7 @@ class WarmHost:
         self._is_allowed = not connection.run.settings.cold and not connection.machine.is_windows
         # Where there is a control, the host costs no more than the new Python that it would otherwise need.
         self._is_wanted = control.case is not None
-        self._preloads_torch: bool | None = None  # None until the first probe, which runs cold, has told
+        self._preloads_torch: bool | None = None  # None until the first probe, which runs cold, has shown it
         self._ready_on: Link | None = None
         self._has_second_host_on: Link | None = None
 
@@ -27,10 +29,10 @@ class WarmHost:
         return self._ready_on is not None and self._ready_on is self._connection.link
 
     def load_ahead(self) -> None:
-        """Let the host import torch while the first control does."""
+        """Start the warm host now, so that it imports torch while the first control does."""
         connection = self._connection
         if self._is_allowed and connection.run.settings.spares and connection.cores >= _CORES_TO_LOAD_AHEAD:
-            with contextlib.suppress(LinkLost):  # the control will meet that too, and say so
+            with contextlib.suppress(LinkLost):  # the control will hit the same loss, and report it
                 connection.ask(protocol.StartHost(connection.variables_for(self._control.env), True, None))
 
     def load_for_workarounds(self) -> None:

@@ -1,4 +1,4 @@
-"""One script, from the request to the supervisor to its outcome in the journal."""
+"""Runs one script: from the request to the supervisor to the outcome in the journal."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ class Terms:
     entry: int | None = None
     fork: bool = False
     share: bool = False
-    spares: SparePlan | None = None  # with none, those that are alive stay, and no other is started
+    spares: SparePlan | None = None  # if None, live spares stay, and no other is started
 
 
 def script_digest(script: Script) -> str:

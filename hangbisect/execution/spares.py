@@ -26,7 +26,7 @@ _MOST_SPARES = 4
 _MOST_ON_A_GPU = 2
 _GPU_BYTES_FOR_A_SPARE = 2 * 2**30  # twice what a context takes, since others use the card too
 _BYTES_THAT_MAY_LINGER = 2**29
-_SECONDS_WORTH_HIDING = 0.15  # of a process's start
+_SECONDS_WORTH_HIDING = 0.15  # a process that starts faster than this needs no spare
 _FOR_FLAGS_THAT_RECUR = 2
 
 Flags = Mapping[str, str]
@@ -34,7 +34,7 @@ Flags = Mapping[str, str]
 
 @dataclass(frozen=True)
 class SparePlan:
-    """The spares to keep while one case runs, and the kind that it may take."""
+    """The spares to keep while one case runs, and the kind of spare that it may run in."""
 
     wanted: tuple[tuple[SpareKind, int], ...] = ()
     takes: SpareKind | None = None
@@ -62,7 +62,7 @@ class Spares:
         self._coming = [case.env for case in cases if case.env != self._first.env]
 
     def expect_several_like(self, case: Case) -> None:
-        """Take note that several cases with these flags will run, though not at once."""
+        """Take note that several cases with these flags will run, though not next."""
         if case.env != self._first.env:
             self._recurring = case.env
 
@@ -101,9 +101,9 @@ class Spares:
         )
 
     def end(self) -> None:
-        """End every spare. Raise `Wedged` if one will not go, or the next case would be blamed for it."""
+        """End every spare. Raise `Wedged` if one cannot be killed, or the next case would be blamed for it."""
         if self._recurring in self._flags_seen:
-            self._recurring = None  # a run that is alone comes after the trials of flags
+            self._recurring = None  # a run without spares comes only after the flags have been tried
         may_be_alive, self._may_be_alive = self._may_be_alive, False
         if may_be_alive and self._connection.link:
             with contextlib.suppress(LinkLost):  # they end with their supervisor
@@ -120,7 +120,7 @@ class Spares:
     def learn(self, case: Case, outcome: Outcome) -> None:
         """Give up spares if this outcome suggests that they do harm."""
         if outcome.wedged or outcome.fatal:
-            self._are_allowed = False  # one more failure may cost a reboot, so none may be our own doing
+            self._are_allowed = False  # one more failure may cost a reboot, so none may be caused by spares
         elif not outcome.passed and not outcome.alone and not outcome.shared:
             self._failed_with_spares.add(case.key)
         elif not outcome.passed and outcome.alone:
@@ -168,7 +168,9 @@ class Spares:
 
 
 def may_be_the_spares_doing(outcome: Outcome) -> bool:
-    """Return whether it may have lacked something that spares hold: memory, the device, or a lock of the setup."""
+    """Return whether the probe may have lacked something that spares hold: memory, the device, or a
+    setup's lock.
+    """
     return not outcome.alone and (outcome.verdict == "oom" or outcome.phase in STARTUP_PHASES)
 
 

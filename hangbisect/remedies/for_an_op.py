@@ -41,9 +41,7 @@ def suggested_by_a_search(start: Case, on_gpu: bool, search: WorkaroundSearch) -
 
 
 def case_to_work_on(replay: Case) -> Case:
-    """Return the case in which a workaround for this replay has to act: that of the public op that picks its
-    kernel.
-    """
+    """Return the case in which a workaround for this replay must act: that of the op that picks its kernel."""
     return replay if _has_data(replay) else choosing_case(replay)
 
 
@@ -98,9 +96,7 @@ def without_a_replay(case: Case, on_gpu: bool) -> Group:
 
 
 def _has_data(case: Case) -> bool:
-    """Return whether the case runs on the program's saved inputs, so that the failure need not
-    depend on its sizes.
-    """
+    """Return whether the case runs on the program's saved inputs, so that its sizes say nothing of the fault."""
     return bool(case.files) or any("values" in tensor for tensor in tensor_tables(case))
 
 
@@ -123,9 +119,7 @@ def _can_be_cut(methods: Methods, search: WorkaroundSearch) -> bool:
 
 
 def _on_copies(methods: Methods, *, padding_first: bool) -> Group:
-    """Return the workarounds that run the op on copies (wider, padded or contiguous), if they would change
-    anything.
-    """
+    """Return the workarounds that run the op on wider, padded or contiguous copies, if they change anything."""
     case, family = methods.case, methods.family
     wider = methods.in_dtype(WIDER[case.choices["dtype"]])
     if _has_data(case):

@@ -1,4 +1,4 @@
-"""What the loops of a search have shown, as a value for the result and in plain words."""
+"""Summarises what the loops of a search have shown, as a value for the result and in plain words."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,10 @@ _PAST_TENSE = {"hang": "hung", "crash": "crashed", "slow": "was slow"}
 
 
 def late_fault(loops: LoopedProbe, trials: Trials, smallest: Case, remedies: Sequence[Change]) -> LateFault | None:
-    """Return when the start has failed, and how long it has run with each remedy. None until a loop has failed."""
+    """Return at which repeats the starting case failed, and how long it ran with each remedy.
+
+    None if no loop failed.
+    """
     start, evidence = trials.prober.start, trials.prober.evidence
     seen = loops.recurrence_of(start)
     if not seen.failed_at or evidence.target is None:

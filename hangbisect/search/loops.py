@@ -1,4 +1,4 @@
-"""A probe that repeats each case in its process, for so long that a late fault is as good as steady."""
+"""A probe that repeats each case in one process, for long enough that a late fault shows almost every time."""
 
 import dataclasses
 import math
@@ -11,19 +11,20 @@ from hangbisect.search.prober import WEDGE_COST, OutOfRuns
 from hangbisect.search.recurrence import Recurrence
 from hangbisect.search.space import Effort, Probe, Strictness
 
-# A failure is worth a few passes, as long as there is time for so many.
+# A failure costs as much as a few passes, provided that there is time for this many more runs.
 _HANG_COST, _AMPLE_RUNS = 3, 40
-# A loop that is quick is made this many times longer than it takes to fail, in case a remedy only delays that.
+# A quick loop runs this many times longer than it takes to fail, in case a remedy only delays the failure.
 _GENEROUS = 30
 _QUICK_SHARE_OF_THE_TIME = 0.002
-# A case that has failed before gets so many loops to fail again.
+# A case that has failed before gets this many loops to fail again.
 _LOOPS_FOR_A_KNOWN_FAILURE = 4
 # A remedy may slow the op down, and its loop may take this many times as long.
 _ALLOWED_SLOWDOWN = 20
 
 
 class LoopedProbe:
-    """Until a failure is seen, a case runs in the `first` loop. From then on, the failures so far set the length.
+    """Wraps a probe so that each case runs in a loop: `first` until one fails, then one whose length the failures
+    set.
 
     Its state follows from the outcomes alone, so a resumed search asks for the same loops.
     """
@@ -53,7 +54,8 @@ class LoopedProbe:
             self._spent += count.seconds
             if outcome.verdict != "interrupted":
                 break
-            # The first loop goes on with what is left. A later one has to reach its length in one process.
+            # An interrupted first loop continues with what is left. A later one has to run its full length in one
+            # process.
             if is_first:
                 stopped_at.append(count.repeats)
                 left = max(0.01, round(loop.seconds - count.seconds, 2))
@@ -80,14 +82,14 @@ class LoopedProbe:
         return replace(self._first, times=times, seconds=_rounded_up(max(1, seconds)))
 
     def runs_left(self) -> float:
-        """Return how many more passing loops fit in the time. The last may be one that can only fail."""
+        """Return how many more passing loops fit in the time. The last may have time only to fail, not to pass."""
         if not self._failures():
             return math.inf
         repeats_left = (self._seconds - self._spent) / self._seconds_per_repeat()
         return max(repeats_left // self._next_loop().times, int(repeats_left > self._recurrence().mean))
 
     def effort_like(self, effort: Effort) -> Effort:
-        """Return `effort` for a search whose passes are long, and have to fit in the time."""
+        """Return `effort` adjusted for a search in loops, whose passes are long and have to fit in the time."""
 
         def hang_cost() -> float:
             if effort.hang_cost() >= WEDGE_COST:
@@ -105,7 +107,10 @@ class LoopedProbe:
         return [(case, outcome) for case, outcome in failed if same_failure(failed[0][1], outcome)]
 
     def _recurrence(self) -> Recurrence:
-        """Return what the failures of all cases show. Only those of the first tell a count from a chance."""
+        """Return the failure statistics over all cases.
+
+        Only the first failing case tells a fixed count from chance.
+        """
         failures = self._failures()
         latest = max(_count_in(outcome).repeats for _, outcome in failures)
         of_the_first = self.recurrence_of(failures[0][0])
@@ -114,7 +119,9 @@ class LoopedProbe:
         return self.recurrence_of(*(case for case, _ in failures))
 
     def recurrence_of(self, *cases: Case) -> Recurrence:
-        """Return when these cases have failed, in any loop, and how often they have run without that."""
+        """Return at which repeats these cases have failed, in any loop, and how many repeats they ran without
+        failing.
+        """
         keys = {_without_a_loop(case) for case in cases}
         failed = [outcome for case, outcome in self._failures() if _without_a_loop(case) in keys]
         ran = [outcome for case, outcome in self.runs if _without_a_loop(case) in keys]
@@ -136,6 +143,6 @@ def _count_in(outcome: Outcome) -> LoopCount:
 
 
 def _rounded_up(number: float) -> int:
-    """Round up to two digits."""
+    """Round up to two significant digits."""
     unit: int = 10 ** max(0, len(str(int(number))) - 2)
     return math.ceil(number / unit) * unit

@@ -1,4 +1,4 @@
-"""What `fix` has reached so far, and the `Fix` that says so in the result."""
+"""The progress of `fix`, and its summary as the result's `Fix`."""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ _SEEN_ONLY_BY_THE_CHECK = ("wrong", "overflow", "nan")
 class AppliedWorkaround:
     workaround: Workaround
     failure: Failure
-    remedy: RemedyResult  # of the search on the program
+    remedy: RemedyResult  # the result of the search on the program
     on_replays: Tally
     finding: Hashable  # the key of its replay's finding, if it has one
 
@@ -36,9 +36,9 @@ class AppliedWorkaround:
 @dataclass
 class FixProgress:
     applied: list[AppliedWorkaround] = field(default_factory=list)
-    passing_run: JudgedRun | None = None  # the latest with all of them, unless a failure has come since
-    unsolved: RemedyResult | None = None  # the search for the failure that stands
-    on_replays: Tally = field(default_factory=Tally)  # of that failure
+    passing_run: JudgedRun | None = None  # the latest pass with all workarounds, unless a failure came since
+    unsolved: RemedyResult | None = None  # the search for the failure that remains
+    on_replays: Tally = field(default_factory=Tally)  # the counts for that failure's replays
     no_help: tuple[Change, ...] = ()
     why_not_tried: str = ""
     not_made_again: CallNotMadeAgain | None = None
@@ -52,7 +52,7 @@ class FixProgress:
 
     @property
     def workarounds_to_show(self) -> list[Workaround]:
-        """Those that were applied, and one that no run could verify."""
+        """The workarounds that were applied, plus any that no run could verify."""
         return [*self.workarounds, *([self.not_made_again.workaround] if self.not_made_again else self.untried)]
 
 
@@ -109,7 +109,7 @@ def _unverified(workaround: Workaround) -> str:
 
 
 def _evidence(program: TracedProgram, progress: FixProgress) -> FixEvidence:
-    """Count the runs of the program and its replays, for the failure that stands or else for the cured ones."""
+    """Count the runs of the program and its replays: for the failure that remains, or else for the cured ones."""
     if progress.unsolved:
         tally = progress.on_replays + progress.unsolved.tally
     elif progress.applied and progress.passing_run:
@@ -131,7 +131,7 @@ def _failures(runs: list[JudgedRun]) -> int:
 
 
 def _notes(program: TracedProgram, progress: FixProgress, state: FixState) -> Iterator[str]:
-    """Say what was seen, and where the evidence falls short, what would settle it."""
+    """Yield notes on what was seen and, where the evidence falls short, on what would settle it."""
     if progress.fails_only_untraced:
         yield "The program passed under trace, and failed when it was not traced."
     for applied in progress.applied:
@@ -186,7 +186,9 @@ def _why_unconfirmed(program: TracedProgram, progress: FixProgress) -> str:
 
 
 def _cost_in_time(program: TracedProgram, progress: FixProgress) -> str | None:
-    """Compare the times of traced runs that went to their end, as those with wrong values do."""
+    """Return a note on the program's speed with and without the workarounds, if traced runs of both
+    kinds finished.
+    """
     whole = [run for run in program.runs if run.is_traced and run.outcome.passed]
     digests = list(final_case(program, progress.workarounds).files.values())
     without = [run.outcome.seconds for run in whole if not run.case.files]

@@ -9,11 +9,11 @@ from hangbisect.model.case import Loop
 from hangbisect.model.results import CaseResult
 
 _MOST_QUEUED = 100
-# What is queued has to end within the deadline of one repeat, with room to spare.
+# The queued repeats have to end within the deadline of one repeat, with room to spare.
 _SHARE_OF_THE_TIMEOUT = 0.1
-# A first loop goes this many times beyond the count that the program reached. A fault may count other ops too.
+# A first loop runs this many times as many calls as the program had made, since a fault may count other ops too.
 _TIMES_THE_PROGRAMS_COUNT, _LEAST_REPEATS = 20, 20_000
-# Or it ends sooner, after this many times the program's time, in which it has made far more calls.
+# It ends sooner after this many times the program's running time, in which it has made far more calls.
 _TIMES_THE_PROGRAMS_TIME = 3
 _FIRST_LOOPS_SHARE = 1 / 4  # of the time for all loops
 
@@ -27,9 +27,9 @@ def first_loop_of_a_replay(passed_before: float, program_seconds: float, all_sec
 def examine_in_loops(
     draft: ResultDraft, runner: CaseRunner, row: Row, passed: CaseResult, loop: Loop, *, shrink: bool
 ) -> Examination | None:
-    """Repeat a case into `row`, and search a failure as `examine` does.
+    """Run a passing case in a loop, record the result in `row`, and search any failure as `examine` does.
 
-    On a GPU half of the time goes to a loop that does not wait for each repeat, since waiting hides races.
+    On a GPU, half of the time goes to a loop that does not wait after each repeat, since waiting hides races.
     """
     loops = [loop]
     if runner.machine.backend != "cpu":

@@ -1,4 +1,4 @@
-"""A whole program as something that the search can probe, with or without remedies."""
+"""Wraps a whole program as a probe that the search can run, with or without remedies."""
 
 from collections.abc import Sequence
 
@@ -17,12 +17,12 @@ from hangbisect.model.outcome import Outcome
 from hangbisect.model.workaround import Workaround
 from hangbisect.search.space import Strictness
 
-# A server's requests seldom have the same length twice, while its warm-up is far smaller.
+# A server's repeated request counts at this fraction of the size: lengths vary, while a warm-up is far smaller.
 _SIZE_OF_A_LIKE_REQUEST = 0.75
 
 
 class CallNotMadeAgain(Exception):
-    """The program ended well, but without the call that had failed, so its run shows nothing."""
+    """Raised if the program succeeded without making the call that had failed, so that its run shows nothing."""
 
     def __init__(self, call: Call, workaround: Workaround) -> None:
         self.call, self.workaround = call, workaround
@@ -33,7 +33,7 @@ class CallNotMadeAgain(Exception):
 
 
 class ProgramProbe:
-    """Runs a program that has failed, under the workarounds that it already has and the remedy on trial."""
+    """Runs a program that has failed, under the workarounds that it already has and the remedy being tested."""
 
     def __init__(
         self,
@@ -44,9 +44,11 @@ class ProgramProbe:
         *,
         passes_if_it_gets_further: bool,
     ) -> None:
-        """A run gets further if it makes the failing calls, and then fails elsewhere."""
+        """With `passes_if_it_gets_further`, a run that makes the failing calls and then fails
+        elsewhere is a pass.
+        """
         assert failed.failure
-        self.failures = [failed.failure]  # the first, and each that a run got further to
+        self.failures = [failed.failure]  # the first failure, then each later one that a run reached
         self.last = failed
         self._program, self._applied, self._failed, self.subject = program, applied, failed, subject
         self._passes_if_it_gets_further = passes_if_it_gets_further
@@ -55,7 +57,7 @@ class ProgramProbe:
         self._passes: dict[bytes, JudgedRun] = {}
 
     def apply(self, _: Case, change: Change) -> Case:
-        """Return the program as it runs with this change."""
+        """Return the case that runs the program with this change."""
         workarounds = [*self._applied, Workaround(self.subject, change)]
         case = trial_case(self._program, workarounds, watched=self._watched(), untraced=not self._failed.is_traced)
         self._changes[case.key] = change
@@ -66,9 +68,12 @@ class ProgramProbe:
         return next(run for key, run in reversed(self._passes.items()) if self._changes[key] == change)
 
     def runs_left(self) -> float:
-        """Return how many runs the search may still make. Once something has passed, one is kept for the last."""
+        """Return how many runs the search may still make.
+
+        Once one has passed, one is reserved for the untraced run.
+        """
         if self.last.was_stopped and self._passes:
-            return 0  # a server: each further run would need its user again
+            return 0  # it is a server, and each further run would need the user to drive it again
         return self._program.runs_left - bool(self._passes)
 
     def __call__(self, case: Case, strictness: Strictness) -> Outcome:
@@ -116,20 +121,22 @@ class ProgramProbe:
         return bool(change and self._calls() and not self._missing_call(run, change))
 
     def _has_served_the_calls(self, run: JudgedRun, change: Change | None) -> bool:
-        """Whether it is a server that has done its work, so that Ctrl-C was meant for it and not for us."""
+        """Return whether the run made the failing calls with no failure, so that Ctrl-C was meant for that server,
+        not us.
+        """
         return run.failure is None and self._has_made_the_calls(run, change)
 
     def _got_further(self, run: JudgedRun, failure: Failure, change: Change | None) -> bool:
         return failure.call is not None and not self._is_known(failure) and self._has_made_the_calls(run, change)
 
     def _is_known(self, failure: Failure) -> bool:
-        """Whether it is in a call that has failed before."""
+        """Return whether the failure is in a call that has failed before."""
         call = failure.call
         return call is not None and any(is_same_call(call, known) for known in self._calls())
 
 
 def _ends_alike(one: JudgedRun, other: JudgedRun) -> bool:
-    """Whether both end in an error outside any op, at one line and with one status, whatever its text."""
+    """Return whether both runs end in an error outside any op, at the same line and with the same status."""
 
     def ending(run: JudgedRun) -> tuple[object, ...] | None:
         if not (run.is_traced and run.failure and run.failure.verdict == "error" and run.failure.call is None):
@@ -141,5 +148,5 @@ def _ends_alike(one: JudgedRun, other: JudgedRun) -> bool:
 
 
 def _outcome_of(run: JudgedRun, failure: Failure) -> Outcome:
-    """Return the run as this failure. Its exit status is left out, since that may be a shell's or a parent's."""
+    """Return the run's outcome with this failure's verdict. The exit status is dropped: it may be a shell's."""
     return replace(run.outcome, verdict=failure.verdict, message=failure.message, status=None, phase=None)

@@ -99,9 +99,7 @@ def _only_computes(node: Any) -> bool:
 
 
 class _GuardedOps(TorchDispatchMode):  # type: ignore[misc]
-    """A dispatch mode that runs each op through `call`, refuses any with a side effect, and may perturb the
-    results.
-    """
+    """A dispatch mode that runs each op through `call`, refuses side effects, and may perturb the results."""
 
     def __init__(self, call: Call, shared: set[int], nudge: Nudges | None) -> None:
         super().__init__()

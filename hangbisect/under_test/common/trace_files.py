@@ -56,9 +56,7 @@ class Config(NamedTuple):
 
 
 def prints_stacks_on_signal(folder: str, pid: int) -> bool:
-    """Return whether that process has a tracer that will dump its stacks on a signal, which the program does not
-    handle.
-    """
+    """Return whether that process's tracer dumps its stacks on a signal, which the program does not handle."""
     has_a_dump = os.path.exists(os.path.join(folder, f"{DUMP}{pid}"))
     return has_a_dump and not os.path.exists(os.path.join(folder, f"{OWN_SIGNAL}{pid}"))
 

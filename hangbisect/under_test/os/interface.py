@@ -207,9 +207,7 @@ class Processes(Protocol):
         """Return the process's live threads, the main one first."""
 
     def state_of(self, pid: int) -> ProcessState | None:
-        """Return the state of the process's most stuck thread (one in a driver, if any), or None if
-        it has ended.
-        """
+        """Return the state of the process's most stuck thread (one in a driver, if any), or None once ended."""
 
     def most_stuck(self, pids: Iterable[int]) -> ProcessState | None:
         """Return the state of one of these processes that is stuck in a driver, or else of the first."""
@@ -233,8 +231,8 @@ class Processes(Protocol):
         """Return the files that the process has open, apart from its standard input."""
 
     def open_gpu_device(self, pid: int) -> str | None:
-        """Return the name of a GPU device that the process has open, or of its GPU runtime if devices cannot be
-        seen.
+        """Return the name of a GPU device that the process has open, or else of a GPU runtime that
+        it has loaded.
         """
 
     def has_unmapped(self, pid: int, name: str) -> bool:
@@ -482,9 +480,7 @@ class SystemLog(Protocol):
         """Start following the log from now."""
 
     def of_last(self, seconds: float, own: Mapping[int, str]) -> KernelLog:
-        """Return the GPU driver's lines from the last `seconds`, without the faults of processes that are not in
-        `own`.
-        """
+        """Return the GPU driver's lines of the last `seconds`, without faults of processes outside `own`."""
 
     def of_boot(self, boot_id: str, since: float) -> KernelLog:
         """Return the GPU driver's lines from an earlier boot, starting at the `time.time` value `since`."""

@@ -32,7 +32,7 @@ def serve(handle: int, preload: Sequence[str]) -> NoReturn:
 
 
 def run(scripts: str, preload: Sequence[str]) -> NoReturn:
-    """Be a spare that is no fork. `scripts` holds the arguments of `_run`, as JSON."""
+    """Run as a spare that is not a fork. `scripts` holds the arguments of `_run`, as JSON."""
     _load(preload)
     _run_and_exit(scripts)
 
@@ -43,7 +43,7 @@ def _load(preload: Sequence[str]) -> None:
     for module in preload:
         __import__(module)
     for finalizer in weakref.finalize._registry:  # type: ignore[attr-defined]
-        finalizer.atexit = False  # torch's own, which would triple the cost of a probe
+        finalizer.atexit = False  # torch's finalizers would triple the cost of a probe
     gc.freeze()
     gc.enable()
 
@@ -80,7 +80,7 @@ def _run(first: str, later: str | None = None, turns: str | None = None) -> int:
 
 
 def _run_and_exit(scripts: str) -> NoReturn:
-    """Exit with only the steps that a script can notice. Tearing torch down would cost ten probes."""
+    """Exit with only the shutdown steps that a script can notice. Tearing torch down would cost ten probes."""
     our_stdout = os.fstat(1)
     status = _run(*json.loads(scripts))
     try:

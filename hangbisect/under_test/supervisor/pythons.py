@@ -1,4 +1,4 @@
-"""Starting the Pythons that run scripts: as forks of the warm host where that may be, and otherwise anew."""
+"""Starts the Pythons that run scripts: as forks of the warm host where possible, and otherwise as new processes."""
 
 from __future__ import annotations
 
@@ -100,9 +100,9 @@ class Pythons:
         return (fork and self.host.fork(parts)) or starting.start(command, env)
 
     def release(self, child: Child) -> None:
-        """Take the status of a child that has ended or been killed, and close it."""
+        """Collect the exit status of a child that has ended or been killed, and close it."""
         waited = Stopwatch()
-        self._channel.wait(0)  # several slow kills in a row must not look like a lost link
+        self._channel.wait(0)  # several slow kills in a row must not look like a lost connection
         while child.poll() is None and waited.read() < 1:
             self._channel.wait(0.05, child.wakeups(for_output=False))
         child.close()

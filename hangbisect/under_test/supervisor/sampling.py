@@ -179,9 +179,7 @@ class Sampling:
 
 
 def call_paths(dump: Dump) -> dict[int, list[str]]:
-    """Return each thread's named frames, outermost first, without system libraries' frames, which
-    vary by chance.
-    """
+    """Return each thread's named frames, outermost first, without system libraries', which vary by chance."""
     system = re.compile(
         r"lib(c|m|pthread|gomp|cuda|hsa-runtime64)[.-]|vdso|(?i:ntdll|kernel32|kernelbase|ucrtbase|win32u|nvcuda)"
     )

@@ -25,7 +25,7 @@ _TICK_SECONDS = 0.1
 
 
 class _LoopCounter:
-    """The repeats of a script's loop, and what its process holds meanwhile."""
+    """Counts the repeats of a script's loop, and the memory and handles that its process holds meanwhile."""
 
     def __init__(self, pid: int) -> None:
         self.repeats, self.seconds = 0, 0.0
@@ -57,10 +57,10 @@ class _LoopCounter:
 
 
 class ScriptWatch:
-    """Holds a script to its deadlines: each phase runs on a clock, and each clock has a deadline.
+    """Enforces a script's deadlines: each phase is timed by one of a few clocks, and each clock has a deadline.
 
-    Time on a clock adds up, so no order of markers can put the deadline off for ever. Only a new step
-    of a sequence resets the clocks, as often as there are steps, and a new repeat of a loop, for the loop's time.
+    Time on a clock adds up, so no order of markers can put the deadline off for ever. The clocks are reset only by
+    a new step of a sequence, once per step, and by a new repeat of a loop, until the loop's time is up.
     """
 
     def __init__(self, child: Child, channel: Channel, sampler: str | None, request: RunScript) -> None:
@@ -83,7 +83,7 @@ class ScriptWatch:
         tree, began, ticked = self.tree, time.monotonic(), 0.0
         while self._is_running():
             deadline, spent = self._deadline(), self._count_time()
-            # Looking at a deadline takes time, in which the script may go on.
+            # Checking a deadline takes time, in which the script may move on.
             if deadline.has_expired(spent) and deadline is self._deadline() and self._is_running():
                 self._stop(deadline)
                 break
@@ -124,7 +124,7 @@ class ScriptWatch:
     def _stop(self, deadline: Deadline) -> None:
         tree = self.tree
         seen = replace(self._seen, stopped_for="deadline", limit=deadline.limit, progress=deadline.progress)
-        # Sampling takes a second, and what a result quotes has had the whole timeout.
+        # Sampling takes a second, so skip it at a shortened deadline: a result quotes only full timeouts.
         snapshot = None if deadline.is_short else tree.snapshot(deadline.last_sampling)
         seen = replace(seen, process=tree.most_stuck(), snapshot=snapshot)
         tree.abort()
@@ -141,7 +141,8 @@ class ScriptWatch:
         if self._loop.markers > markers:
             self._count_time()
             self._loop.note_time(self._counted_until)
-            if self._loop.seconds < 2 * self._request.loop_seconds:  # its own clock ends it long before
+            # The script's own timer ends the loop long before.
+            if self._loop.seconds < 2 * self._request.loop_seconds:
                 self._spent, self._deadlines = {}, {}
 
     def _on_marker(self, name: str, value: str) -> None:

@@ -24,7 +24,7 @@ from .waiting import SparePool, WaitingProcess, write_script
 
 
 def serve(home: str, mark: str) -> None:
-    """Answer requests until the link closes. `home` is a private folder, which is removed then."""
+    """Answer requests until the connection closes. `home` is a private folder, which is removed then."""
 
     def supervise() -> None:
         with contextlib.suppress(ParentGone):
@@ -96,7 +96,9 @@ class _Supervisor:
     def _completed(
         self, seen: Observation, names: Mapping[int, str], *, reads_the_log: bool, scripts: Sequence[str] = ()
     ) -> Observation:
-        """Add what the system logged about the processes with these `names`, and take out our own paths."""
+        """Return the observation with what the system logged about these processes added, and our own paths
+        removed.
+        """
         stderr, snapshot = seen.stderr, seen.snapshot
         for script in scripts:
             stderr = stderr.replace(script, "repro.py")
@@ -164,7 +166,7 @@ class _Supervisor:
         self._end_shared_process()
         self._log.mark()
         seen, names = run_program(self._home, self._channel, self._sampler, request, self._environment(request.env))
-        return self._completed(seen, names, reads_the_log=True)  # a worker may fail while the program ends well
+        return self._completed(seen, names, reads_the_log=True)  # a worker may fail while the program succeeds
 
     def _end_shared_process(self) -> None:
         shared, self._shared = self._shared, None

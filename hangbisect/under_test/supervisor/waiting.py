@@ -15,7 +15,7 @@ from .pythons import Pythons
 # An exception ends a shared process, just as it would end the script.
 _GO_ON = '\n__import__("sys").stderr.flush(); print("[done] 0", flush=True)\n'
 _END = "\nraise SystemExit\n"
-# About what a Python with torch and a started GPU takes of the machine's memory, with room to spare.
+# About how much of the machine's memory a Python with torch and a started GPU takes, with room to spare.
 _BYTES_FOR_A_SPARE = 2 * 2**30
 
 
@@ -40,7 +40,7 @@ class WaitingProcess:
         return self._has_opened or processes.open_gpu_device(self.child.pid) is not None
 
     def run(self, request: RunScript) -> None:
-        """Let it run what it has not yet run of the script."""
+        """Have the waiting process run the script, skipping the opening if it has already run that."""
         # Blank lines stand for the opening, so that a traceback has the repro's line numbers.
         opening = "\n" * request.opening.count("\n") if self._has_opened else request.opening
         write_script(self.scripts[1], f"{opening}\n{request.work}{_GO_ON if request.share else _END}")
@@ -48,13 +48,13 @@ class WaitingProcess:
         self._turns.send_line()
 
     def end(self) -> ProcessState | None:
-        """Kill it, and return a process of it that would not go."""
+        """Kill the process and its descendants. Return one that survives, if any."""
         survivor = self.child.kill()
         self.close()
         return survivor
 
     def close(self) -> None:
-        """Release what we hold of it, once it has been killed."""
+        """Release the process's pipes and folder, once it has been killed."""
         self._pythons.release(self.child)
         self._turns.close()
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -94,7 +94,7 @@ class SparePool:
         self._spares.append(spare)
 
     def fill(self, wanted: Sequence[tuple[SpareKind, int]]) -> None:
-        """Start those that are missing, as far as memory allows."""
+        """Start the wanted spares that are missing, as far as memory allows."""
         missing = [kind for kind, count in wanted for _ in range(count - len(self._unused(kind)))]
         if missing:
             self._spares += map(self._start, missing[: self.room])
@@ -104,7 +104,7 @@ class SparePool:
         self.end(lambda spare: spare not in kept and not (wanted and spare.is_used))
 
     def end(self, is_to_go: Callable[[WaitingProcess], bool] = lambda spare: True) -> ProcessState | None:
-        """Kill these spares, and return a process that would not go."""
+        """Kill the spares that `is_to_go` selects. Return a process that survives, if any."""
         going = list(filter(is_to_go, self._spares))
         self._spares = [spare for spare in self._spares if spare not in going]
         survivors = [spare.end() for spare in reversed(going)]  # the youngest has the least to tear down
@@ -113,6 +113,6 @@ class SparePool:
 
 def write_script(path: str, text: str) -> None:
     with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)  # ext4 would write a file to disk that is cut and written again
+        os.unlink(path)  # ext4 would flush a file to disk that is truncated and rewritten
     with open(path, "w", encoding="utf-8") as file:
         file.write(text)

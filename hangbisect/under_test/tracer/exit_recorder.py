@@ -125,9 +125,7 @@ class ExitRecorder:
             self._log("signalled", target=target, number=number)
 
     def _hook_the_end_of_threads(self) -> None:
-        """Wait for ops in flight once Python has joined its threads, before exit handlers can unload torch's
-        kernels.
-        """
+        """Wait for ops in flight once Python has joined its threads, before exit handlers unload kernels."""
         join_threads = threading._shutdown  # type: ignore[attr-defined]
 
         def shutdown() -> None:

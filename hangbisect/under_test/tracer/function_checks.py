@@ -56,9 +56,7 @@ class _FunctionChecks:
         self._shapes: set[Any] = set()
 
     def begin(self, inputs: tuple[Any, ...], caller: Any) -> Callable[[Any], None] | None:
-        """Return a function that judges this call's outputs, or None unless it is the first call
-        with these shapes.
-        """
+        """Return a function that judges this call's outputs, if it is the first call with these shapes."""
         if self._checker.found_wrong or len(self._shapes) >= _MOST_SHAPES:
             return None
         with torch._C.DisableTorchFunction():
@@ -86,9 +84,7 @@ class _FunctionChecks:
     def _await_gradients(
         self, comparison: FunctionComparison, inputs: Any, outputs: Any, call: dict[str, Any], gpu: Any
     ) -> None:
-        """Hook the function's node in the autograd graph, so that its gradients are compared once it has computed
-        them.
-        """
+        """Hook the function's autograd node, so that its gradients are compared once they are computed."""
         nodes = [getattr(output, "grad_fn", None) for output in outputs]
         older = [getattr(value, "grad_fn", None) for value in inputs]
         node = next((n for n in nodes if type(n).__name__ == "CompiledFunctionBackward" and n not in older), None)

@@ -70,9 +70,7 @@ def with_a_deadline(recorder: Recorder, gpu: Any, caller: Any) -> Call:
 
 
 class _ComparedGraph:
-    """Wraps a graph's compiled code: calls it exactly once per call, and compares some of the
-    results with eager.
-    """
+    """Wraps a graph's compiled code: calls it once per call, and compares some of the results with eager."""
 
     def __init__(self, kernels: Kernels, checker: Checker, op: str, graph: EagerGraph, compiled: Any) -> None:
         self._kernels, self._recorder, self._checker = kernels, kernels.recorder, checker

@@ -40,9 +40,7 @@ def exactly(method: Any, may_be_random: bool = False) -> Any:
 
 
 def refuse_doubtful_writes(op: Any, args: Arguments) -> None:
-    """Raise NotImplementedError for a write that torch might refuse, since its checks would miss it on copies or
-    pieces.
-    """
+    """Raise NotImplementedError for a write that torch might refuse, but would miss on copies or in pieces."""
 
     def span(t: Any) -> range:
         last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride()))
@@ -66,9 +64,7 @@ def refuse_doubtful_writes(op: Any, args: Arguments) -> None:
 
 
 def expected_result(op: Any, args: Arguments) -> Any:
-    """Return the op's result as fake tensors, as torch.compile expects it, or None if its size
-    depends on the data.
-    """
+    """Return the op's result as the fake tensors that torch.compile expects. None if data decides its size."""
 
     def described(value: Any) -> Any:
         if isinstance(value, torch.Tensor):

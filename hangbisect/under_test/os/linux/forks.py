@@ -31,7 +31,7 @@ class LinuxForkServer:
                 command(theirs.fileno()), env, [subprocess.DEVNULL] * 3, [theirs.fileno()]
             )
         self.is_gone = False
-        self._statuses: dict[int, int] = {}  # of forks that have ended, until their `Child` asks
+        self._statuses: dict[int, int] = {}  # the exit statuses of forks, until their `Child` asks
         self._pids = {self._process.pid}  # its own, and those of what its imports have started
         children.fork_server_pids.update(self._pids)
 
@@ -47,7 +47,7 @@ class LinuxForkServer:
         return ""
 
     def _receive(self, seconds: float) -> str | None:
-        """Return its next message, or None if none comes in that time."""
+        """Return the server's next message, or None if none comes in that time."""
         if not self.is_gone and not select.select([self._socket], [], [], seconds)[0]:
             return None
         with contextlib.suppress(OSError):
@@ -78,7 +78,7 @@ class LinuxForkServer:
         return children.LinuxChild(pid, {STDOUT: out, STDERR: err}, poll, fork_server_wakeups=self.wakeups)
 
     def _receive_past_statuses(self, seconds: float) -> str | None:
-        """Note the statuses that have come, and return the next message that is none."""
+        """Store any exit statuses that have arrived, and return the next message that is not one."""
         while (message := self._receive(seconds)) and " " in message:
             pid, status = map(int, message.split())
             self._statuses[pid] = status
