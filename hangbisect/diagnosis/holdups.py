@@ -116,7 +116,7 @@ def _blocked(program: Sequence[SeenProcess]) -> list[SeenThread]:
 
 
 def _on_locks(program: Sequence[SeenProcess]) -> list[SeenThread]:
-    """Return the threads that are blocked on locks, but for those in a function that others get through.
+    """Return the threads that are blocked on locks, except in a function that other threads are getting through.
 
     A server's workers may wait for requests on a lock.
     """
@@ -130,7 +130,10 @@ def _on_locks(program: Sequence[SeenProcess]) -> list[SeenThread]:
 
 
 def _users_functions(seen: SeenThread) -> list[tuple[str, str]]:
-    """Return the file and the name of each, innermost first. A module's own lines are left out."""
+    """Return the file and name of each of the user's functions on the thread's stack, innermost first.
+
+    A module's top-level lines are left out.
+    """
     stack = filter(frames.is_users, frames.of_its_own(seen.thread.python))
     functions = ((frames.line_of(frame).rpartition(":")[0], frame.rpartition(" in ")[2]) for frame in stack)
     return [(path, name) for path, name in functions if name != "<module>"]

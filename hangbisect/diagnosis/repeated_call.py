@@ -46,7 +46,10 @@ def size_made_again(call: Call, recording: Recording, *, as_other_ops: bool) -> 
 
 
 def _sizes(call: Call) -> list[int]:
-    """Return how many values each tensor holds. One backend expands a mask that another takes as it is."""
+    """Return how many values each of the call's tensors stores, not counting broadcast axes.
+
+    One backend expands a mask that another takes as it is.
+    """
     return [_stored_size(tensor["shape"], tensor.get("stride")) for tensor in tensors_in(call.args)]
 
 

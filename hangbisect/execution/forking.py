@@ -41,7 +41,7 @@ class WarmHost:
         is_wanted = self.is_ready and self._has_second_host_on is not connection.link
         if is_wanted and connection.run.settings.spares and connection.cores > 1:
             self._has_second_host_on = connection.link
-            with contextlib.suppress(LinkLost):  # the next probe will meet that too
+            with contextlib.suppress(LinkLost):  # the next probe will hit the same loss
                 connection.ask(protocol.StartHostForWorkarounds(connection.variables_for(self._control.env)))
 
     def forbid(self) -> None:

@@ -142,12 +142,18 @@ class Spares:
         return self._least_start_up.get(forked, 0) > _SECONDS_WORTH_HIDING
 
     def _may_linger(self, case: Case) -> bool:
-        """Not with memory that the next case may need. Nor on ROCm, where a process's end disturbs every queue."""
+        """Return whether the next case may begin while this one's process is still exiting.
+
+        It may not if this one holds memory that the next may need, nor on ROCm, where an exit disturbs every queue.
+        """
         is_small = max(catalogue.memory(case)) < _BYTES_THAT_MAY_LINGER
         return is_small and kind_of(case).uses_device and self._connection.machine.backend != "rocm"
 
     def _most(self, case: Case) -> int:
-        """Return how many that have started the device may be beside this case. The supervisor minds the RAM."""
+        """Return how many spares that have started the device may be alive beside this case.
+
+        The supervisor checks the host's memory.
+        """
         machine = self._connection.machine
         most = _MOST_SPARES if machine.backend == "cpu" else _MOST_ON_A_GPU
         if machine.gpu_memory and machine.backend != "cpu":

@@ -44,7 +44,7 @@ def read(path: Path) -> ShapeList:
 def _read(path: Path, clues: Clues) -> ShapeList:
     log, listing, is_log = ShapeList(), _Listing(), False
     with path.open("rb") as raw:
-        is_utf_16 = raw.peek(2).startswith(codecs.BOM_UTF16_LE)  # which PowerShell's `>` writes
+        is_utf_16 = raw.peek(2).startswith(codecs.BOM_UTF16_LE)  # PowerShell's `>` writes UTF-16
         file = io.TextIOWrapper(raw, "utf-16" if is_utf_16 else "utf-8-sig", "replace")
         for number, found in forms.find(_lines(file)):
             place, kind = f"line {number}", found.form and found.form.kind

@@ -51,10 +51,10 @@ def avoiding(call: Call, backend: Backend) -> list[Change]:
 
 
 def is_cured_only_in_a_program(call: Call, verdict: Verdict) -> bool:
-    """Whether the op belongs to a fast path whose switch no replay would heed, since a replay calls the op itself.
+    """Return whether the op belongs to a fast path whose switch a replay would ignore, as it calls the op itself.
 
-    Attention and batch norm can be replayed in the function that chooses the op, but without the program's mask
-    and data, on which a wrong value usually depends.
+    Attention and batch norm can be replayed in the function that chooses the op, but without the program's mask and
+    data, on which a wrong value usually depends.
     """
     has_a_chooser = re.search("scaled_dot_product|batch_norm", call.op)
     is_of_a_fast_path = any(pattern.search(call.op) for pattern, _ in _AVOIDED_BY)

@@ -42,7 +42,8 @@ class FixProgress:
     no_help: tuple[Change, ...] = ()
     why_not_tried: str = ""
     not_made_again: CallNotMadeAgain | None = None
-    untried: list[Workaround] = field(default_factory=list)  # it had passed on a replay when `fix` was stopped
+    # Any that had passed on a replay when `fix` was stopped.
+    untried: list[Workaround] = field(default_factory=list)
     fails_only_untraced: bool = False
     failure_came_back: bool = False  # untraced, under the workaround that had cured it under trace
 

@@ -241,7 +241,7 @@ def _version(tensor: Any) -> int:
 
 
 def _aliases(inputs: Any, outputs: Any, places: list[int]) -> set[tuple[int, int]]:
-    """Return the places of each output and each of these inputs that share their memory."""
+    """Return the positions (output, input) of each pair that shares memory, among the inputs in `places`."""
     pairs = ((n, place) for n, output in enumerate(outputs) if torch.is_tensor(output) for place in places)
     return {(n, place) for n, place in pairs if torch._C._is_alias_of(outputs[n], inputs[place])}
 

@@ -192,10 +192,10 @@ class Processes(Protocol):
         """Return the worst that a sampler's pause would do to the calls that its threads are blocked in."""
 
     def handles_termination(self, pid: int) -> bool:
-        """Return whether it has a handler for the request to end, as a service does."""
+        """Return whether the process has a handler for the request to end (SIGTERM), as a service does."""
 
     def thread_with_ident(self, pid: int, ident: int) -> int | None:
-        """Return the id of the thread for which `threading.get_ident` gives that. It may block."""
+        """Return the OS id of the thread whose `threading.get_ident` is `ident`. This call may block."""
 
     def thread_counts(self, pid: int) -> dict[int, ThreadCounts]:
         """Return the counts of each of the process's threads, by thread id."""

@@ -22,7 +22,7 @@ from ..os import processes, starting
 
 
 def serve(handle: int, preload: Sequence[str]) -> NoReturn:
-    """Be a warm host: import these parts of torch, and then fork for each script."""
+    """Run as a warm host: import these parts of torch, and then fork for each script."""
     _load(preload)
     device = processes.open_gpu_device(os.getpid())
     scripts = starting.serve_forks(handle, f"importing torch opened {device}" if device else "")

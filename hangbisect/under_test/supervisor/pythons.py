@@ -39,14 +39,14 @@ class Host:
         self._loading: tuple[Mapping[str, str], Sequence[str]] | None = None
 
     def load(self, env: Mapping[str, str], preload: Sequence[str]) -> None:
-        """Start it, unless it is loading already."""
+        """Start the host, unless it is loading already."""
         if self._loading != (env, preload):
             self._end()
             self._server = starting.start_fork_server(lambda end: _command(self._home, "serve", end, preload), env)
             self._loading = env, preload
 
     def objection(self, limit: float) -> str:
-        """Wait until it has loaded. Return why it cannot be used, or "" if it can."""
+        """Wait until the host has loaded. Return why it cannot be used, or "" if it can."""
         is_loading, self._loading = self._loading is not None, None
         if self._server is None:
             return "this system cannot fork"

@@ -43,17 +43,17 @@ def find_sampler(ours: str | None) -> str | None:
 
 
 class Sampling:
-    """One round of py-spy on some processes, in the background. A pause that would lose data is left out."""
+    """One round of py-spy on some processes, in the background. None is paused if that would lose its data."""
 
     def __init__(self, sampler: str | None, tasks: Sequence[Task], *, native: bool = True) -> None:
-        """Without `native` stacks, no process is paused."""
+        """Prepare to sample these processes. Without `native` stacks, none is paused."""
         # Read first, since a thread that has just been sampled is awake.
         self._before = [(task, _bare_threads(task.id)) for task in tasks[:MOST_PROCESSES]]
         self.dumps: dict[int, Dump] = {}
         self.problem = "" if sampler else _NO_SAMPLER
         self._sampler = sampler or ""
         self._polled_locks: dict[int, str | None] = {}  # by thread
-        self._torn: Counter[int] = Counter()  # reads, by pid
+        self._torn: Counter[int] = Counter()  # how many reads were inconsistent, by pid
         # py-spy would wait for a thread that is in a driver, and keep the others paused all that time.
         self._in_a_driver = {
             task.id for task, bare in self._before if any(thread.state == "D" for thread in bare.values())
@@ -90,7 +90,7 @@ class Sampling:
         return self
 
     def add_native_stacks(self, refusals: Mapping[int, str]) -> Sampling:
-        """Begin a second round, after one without them. `refusals` say why some pids are not to be paused.
+        """Start a second round that adds native stacks. `refusals` say why some pids are not to be paused.
 
         One of each group of processes with equal stacks comes first, in case the time runs out.
         """
@@ -153,7 +153,7 @@ class Sampling:
         except ValueError:
             if _NOT_PYTHON.search(printed) or options == _LOCALS:
                 return
-            if options == _NO_PAUSE and self._torn[pid] < _MOST_TORN_READS:  # as of a stack that moves
+            if options == _NO_PAUSE and self._torn[pid] < _MOST_TORN_READS:  # a stack that moves is often misread
                 self._torn[pid] += 1
                 self._waiting.append((pid, _NO_PAUSE))
                 return
@@ -221,7 +221,7 @@ def _with_frames(thread: ThreadStack, sampled: dict[str, Any], polled_lock: str 
 
 
 def _native_frame(symbol: str, library: str) -> str:
-    """Format a frame without its bare address, which differs between processes that stand in one place."""
+    """Format a native frame without its bare address, which differs between processes at the same place."""
     return f"{'?' if symbol.startswith('0x') else symbol[:_LONGEST_SYMBOL]} ({os.path.basename(library)})"
 
 

@@ -30,7 +30,7 @@ class _LoopCounter:
     def __init__(self, pid: int) -> None:
         self.repeats, self.seconds = 0, 0.0
         self.markers = 0  # each op of a repeat prints one
-        self.on_the_clock = self.slowest = 1  # repeats, by number
+        self.on_the_clock = self.slowest = 1  # the numbers of the repeat being timed, and of the slowest
         self._pid = pid
         self._began: float | None = None
         self._held_at_first: dict[str, int] = {}
@@ -95,7 +95,7 @@ class ScriptWatch:
         else:
             self._count_time()
             tree.drain()
-            if self._seen.status is None:  # else it is a shared process, or a spare that lingers
+            if self._seen.status is None:  # else it is a shared process, or a spare that is still exiting
                 self._seen = replace(self._seen, status=tree.child.poll(), survivor=tree.kill())
         wall = time.monotonic() - began
         return replace(self._seen, wall=wall, stderr=tree.tail(STDERR), count=self._loop.count())

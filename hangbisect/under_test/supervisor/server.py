@@ -118,7 +118,7 @@ class _Supervisor:
         spare = self._spares.take(SpareKind(*request.takes)) if request.takes and not self._shared else None
         waiting = self._shared or spare
         is_new = waiting is None
-        # If earlier ones have not gone, this one is waited for, so that an exit that hangs is seen.
+        # If earlier spares are still exiting, this one is waited for, so that an exit that hangs is seen.
         if request.may_linger and (request.share or not spare or self._spares.has_several_lingering):
             request = replace(request, may_linger=False)
         wanted = [(SpareKind(*kind), count) for kind, count in request.spares or ()]

@@ -75,7 +75,7 @@ class SparePool:
 
     @property
     def room(self) -> int:
-        """How many more the memory allows. Those that are there may still be growing, as may the case that runs."""
+        """How many more spares fit in memory. The existing ones may still be growing, as may the running case."""
         return max(0, starting.free_memory() // _BYTES_FOR_A_SPARE - len(self._spares) // 2 - 1)
 
     def _unused(self, kind: SpareKind) -> list[WaitingProcess]:
@@ -90,7 +90,7 @@ class SparePool:
         return spare
 
     def retire(self, spare: WaitingProcess) -> None:
-        """Take back one that has served. It is kept for as long as the system takes to release its GPU."""
+        """Take back a spare that has run its case. It is kept until the system has released its GPU."""
         self._spares.append(spare)
 
     def fill(self, wanted: Sequence[tuple[SpareKind, int]]) -> None:

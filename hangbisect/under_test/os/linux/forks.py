@@ -32,7 +32,7 @@ class LinuxForkServer:
             )
         self.is_gone = False
         self._statuses: dict[int, int] = {}  # the exit statuses of forks, until their `Child` asks
-        self._pids = {self._process.pid}  # its own, and those of what its imports have started
+        self._pids = {self._process.pid}  # its own pid, and those that its imports have started
         children.fork_server_pids.update(self._pids)
 
     def wakeups(self) -> list[Wakeup]:

@@ -24,7 +24,7 @@ _NOT_A_FILE = ("pipe:", "/dev/null", "/dev/pts/", "/dev/tty", "anon_inode:[event
 _WAITS_FOR_A_CHILD = re.compile(r"do_wait|pipe_(read|wait)|kernel_clone|do_fork")
 _WAITS_FOR_A_LOCK = re.compile(r"locks_|flock|fcntl_setlk")
 _LOCK = re.compile(r"^(\d+): +(-> +)?(?:\w+ +){3}(-?\d+) \w+:\w+:(\d+)", re.MULTILINE)
-_PLACES_OF_A_THREADS_ID = (720, 208, 48)  # glibc's on x86-64, glibc's elsewhere, and musl's
+_PLACES_OF_A_THREADS_ID = (720, 208, 48)  # offsets: glibc's on x86-64, glibc's elsewhere, and musl's
 _BYTES_OF_A_THREADS_RECORD = 724
 _births: dict[tuple[str, int], int] = {}  # by pid and inode, since a new process with an old pid has a new inode
 

@@ -7,7 +7,7 @@ import platform
 from ...common.reading import listdir, read
 from ..interface import PauseEffect
 
-# Their numbers on x86-64, and on ARM and RISC-V, which share the kernel's generic table.
+# The calls' numbers on x86-64, and on ARM and RISC-V, which share the kernel's generic table.
 _NUMBERS = {
     "futex": (202, 98),
     "recvfrom": (45, 207),
