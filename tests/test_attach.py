@@ -92,6 +92,15 @@ def test_a_write_that_is_under_way_is_not_cut_short():
     assert ran.code == 1 and "not paused" in ran.out
 
 
+def test_a_thread_stands_for_its_process_and_a_zombie_has_ended():
+    with running("deadlock") as process, subprocess.Popen(["true"]) as zombie:
+        wait_until(lambda: not alive(zombie.pid))
+        thread = next(id for id in os.listdir(f"/proc/{process.pid}/task") if int(id) != process.pid)
+        trace = as_json("attach", *BRIEFLY, thread, zombie.pid).json["trace"]
+    assert [seen["pid"] for seen in trace["stall"]["processes"]] == [process.pid]
+    assert trace["notes"] == [f"Process {zombie.pid} has ended."]
+
+
 def test_the_run_has_a_report_and_cannot_be_resumed():
     with running("deadlock") as process:
         result = api.attach([process.pid], api.Settings(timeout=1, out="out"))

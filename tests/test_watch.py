@@ -55,6 +55,13 @@ def test_a_signal_reaches_the_program_once(send):
         assert tool.wait(60) == 41
 
 
+def test_ctrl_c_ends_the_watcher_as_it_ends_the_program():
+    with started("watch", "--", "sh", "-c", "touch ready; exec sleep 600", start_new_session=True) as tool:
+        wait_until(Path("ready").exists)
+        os.killpg(tool.pid, signal.SIGINT)
+        assert tool.wait(60) == -signal.SIGINT
+
+
 def test_kill_ends_a_stuck_program_after_the_diagnosis():
     ran = hangbisect("watch", "--kill", "--timeout", 2, "--out", "out", "--", sys.executable, PROGRAMS, "deadlock")
     trace = saved()["trace"]

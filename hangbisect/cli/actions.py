@@ -1,5 +1,6 @@
 """What each command does: one call, its result shown, and an exit code."""
 
+import signal
 from pathlib import Path
 
 from hangbisect.cli import declarations
@@ -8,9 +9,9 @@ from hangbisect.cli.option_values import environments_of, given_settings, job_of
 from hangbisect.cli.options import Values
 from hangbisect.cli.parser import parser
 from hangbisect.codegen.kinds import describe
-from hangbisect.commands import jobs, requests
+from hangbisect.commands import jobs, requests, watch
 from hangbisect.model.errors import UsageError
-from hangbisect.model.results import SCHEMA, to_json
+from hangbisect.model.results import SCHEMA, Result, to_json
 from hangbisect.model.settings import Job
 from hangbisect.report import formatting, screen
 from hangbisect.store import result_files
@@ -30,7 +31,13 @@ def _start(command: str, values: Values) -> int:
         if values.get("list"):
             print_out(to_json({"schema": SCHEMA, "cases": job.entries}) if values["json"] else _listing(job))
             return 0
-        return display.finish(jobs.start(job, display.observer))
+        found = jobs.start(job, display.observer)
+        code = display.finish(found)
+    if isinstance(found, Result) and found.trace and found.trace.message == watch.BY_CTRL_C:
+        # A shell leaves its loop or script only if its command died of the signal.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    return code
 
 
 def _listing(job: Job) -> str:

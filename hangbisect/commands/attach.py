@@ -40,7 +40,7 @@ def attach(draft: ResultDraft) -> None:
     if any(answer.look.snapshot.processes for answer in answers):
         _judge(draft, answers, is_all=not unanswered)
     elif not unanswered:
-        raise Untestable(_no_process(run))
+        raise Untestable(_no_process(run, answers))
     if unanswered:
         draft.trace = _with_unanswered(draft.trace, unanswered)
 
@@ -72,8 +72,7 @@ def _judge(draft: ResultDraft, answers: Sequence[_Answer], *, is_all: bool) -> N
     refusal = _refusal(draft.run, answers)
     if is_all and (blindness := refusal or verdict.stall.stacks_problem) and _is_blind(verdict.stall):
         raise Untestable(blindness)
-    seen = {process.pid for process in verdict.stall.processes}
-    notes = [f"There is no process {pid}." for pid in draft.run.job.pids if pid not in seen and len(answers) == 1]
+    notes = [f"{sentence.capitalize()}." for sentence in _missing(answers)]
     if len(answers) > 1:
         empty = [answer.look.host for answer in answers if not answer.look.snapshot.processes]
         notes += [f"No process was found on {_some_of(empty)}."] if empty else []
@@ -130,9 +129,17 @@ def _no_answer(unanswered: Mapping[str, str]) -> str:
     return "; ".join(reasons[:_MOST_NAMED])
 
 
-def _no_process(run: RunContext) -> str:
+def _missing(answers: Sequence[_Answer]) -> list[str]:
+    """Say which of the given processes are on none of the machines, and which have ended."""
+    absent = [str(pid) for pid in answers[0].look.absent if all(pid in answer.look.absent for answer in answers)]
+    ended = [str(pid) for answer in answers for pid in answer.look.ended]
+    sentences = [(absent, "there is no process {}"), (ended, "process {} has ended")]
+    return [sentence.format(_some_of(pids)) for pids, sentence in sentences if pids]
+
+
+def _no_process(run: RunContext, answers: Sequence[_Answer]) -> str:
     if run.job.pids:
-        return f"there is no process {_some_of(list(map(str, run.job.pids)))}"
+        return "; ".join(_missing(answers)) or "those processes are hangbisect's own"
     if run.job.slurm_job:
         return f"no process of this user belongs to job {run.job.slurm_job}"
     return "no process of this user has loaded torch, HIP or CUDA. Give a PID"

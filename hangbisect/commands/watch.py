@@ -22,6 +22,7 @@ from hangbisect.under_test.common.protocol import Observation
 from hangbisect.under_test.os import exits, foreground, hardware, system_log
 from hangbisect.under_test.os.interface import ForegroundProgram
 
+BY_CTRL_C = "it was ended by SIGINT"
 _POLL_SECONDS = 0.05
 _SECONDS_FOR_THE_LOOKOUT = 3.0
 _LAST_LINES = 30

@@ -37,9 +37,19 @@ class Onlooker:
         self._blocked: dict[int, threading.Thread] = {}  # reads that have not returned, by pid
 
     def observe(self, request: Observe, sampler: str | None) -> Observed:
-        roots = request.pids or selection.chosen(
-            self._read(_without_ours(processes.of_this_user())), request.job, os.environ.get("SLURM_STEP_ID")
+        if not request.pids:
+            candidates = self._read(_without_ours(processes.of_this_user()))
+            roots = selection.chosen(candidates, request.job, os.environ.get("SLURM_STEP_ID"))
+            return self._look_at(roots, request, sampler)
+        given = {pid: processes.find(pid) for pid in request.pids}
+        roots = [_process_of(task) for task in given.values() if task]
+        return replace(
+            self._look_at(roots, request, sampler),
+            absent=tuple(pid for pid, task in given.items() if task is None),
+            ended=tuple(pid for pid in roots if not processes.threads(pid)),
         )
+
+    def _look_at(self, roots: Sequence[int], request: Observe, sampler: str | None) -> Observed:
         first, host = _trees(roots), platform.node()
         if not first:
             return Observed(host)
@@ -128,6 +138,13 @@ class Onlooker:
         for process in answers:
             self._channel.secrets.learn(process.environment)
         return answers
+
+
+def _process_of(task: Task) -> int:
+    """Return its pid. It may be a thread, whose id is what top and the GPU's driver show."""
+    older = [thread for thread in processes.threads(task.id) if (thread.born, thread.id) < (task.born, task.id)]
+    first = min(older, key=lambda thread: (thread.born, thread.id), default=task)
+    return first.id if processes.find(first.id) else task.id
 
 
 def _trees(roots: Sequence[int]) -> list[Task]:
