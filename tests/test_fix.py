@@ -25,6 +25,7 @@ def test_a_stopped_fix_resumes_and_its_command_works_at_another_size():
     fix = ran.json["fix"]
     assert (ran.code, fix["works"], fix["runs"], ran.finding["workaround"]) == (0, True, 3, "out/workaround.py")
     assert fix["confirmed"] and len(fix["changes"]) == 1 and "cumsum" in fix["changes"][0]
+    assert ran.finding["confirmed"] and "cumsum" in Path(ran.finding["short_repro"]).read_text()
     assert subprocess.check_output(f"{fix['command']} 300", shell=True, text=True) == "right\n"
 
 

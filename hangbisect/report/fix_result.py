@@ -23,12 +23,18 @@ def lines(fix: Fix) -> Lines:
     """Return labelled lines for the remedies, the runs that support them, and the notes."""
     return with_text(
         [
-            *(("Remedy" if fix.works else "Applied", change) for change in fix.changes),
+            *(("Remedy" if fix.works else "Applied", _remedy_first(change)) for change in fix.changes),
             ("Evidence", _evidence(fix)),
             *([] if fix.works else _tried(fix)),
             *(("Note", note) for note in fix.notes),
         ]
     )
+
+
+def _remedy_first(change: str) -> str:
+    """Turn "SUBJECT, now REMEDY" around, since the end of a long line is what a screen cuts."""
+    subject, now, remedy = change.partition(", now ")
+    return f"{remedy}, for {subject}" if now else change
 
 
 def tried(fix: Fix) -> Lines:

@@ -104,13 +104,15 @@ def check_lines(checked: Checked) -> list[tuple[str, str]]:
     """Return the labelled lines that say what `--check` compared, and what it did not."""
     ops = checked.ops_without_reference
     share = f"{checked.compared} of {checked.compared + checked.without_reference} distinct cases"
-    coverage = f"{share}; {checked.without_reference} had no reference ({_some_of(ops, ', ')})" if ops else share
-    lines = [("Checked", coverage), ("Not checked", _some_of(checked.not_checked, "; "))]
-    return [(name, text) for name, text in lines if text]
+    coverage = f"{share}; {checked.without_reference} had no reference ({_some_of(ops)})" if ops else share
+    unseen = list(checked.not_checked)
+    if len(unseen) > _MOST_NAMED + 1:
+        unseen[_MOST_NAMED:] = [f"and {len(unseen) - _MOST_NAMED} more, in result.json"]
+    return [("Checked", coverage), *(("Not checked", work) for work in unseen)]
 
 
-def _some_of(names: tuple[str, ...], separator: str) -> str:
-    return separator.join([*names[:_MOST_NAMED], "…"] if len(names) > _MOST_NAMED else names)
+def _some_of(names: tuple[str, ...]) -> str:
+    return ", ".join([*names[:_MOST_NAMED], "…"] if len(names) > _MOST_NAMED else names)
 
 
 def _of_the_suspect(op: TracedOp) -> list[tuple[str, str]]:

@@ -46,6 +46,7 @@ class RemedyResult:
     tally: Tally  # the counts of this search's own runs
     no_help: tuple[Change, ...]
     late: LateFault | None = None
+    short: Case | None = None  # the start's short repro, if that has failed
 
 
 @dataclass
@@ -120,8 +121,7 @@ def conclude(trials: Trials, smallest: Case, stages: Stages, loops: LoopedProbe 
         late = late_fault(loops, trials, smallest, [*finding.cures, *filter(None, [workaround])])
         # A smaller case that did not fail may only fail less often, so none is given as a pass.
         finding = replace(finding, smallest=loops.failing_loop(smallest) or smallest, boundary=(), late=late)
-    short = loops.failing_loop(stages.short) if loops and stages.short else stages.short
-    return Conclusion(finding, failure, explanation.rule, workaround, stages.finished, short)
+    return Conclusion(finding, failure, explanation.rule, workaround, stages.finished, _short_repro(stages, loops))
 
 
 def remedy_result(trials: Trials, stages: Stages, loops: LoopedProbe | None) -> RemedyResult:
@@ -139,7 +139,13 @@ def remedy_result(trials: Trials, stages: Stages, loops: LoopedProbe | None) -> 
         trials.tally(cures),
         tuple(trials.no_help(cures)),
         late_fault(loops, trials, trials.prober.start, cures) if loops else None,
+        _short_repro(stages, loops),
     )
+
+
+def _short_repro(stages: Stages, loops: LoopedProbe | None) -> Case | None:
+    """Return the short repro's case just as it ran, with its loop."""
+    return loops.failing_loop(stages.short) if loops and stages.short else stages.short
 
 
 def _other_failures(evidence: Evidence, stages: Stages) -> tuple[OtherFailure, ...]:

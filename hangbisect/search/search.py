@@ -124,12 +124,26 @@ class Search:
             self._enter("trying workarounds")
             self._stages.workarounds = WorkaroundSearch(self._trials)
             self._stages.workarounds.find_first(candidates)
+            self._repeat_by_the_short_repro()
             return self._confirm_the_remedies()
 
         self._follow_the_start()
         if self._evidence.target:  # if it never failed, any remedy would pass
             self._repeat_until_settled(attempt)
         return self.remedy_result()
+
+    def _repeat_by_the_short_repro(self) -> None:
+        """If ruling out luck takes another failure anyway, spend it on the short repro.
+
+        Not for wrong values: at the start's sizes, its crude check has no passing case to be tried on.
+        """
+        prober, stages, target = self._prober, self._stages, self._evidence.target
+        best = stages.workarounds and stages.workarounds.best
+        may_fail_again = prober.effort.confirm and not prober.machine_went_down
+        if best and may_fail_again and target and target.verdict != "wrong" and not stages.short:
+            is_needed = self._trials.runs_needed([best]).failures
+            if is_needed and (confirmed := confirm_by_the_short_repro(prober, prober.start)):
+                stages.short = confirmed[0]
 
     def remedy_result(self) -> RemedyResult:
         """Return what `find_workaround` has shown so far."""

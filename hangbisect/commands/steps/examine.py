@@ -25,7 +25,17 @@ from hangbisect.remedies.for_an_op import suggested_by_a_search
 from hangbisect.search.conclusion import Conclusion
 from hangbisect.search.cures import one_value_each
 from hangbisect.search.search import Search
-from hangbisect.search.space import FULL_TIMEOUT, Effort
+from hangbisect.search.space import FULL_TIMEOUT, Effort, Space
+
+
+def space_on(runner: CaseRunner, draft: ResultDraft, start: Case) -> Space:
+    """Return where a search on this runner may go: to workarounds, and to short repros."""
+
+    def shortened(case: Case, failure: Outcome) -> Case | None:
+        short = short_repro.as_short(case, failure)
+        return short if failure.failed and runner.script(short).short else None
+
+    return dataclasses.replace(space_with_workarounds(draft, start, runner.machine), shortened=shortened)
 
 
 class Examination:
@@ -38,8 +48,7 @@ class Examination:
         self.draft, self.runner, self.start = draft, runner, start
         self.key: Hashable = (runner.connection.index, row)
         self.probe = CachedProbe(runner, row if isinstance(row, int) else None, assume_hangs=assume)
-        space = space_with_workarounds(draft, start, runner.machine)
-        self.space = dataclasses.replace(space, shortened=self._shortened)
+        self.space = space_on(runner, draft, start)
         limit = min(settings.full_timeout, settings.slow_after or float("inf"))
         shares = runner.shares_processes_for(start)
         self.effort = Effort(
@@ -52,10 +61,6 @@ class Examination:
             expect=runner.spares.expect,
         )
         self.search = Search(start, self.space, self.probe, self.effort, self.publish, draft.run.meter.enter)
-
-    def _shortened(self, case: Case, failure: Outcome) -> Case | None:
-        short = short_repro.as_short(case, failure)
-        return short if failure.failed and self.runner.script(short).short else None
 
     def publish(self, conclusion: Conclusion | None) -> None:
         self.draft.count(self.probe.served)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from hangbisect.commands.steps.op_workarounds import space_with_workarounds, workaround_for
+from hangbisect.commands.steps.examine import space_on
+from hangbisect.commands.steps.op_workarounds import workaround_for
 from hangbisect.commands.steps.program_probe import ProgramProbe
 from hangbisect.commands.steps.replay import replays
 from hangbisect.commands.steps.saved_data import replay_on_saved_inputs
@@ -67,7 +68,7 @@ def search_a_replay(
             return None
         machine, start = replay.runner.machine, case_to_work_on(replace(failing, loop=None))
         replay.runner.expect_workarounds(start)
-        probe, space = CachedProbe(replay.runner, None), space_with_workarounds(draft, start, machine)
+        probe, space = CachedProbe(replay.runner, None), space_on(replay.runner, draft, start)
         effort = Effort(
             probe.hang_cost, tries=settings.tries, confirm=settings.confirm, loop_seconds=draft.run.job.loop_seconds
         )
@@ -85,6 +86,9 @@ def search_a_replay(
     key = replay.shown_by and replay.shown_by.key
     if remedy.late and (finding := draft.finding(key)):
         draft.set_finding(key, replace(finding, late=remedy.late))
+    if remedy.short and (finding := draft.finding(key)) and replace(finding.smallest, loop=None) == start:
+        short_script = replay.runner.script(remedy.short).short
+        draft.set_finding(key, replace(finding, short_script=short_script, confirmed=True, skipped=()))
     workaround = workaround_for(start, remedy.change) if remedy.change else None
     return ReplayResult(False, workaround, remedy, key)
 
