@@ -80,7 +80,7 @@ def _after_a_look(result: Result) -> Step | None:
     elif is_for_a_vendor(result):
         step = _filing(result, result.run)
     else:
-        step = Step("The report has the details:", f"hangbisect report {_as_argument(result.run)}")
+        step = Step("The report has the details:", _on_a_run("report", result.run))
     return step._replace(advice=f"{live.fate(result)} {step.advice}".strip())
 
 
@@ -135,8 +135,8 @@ def _advice(result: Result) -> Step | None:
     if cures := [cure for finding in result.findings for cure in finding.cures]:
         return Step(f"Try it with {cures[0]}.")
     if trace is None:
-        passed = result.verdict == "pass"
-        return Step("If a program of yours fails here:", "hangbisect fix -- python app.py") if passed else None
+        fix = _again("fix", Trace(program=("python", "app.py"), verdict=None))
+        return Step("If a program of yours fails here:", fix) if result.verdict == "pass" else None
     if result.status == "untestable":
         return None
     if trace.verdict == "pass":
