@@ -31,7 +31,10 @@ _START_ELSEWHERE = ("srun", "ssh", "docker", "podman", "kubectl")
 
 
 def watch(draft: ResultDraft, argv: list[str]) -> Result:
-    """`argv` is the program as it was given, where the job has it with its secrets sealed."""
+    """Run and watch the program.
+
+    `argv` is its command as typed, since the job's copy has placeholders for secrets.
+    """
     run = draft.run
     argv = list(map(run.secrets.reveal, argv))  # it may have been copied from a report
     if os.path.basename(argv[0]) in _START_ELSEWHERE:

@@ -17,7 +17,7 @@ class Failure:
 
     @property
     def is_programs_mistake(self) -> bool:
-        """Whether it is a bug that no remedy could cure: a typo, a missing module or file, bad shapes, or 0/0.
+        """Whether this is a bug that no remedy cures: a typo, a missing module or file, bad shapes, or 0/0.
 
         A failed `assert`, a failed test and any other failing exit may come from a wrong result, so they do not
         count.

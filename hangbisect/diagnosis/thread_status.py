@@ -89,9 +89,7 @@ class SeenThread:
 
     @property
     def may_be_spinning(self) -> bool:
-        """Whether the thread may be spinning in a wait for the GPU, as far as can be told without
-        its native stack.
-        """
+        """Whether the thread may be spinning in a wait for the GPU, judging without its native stack."""
         is_unexplained = self.is_busy and self.is_steady and not self.leaves_traces and not self.thread.native
         return is_unexplained and self.of_process.has_a_gpu
 

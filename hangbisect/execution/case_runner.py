@@ -103,9 +103,7 @@ class CaseRunner:
         return [(probe.id, outcome) for probe, outcome in runs if probe.ran(digest) or outcome.fatal]
 
     def learn(self, case: Case, outcome: Outcome) -> None:
-        """Update the runner's state with an outcome as the search gets it, so that a resumed run reaches the same
-        state.
-        """
+        """Update the runner with an outcome as the search gets it, so that a resumed run has the same state."""
         self.has_met_a_wedge |= outcome.wedged or outcome.fatal
         self.spares.learn(case, outcome)
         least = self._least_pass

@@ -1,6 +1,4 @@
-"""The warm host: decides whether probes may be forks of a Python that has imported torch, which saves them the
-import.
-"""
+"""Decides whether probes may be forks of a warm host that has imported torch, which saves them the import."""
 
 import contextlib
 

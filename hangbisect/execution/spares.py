@@ -174,9 +174,7 @@ class Spares:
 
 
 def may_be_the_spares_doing(outcome: Outcome) -> bool:
-    """Return whether the probe may have lacked something that spares hold: memory, the device, or a
-    setup's lock.
-    """
+    """Return whether the probe may have lacked what spares hold: memory, the device, or a setup's lock."""
     return not outcome.alone and (outcome.verdict == "oom" or outcome.phase in STARTUP_PHASES)
 
 

@@ -39,7 +39,9 @@ def is_for_a_vendor(result: Result) -> bool:
 
 
 def may_be_a_bad_index(result: Result) -> bool:
-    """Whether the program failed as an index out of range does, and no replay on valid indices has failed too."""
+    """Return whether the program failed as it would on an index out of range, and no replay on valid indices
+    failed.
+    """
     trace = result.trace
     if trace is None or trace.suspect is None or trace.reproduced:
         return False
@@ -60,7 +62,7 @@ def place_of(finding: Finding, result: Result) -> str:
 
 
 def place(module: str | None, line: str | None) -> str:
-    """Return such as "layer up (model.py:8)", or as much of that as is known."""
+    """Return a location such as "layer up (model.py:8)", or as much of that as is known."""
     if module:
         return f"layer {module} ({frames.short(line)})" if line else f"layer {module}"
     return f"the op at {frames.short(line)}" if line else ""
@@ -83,7 +85,7 @@ def headline(trace: Trace) -> str:
 
 
 def details(trace: Trace) -> list[tuple[str, str]]:
-    """Return the labelled lines under the headline, the user's own first."""
+    """Return the labelled lines that go under the headline, those about the user's own code first."""
     lines = _of_the_suspect(trace.suspect) if trace.suspect else live.details(trace)
     if trace.stall and not trace.stall.state and trace.verdict not in ("hang", "slow", None):
         lines.append(("Last silence", trace.stall.summary))
@@ -136,7 +138,7 @@ def op_line(op: TracedOp) -> str:
 
 
 def ranks_or_threads(trace: Trace) -> Table:
-    """Return the table that says where the program stands. It is empty where one op says all."""
+    """Return the table of where the program's ranks or threads are. It is empty if the suspect op says it all."""
     if trace.ranks and trace.verdict != "pass":
         return ranks(trace)
     if (look := live.look_of(trace)) and (places := live.places(look))[1]:
@@ -160,7 +162,7 @@ def ranks(trace: Trace) -> Table:
 
 
 def threads(stall: Stall) -> Table:
-    """Return a table of where the threads are: the user's line and the innermost frame of each equal group."""
+    """Return a table with a row for each group of equal stacks: the user's line, and the innermost frame."""
     rows = []
     for fold in stacks.folded(stall.processes):
         users = next(filter(frames.is_users, frames.of_its_own(fold.python)), "")

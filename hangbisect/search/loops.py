@@ -23,8 +23,7 @@ _ALLOWED_SLOWDOWN = 20
 
 
 class LoopedProbe:
-    """Wraps a probe so that each case runs in a loop: `first` until one fails, then one whose length the failures
-    set.
+    """Wraps a probe so that each case runs in a loop: `first` until one fails, then as long as failures need.
 
     Its state follows from the outcomes alone, so a resumed search asks for the same loops.
     """
@@ -119,9 +118,7 @@ class LoopedProbe:
         return self.recurrence_of(*(case for case, _ in failures))
 
     def recurrence_of(self, *cases: Case) -> Recurrence:
-        """Return at which repeats these cases have failed, in any loop, and how many repeats they ran without
-        failing.
-        """
+        """Return at which repeats these cases have failed, in any loop, and how many repeats passed."""
         keys = {_without_a_loop(case) for case in cases}
         failed = [outcome for case, outcome in self._failures() if _without_a_loop(case) in keys]
         ran = [outcome for case, outcome in self.runs if _without_a_loop(case) in keys]

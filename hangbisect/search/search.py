@@ -115,9 +115,7 @@ class Search:
         self._repeat_until_settled(attempt)
 
     def find_workaround(self, candidates: Candidates) -> RemedyResult:
-        """Find and confirm one remedy for the starting case, without shrinking it, in as few
-        failures as possible.
-        """
+        """Find and confirm one remedy for the starting case, unshrunk, in as few failures as possible."""
 
         def attempt() -> bool:
             self._measure_the_recurrence()
@@ -238,9 +236,7 @@ class Search:
             drop_extras(smallest)
 
     def _measure_the_recurrence(self) -> None:
-        """Rerun a looped starting case until its failures show a fixed count or a rate, which sets later loops'
-        length.
-        """
+        """Rerun a looped starting case until it shows a fixed count or a rate, which sizes all later loops."""
         prober = self._prober
         self._enter("counting failures")
         while self._loops and not prober.after_a_wedge:

@@ -39,7 +39,7 @@ def space_on(runner: CaseRunner, draft: ResultDraft, start: Case) -> Space:
 
 
 class Examination:
-    """One search, whose every step reaches the draft as a finding under `key`."""
+    """The search of one case. Each of its steps updates the draft's finding under `key`."""
 
     def __init__(
         self, draft: ResultDraft, runner: CaseRunner, start: Case, row: Row | None, *, assume: bool = False
@@ -73,7 +73,7 @@ class Examination:
             self.draft.save_progress()
 
     def completed(self, finding: Finding, failure: Outcome, short: Case | None = None) -> Finding:
-        """Add to the finding what the search does not know: its script, its probes and its processes."""
+        """Return the finding with what the search does not know added: its script, its probes and its processes."""
         alike = (outcome for outcome in reversed(self.probe.served.values()) if same_failure(failure, outcome))
         snapshot = failure.snapshot or next((outcome.snapshot for outcome in alike if outcome.snapshot), None)
         job, title = self.draft.run.job, self.runner.connection.environment.title
@@ -90,7 +90,7 @@ class Examination:
         )
 
     def follow(self, *, shrink: bool) -> Conclusion | None:
-        """Search the failure. Whatever stops that, the draft has all that had been found."""
+        """Search the failure. Even if that is stopped, the draft gets all that had been found."""
         remedies = [remedy for remedy in self.space.remedies if changed(self.start, remedy) != self.start]
         self.runner.spares.expect_several_like(changed(self.start, merged(one_value_each(remedies))))
         try:
@@ -147,7 +147,7 @@ def examine(
 def _needs_following(
     exam: Examination, row: Row, unrun: CaseResult, known: list[Explained], *, shrink: bool
 ) -> bool:
-    """Run the start, put its outcome in its row, and return whether it is a new failure to search."""
+    """Run the starting case, put its outcome in its row, and return whether it is a new failure to search."""
     draft, start = exam.draft, exam.start
     shared = _run_in_a_shared_process(exam)
     if shared and shared.passed:
@@ -156,7 +156,7 @@ def _needs_following(
     will_run = exam.probe.recorded(start, FULL_TIMEOUT) is None and len(draft.run.job.environments) == 1
     repro_in_advance = draft.repros.in_advance(draft.finding_count, exam.runner.script(start).text)
     with repro_in_advance if will_run else contextlib.nullcontext():
-        # A failure beside spares has to be repeated alone, so a list has them only until it has shown one.
+        # A failure beside spares has to be repeated alone, so a list uses spares only until its first failure.
         quick = shared or (None if known else _run_beside_spares(exam))
         outcome = quick if quick and quick.passed else exam.search.reproduce()
         result = _with_outcome(unrun, outcome)
@@ -192,7 +192,7 @@ def _may_have_a_cure(exam: Examination, outcome: Outcome, *, shrink: bool) -> bo
     job = exam.draft.run.job
     if outcome.verdict != "unsupported" or not exam.probe.served or not (shrink or job.kind in ("doctor", "fix")):
         return False
-    # Made-up inputs that an op refuses, and a torch that lacks the op, are no matter of flags.
+    # No flag helps with generated inputs that an op refuses, or with a torch that lacks the op.
     is_refused_as_it_is = (
         kind_of(exam.start).errors_of_its_own(exam.start) is None and outcome.phase not in STARTUP_PHASES
     )
@@ -230,7 +230,7 @@ def _with_outcome(row: CaseResult, outcome: Outcome) -> CaseResult:
 def examine_control(
     draft: ResultDraft, runner: CaseRunner, failed: FailedControl, rows: list[int], *, shrink: bool
 ) -> None:
-    """Search a control that failed, in place of `rows`. Raise if that says no more than "nothing works"."""
+    """Search a control that failed, instead of the cases in `rows`. Raise if that shows only that nothing works."""
     exam = Examination(draft, runner, failed.case, None)
     exam.search.reproduce()
     exam.publish(exam.search.conclusion())

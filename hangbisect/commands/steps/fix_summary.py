@@ -187,9 +187,7 @@ def _why_unconfirmed(program: TracedProgram, progress: FixProgress) -> str:
 
 
 def _cost_in_time(program: TracedProgram, progress: FixProgress) -> str | None:
-    """Return a note on the program's speed with and without the workarounds, if traced runs of both
-    kinds finished.
-    """
+    """Return a note on the program's speed with and without the workarounds, if both kinds of run finished."""
     whole = [run for run in program.runs if run.is_traced and run.outcome.passed]
     digests = list(final_case(program, progress.workarounds).files.values())
     without = [run.outcome.seconds for run in whole if not run.case.files]

@@ -44,9 +44,7 @@ class ProgramProbe:
         *,
         passes_if_it_gets_further: bool,
     ) -> None:
-        """With `passes_if_it_gets_further`, a run that makes the failing calls and then fails
-        elsewhere is a pass.
-        """
+        """With `passes_if_it_gets_further`, a run that makes the failing calls but fails later is a pass."""
         assert failed.failure
         self.failures = [failed.failure]  # the first failure, then each later one that a run reached
         self.last = failed
@@ -121,9 +119,7 @@ class ProgramProbe:
         return bool(change and self._calls() and not self._missing_call(run, change))
 
     def _has_served_the_calls(self, run: JudgedRun, change: Change | None) -> bool:
-        """Return whether the run made the failing calls with no failure, so that Ctrl-C was meant for that server,
-        not us.
-        """
+        """Return whether a server made the failing calls with no failure, so that Ctrl-C was meant for it."""
         return run.failure is None and self._has_made_the_calls(run, change)
 
     def _got_further(self, run: JudgedRun, failure: Failure, change: Change | None) -> bool:

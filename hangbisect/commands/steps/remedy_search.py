@@ -35,7 +35,7 @@ from hangbisect.search.workarounds import WorkaroundSearch
 
 @dataclass(frozen=True)
 class ReplayResult:
-    """A replay has failed as the program did."""
+    """The result of searching a replay that failed as the program did."""
 
     programs_mistake: bool = False  # such as an index out of range
     workaround: Workaround | None = None
@@ -94,11 +94,14 @@ def search_a_replay(
 
 
 def search_of_the_program(program: TracedProgram, probe: ProgramProbe, earlier: Tally) -> Search:
-    """Return a search whose start is the run that failed. `earlier` has what its replays have shown."""
+    """Return a search for remedies that starts from the program's failed run.
+
+    `earlier` counts its replayed op's runs.
+    """
     settings = program.draft.run.settings
     space = Space(apply=probe.apply, is_risky=is_risky)
     effort = effort_for_a_program(probe.runs_left, confirm=settings.confirm, earlier=earlier)
-    if _does_no_harm(probe.failures[0]):  # so a group is halved, in place of shedding one remedy in each run
+    if _does_no_harm(probe.failures[0]):  # so a group is halved, instead of losing one remedy per run
         effort = dataclasses.replace(effort, hang_cost=lambda: 1)
     return Search(probe.last.case, space, probe, effort)
 
@@ -112,7 +115,10 @@ def _does_no_harm(failure: Failure) -> bool:
 def remedies_for_the_program(
     program: TracedProgram, probe: ProgramProbe, no_help: Sequence[Change], search: WorkaroundSearch
 ) -> Iterator[Group]:
-    """Yield the groups to try. One that takes the program as far as another failure stays in all that follow."""
+    """Yield the groups to try.
+
+    A group that gets the program as far as a later failure is kept in all that follow.
+    """
     kept: Group = []
     went_down = probe.last.outcome.fatal
     while True:

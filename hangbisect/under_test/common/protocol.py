@@ -265,7 +265,7 @@ class RunScript(Request[Observation]):
     # How many of each kind to keep from now on. With None, none is started.
     spares: list[tuple[SpareKind, int]] | None = None
     takes: SpareKind | None = None  # the kind of spare that it may run in
-    may_linger: bool = False  # once a spare has run all of it, the next script need not wait for it to be gone
+    may_linger: bool = False  # once a spare has run it, the next script need not wait for that spare to exit
     has_workaround: bool = False  # so that a fork is best taken from the host for workarounds
     steps: int = 0
     loop_seconds: float = 0.0  # for this long, each repeat of a loop has a deadline of its own

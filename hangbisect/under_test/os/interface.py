@@ -231,9 +231,7 @@ class Processes(Protocol):
         """Return the files that the process has open, apart from its standard input."""
 
     def open_gpu_device(self, pid: int) -> str | None:
-        """Return the name of a GPU device that the process has open, or else of a GPU runtime that
-        it has loaded.
-        """
+        """Return the name of a GPU device that the process has open or, on Windows, of its GPU runtime."""
 
     def has_unmapped(self, pid: int, name: str) -> bool:
         """Return True if the process's memory map is readable and lists no file of that name."""

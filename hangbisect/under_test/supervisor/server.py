@@ -96,9 +96,7 @@ class _Supervisor:
     def _completed(
         self, seen: Observation, names: Mapping[int, str], *, reads_the_log: bool, scripts: Sequence[str] = ()
     ) -> Observation:
-        """Return the observation with what the system logged about these processes added, and our own paths
-        removed.
-        """
+        """Return the observation with the system's log on these processes added, and our paths removed."""
         stderr, snapshot = seen.stderr, seen.snapshot
         for script in scripts:
             stderr = stderr.replace(script, "repro.py")
