@@ -26,9 +26,14 @@ def lines(fix: Fix) -> Lines:
             *(("Remedy" if fix.works else "Applied", _remedy_first(change)) for change in fix.changes),
             ("Evidence", _evidence(fix)),
             *([] if fix.works else _tried(fix)),
-            *(("Note", note) for note in fix.notes),
+            *map(_labelled_note, fix.notes),
         ]
     )
+
+
+def _labelled_note(note: str) -> tuple[str, str]:
+    """A remedy's cost has a label of its own, since notes are the first to go from a full screen."""
+    return ("Speed", note.removeprefix("Speed: ")) if note.startswith("Speed: ") else ("Note", note)
 
 
 def _remedy_first(change: str) -> str:
