@@ -28,6 +28,7 @@ _BUSY_SHARE = 0.05
 # A wait that spins touches no new memory, but the kernel's balancing of memory nodes causes a few faults.
 _MOST_FAULTS_A_SECOND = 100
 _WAKES_A_SECOND_OF_A_TRANSFER = 20
+_BYTES_A_SECOND_OF_A_TRANSFER = 8192  # more than a heartbeat or a progress bar writes
 _HELPER_FRAMES = re.compile(
     r"tqdm/_monitor\.py:|multiprocessing/(resource_\w+|forkserver)\.py:|_utils/pin_memory\.py:"
     r"|multiprocessing/(pool|queues)\.py:\d+ in (_handle_\w+|_feed)|futures/process\.py:\d+ in run"
@@ -119,6 +120,8 @@ def _status(seen: SeenThread) -> Status:
         return Status.IGNORED  # another run of ours watches the same program
     if thread.state == "T" or (thread.state == "D" and not seen.has_run):
         return Status.FROZEN if thread.python or seen.is_main or thread.state == "D" else Status.IGNORED
+    if seen.motion.written > _BYTES_A_SECOND_OF_A_TRANSFER * seen.seconds:
+        return Status.WORKS
     if not thread.python and not seen.is_main:
         return _of_a_native_thread(seen)
     if seen.is_steady and not seen.leaves_traces and (held := _held_in_native_code(seen)):
