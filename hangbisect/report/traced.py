@@ -39,9 +39,7 @@ def is_for_a_vendor(result: Result) -> bool:
 
 
 def may_be_a_bad_index(result: Result) -> bool:
-    """Return whether the program failed as it would on an index out of range, and no replay on valid indices
-    failed.
-    """
+    """Return whether the program failed as on an index out of range, and no replay on valid indices failed."""
     trace = result.trace
     if trace is None or trace.suspect is None or trace.reproduced:
         return False
