@@ -32,7 +32,7 @@ def lines(fix: Fix) -> Lines:
 
 
 def _labelled_note(note: str) -> tuple[str, str]:
-    """A remedy's cost has a label of its own, since notes are the first to go from a full screen."""
+    """Return the note with its label. A remedy's speed has its own, since a full screen drops notes first."""
     return ("Speed", note.removeprefix("Speed: ")) if note.startswith("Speed: ") else ("Note", note)
 
 

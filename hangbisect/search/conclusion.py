@@ -46,7 +46,7 @@ class RemedyResult:
     tally: Tally  # the counts of this search's own runs
     no_help: tuple[Change, ...]
     late: LateFault | None = None
-    short: Case | None = None  # the start's short repro, if that has failed
+    short: Case | None = None  # the starting case's short repro, if that has failed
 
 
 @dataclass

@@ -133,7 +133,7 @@ class Search:
     def _repeat_by_the_short_repro(self) -> None:
         """If ruling out luck takes another failure anyway, spend it on the short repro.
 
-        Not for wrong values: at the start's sizes, its crude check has no passing case to be tried on.
+        Not for wrong values: at the starting sizes, its crude check has no passing case to be tried on.
         """
         prober, stages, target = self._prober, self._stages, self._evidence.target
         best = stages.workarounds and stages.workarounds.best

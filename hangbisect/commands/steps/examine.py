@@ -29,7 +29,7 @@ from hangbisect.search.space import FULL_TIMEOUT, Effort, Space
 
 
 def space_on(runner: CaseRunner, draft: ResultDraft, start: Case) -> Space:
-    """Return where a search on this runner may go: to workarounds, and to short repros."""
+    """Return the search space for a case on this runner, including its workarounds and short repros."""
 
     def shortened(case: Case, failure: Outcome) -> Case | None:
         short = short_repro.as_short(case, failure)

@@ -177,8 +177,8 @@ class Observed:
     # Their values of the environment variables that were asked for.
     env: dict[str, str] = field(default_factory=dict)
     kernel_log: KernelLog | None = None
-    absent: tuple[int, ...] = ()  # of the pids that were asked for
-    ended: tuple[int, ...] = ()  # of those: before the look, as a zombie, or during it
+    absent: tuple[int, ...] = ()  # the requested pids that do not exist
+    ended: tuple[int, ...] = ()  # the requested pids that were zombies, or ended while observed
 
 
 # Notices, which the supervisor sends while a request is under way.

@@ -141,7 +141,7 @@ class Onlooker:
 
 
 def _process_of(task: Task) -> int:
-    """Return its pid. It may be a thread, whose id is what top and the GPU's driver show."""
+    """Return the pid of the task's process. The task may be a thread, whose id top and the GPU's driver show."""
     older = [thread for thread in processes.threads(task.id) if (thread.born, thread.id) < (task.born, task.id)]
     first = min(older, key=lambda thread: (thread.born, thread.id), default=task)
     return first.id if processes.find(first.id) else task.id
