@@ -48,6 +48,7 @@ $(WINDOWS)/unpacked:
 	micromamba create --quiet --yes --root-prefix $(CURDIR)/$(WINDOWS)/packages --prefix $(CURDIR)/$(WINDOWS)/python \
 		--platform win-64 --channel conda-forge python=3.11 pip
 	cd $(WINDOWS)/python && mv lib/python3.11/site-packages/* Lib/site-packages && rm -r lib bin ../packages
+	find $(WINDOWS)/python -name "*.pdb" -delete  # Wine crashes on them, in py-spy
 	touch $@
 
 $(WINDOWS)/installed: $(WINDOWS)/unpacked pyproject.toml requirements-dev.txt | wheel

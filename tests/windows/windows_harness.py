@@ -82,7 +82,7 @@ def embedded_python(*, imports_site=True):
     """A Python in the working folder with a ._pth file, as ComfyUI's portable one has. It borrows our libraries."""
     ours, folder = Path(sys.base_prefix), Path("python_embeded").absolute()
     (folder / "Lib/site-packages").mkdir(parents=True)
-    for file in (ours / "python.exe", *ours.glob("*.dll")):
+    for file in (ours / "python.exe", *ours.glob("*.dll"), *ours.glob("Library/bin/*.dll")):  # the last are conda's
         shutil.copy(file, folder)
     lines = [ours / "Lib", ours / "DLLs", sysconfig.get_path("purelib"), "import site" * imports_site]
     write(folder / f"python3{sys.version_info.minor}._pth", "\n".join(map(str, lines)))

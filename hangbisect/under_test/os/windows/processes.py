@@ -21,7 +21,8 @@ _ALL_PROCESSES = 5  # SystemProcessInformation
 _PROCESS = struct.Struct("<II24xqqqH6xQ8xQQI44xQ104x")
 # SYSTEM_THREAD_INFORMATION: kernel and user time, creation, id, context switches, state, reason for waiting.
 _THREAD = struct.Struct("<qqq24xQ8xIII4x")
-_WAITING, _ENDED, _SUSPENDED = 5, 4, 5
+_NOT_BEGUN, _ENDED, _WAITING = 0, 4, 5  # Wine says the first of every thread
+_SUSPENDED = 5
 # Offsets in 64-bit Windows: of the parameters in a process's PEB, and in those of the environment and its size.
 _PARAMETERS, _ENVIRONMENT, _ENVIRONMENT_SIZE = 0x20, 0x80, 0x3F0
 _MOST_MODULES = 4096
@@ -63,7 +64,7 @@ def _with_threads(process: Task, records: bytes) -> tuple[Task, list[Task], dict
     live, counts = [], {}
     for kernel, user, born, number, switches, state, reason in _THREAD.iter_unpack(records):
         if state != _ENDED:
-            letter = "R" if state != _WAITING else "T" if reason == _SUSPENDED else "S"
+            letter = "R" if state not in (_NOT_BEGUN, _WAITING) else "T" if reason == _SUSPENDED else "S"
             times = born // _UNITS_A_TICK, (kernel + user) // _UNITS_A_TICK
             live.append(Task(number, process.name, letter, process.parent, *times, 0, letter == "T"))
             counts[number] = ThreadCounts((kernel + user) / _UNITS_A_TICK / 100, sleeps=switches)
