@@ -26,8 +26,8 @@ test-rocm: .venv/installed $(ROCM)/root/driver.so
 	install $(BIN)/py-spy $(ROCM)/root/usr/bin
 	ROCM_ROOT="$(CURDIR)/$(ROCM)/root" $(BIN)/pytest -n 2 tests/rocm
 
-$(ROCM)/unpacked: tests/rocm/unpack.sh
-	$< $(ROCM)
+$(ROCM)/unpacked:
+	tests/unpack_debian.sh $(ROCM) experimental python3 linux-libc-dev libdrm-dev libamdhip64-7 libamd-comgr3 librocblas5
 	touch $@
 
 $(ROCM)/root/driver.so: $(wildcard tests/rocm/driver/*) $(ROCM)/unpacked
