@@ -24,7 +24,7 @@ def late_fault(loops: LoopedProbe, trials: Trials, smallest: Case, remedies: Seq
     seen = loops.recurrence_of(start)
     if not seen.failed_at or evidence.target is None:
         return None
-    unit = "round" if start.steps else "call"
+    unit = "round" if start.steps or start.dims.get("repeat", 1) > 1 else "call"
     failed = f"It {_PAST_TENSE.get(evidence.target.verdict, 'failed')}"
     count = evidence.runs_of(start).failures[-1].count
     first, last = (count.held_at_first, count.held_at_last) if count else ({}, {})
