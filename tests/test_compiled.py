@@ -37,9 +37,9 @@ print(y.sum().item(), x.grad.sum().item(), block.norm.running_mean.sum().item(),
 """
 
 
-def wrong_values():
+def wrong_values(kind="wrong"):
     lines = [line for path in Path("record").glob("values-*") for line in path.read_text().splitlines()]
-    return [value for value in map(json.loads, lines) if value["kind"] == "wrong"]
+    return [value for value in map(json.loads, lines) if value["kind"] == kind]
 
 
 @pytest.mark.parametrize(
@@ -94,6 +94,24 @@ def test_a_result_that_shares_a_changed_inputs_memory_is_wrong():
     """
     assert run_traced(app, check=True).code == 0
     assert "shares the memory of x" in wrong_values()[0]["words"]
+
+
+@pytest.mark.parametrize(("use", "found"), [("y.sum().item()", 1), ("hide(y)", 0)])
+def test_a_nan_of_a_late_call_is_found_unless_it_is_thrown_away(use, found):
+    app = f"""
+        import torch
+        def aot_plain(graph, inputs):
+            def unseen(x):  # as a generated kernel's ops are
+                with torch._C._DisableTorchDispatch(): return graph(x)
+            return unseen
+        root, hide = (torch.compile(f, backend=aot_plain) for f in (lambda x: x.sqrt(), lambda y: y.nan_to_num()))
+        for step in range(7):
+            y = root(torch.full([3], 5.0 - step))
+        {use}
+    """
+    ran = run_traced(app, check=True)
+    assert ran.code == 0, ran.err
+    assert [value["call"]["op"] for value in wrong_values("undefined")] == ["compiled forward"] * found
 
 
 def test_a_function_with_an_effect_runs_once_and_is_named_as_not_checked():

@@ -121,7 +121,8 @@ def _work_around(
 
 
 def _why_nothing_is_tried(failure: Failure) -> str | None:
-    if failure.verdict == "unsupported" and not messages.a_flag_may_cure(failure.message):
+    may_be_cured = messages.a_flag_may_cure(failure.message) or messages.FROM_THE_COMPILER.search(failure.message)
+    if failure.verdict == "unsupported" and not may_be_cured:
         return "This environment does not support what the program asks of it."
     return _WHY_NOTHING_IS_TRIED.get(failure.verdict)
 

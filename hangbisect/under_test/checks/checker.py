@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import threading
 from collections import defaultdict
@@ -15,7 +16,7 @@ from .own_warnings import quietly
 from .reference.comparison import Judgement
 from .reference.expectation import MOST_COPIED, ExpectedResult, expect
 from .reference.schema import Named, OpSchema, schema_of
-from .reference.tensors import FLOATS, is_finite, is_plain, passes_on, tensors_in
+from .reference.tensors import FLOATS, extremes, is_finite, is_plain, passes_on, tensors_in
 
 # These launch no kernel, but the checker must see them: bad values from uninitialised memory are not a finding.
 ALLOCATES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -198,6 +199,24 @@ class Checker:
                 in_backward = _backward_pass() != -1
                 origins = {Origin(_event(cause, call.where), exact, in_backward, cause is _FROM_A_MASK)}
             self.origins.spread(origins, call.op.name, carriers, not_finite)
+
+    def watch_compiled(self, inputs: Any, results: Any, where: Callable[[], Event]) -> None:
+        """Follow NaNs through compiled code, as if it were one op. An infinity, which may be a mask, passes."""
+        if self.found_wrong:
+            return
+        not_finite, given = _not_finite(_floats(results)), _floats(inputs)
+        with self.lock:
+            if not not_finite:
+                for origin in self.origins.of(given):
+                    origin.exact = True  # whatever the code did with the values, it gave finite results
+                self.origins.absorb("compiled", given, gave_floats=True)
+                return
+            carriers = [t for t in given if self.origins.of([t]) and not is_finite(t)]
+            origins = self.origins.of(carriers)
+            is_new = any(map(has_nan, not_finite)) and all(extremes(t)[1] < math.inf for t in given)
+            if is_new and not carriers:
+                origins = {Origin(_event(_NO_REFERENCE, where), True, _backward_pass() != -1)}
+            self.origins.spread(origins, "compiled", carriers, not_finite)
 
     def report_wrong(self, judgement: Judgement, where: Callable[[], Event]) -> None:
         """Report a wrong result. Nothing is checked after it."""

@@ -16,7 +16,7 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch.fx.node import map_aggregate, map_arg
 
-from .reference.comparison import Judgement
+from .reference.comparison import Judgement, spelled_value
 from .reference.schema import schema_of
 from .reference.tensors import DTYPE_NAMES, is_plain, tensors_in
 from .reference.tolerance import differs, products_dtype, tolerance_of
@@ -293,7 +293,7 @@ class Nudges:
 
 def _describe(node: Any, doubt: _Doubt, bad: Any) -> str:
     element = int(bad.flatten().byte().argmax())
-    gave, right = (f"{values.flatten()[element].item():.6g}" for values in (doubt.got, doubt.want))
+    gave, right = (spelled_value(values.flatten()[element]) for values in (doubt.got, doubt.want))
     lines = re.findall(r'File "(?:.*/)?(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
     source = "{} ({}:{})".format(node.name, *lines[-1]) if lines else node.name
     return (

@@ -45,6 +45,7 @@ def compiled_and_compared(
         outputs = compiled(*inputs)
         if finish:
             uninterrupted(finish, outputs)
+        uninterrupted(checks.watch, inputs, outputs, sys._getframe(1))
         return outputs
 
     return run if isinstance(compiled, torch.nn.Module) else functools.update_wrapper(run, compiled)
@@ -65,32 +66,54 @@ class _FunctionChecks:
             if shapes in self._shapes or (gpu and not self._recorder.may_wait_for(gpu)):
                 return None
             self._shapes.add(shapes)
-            described = describe_kernel(trace_files.COMPILED_FORWARD, tensors[:MOST_TENSORS_NAMED], {}, None)
-        call = json.loads(fitted(described.text + self._recorder.place_of(caller)))
+        call = json.loads(self._record(tensors, caller))
         # The comparison outlives this frame, and must not keep the program's variables alive.
         run_op = with_a_deadline(self._recorder, gpu, None)
         modes = current_modes()
         comparison = self._attempt(lambda: FunctionComparison(self._graph, inputs, run_op, modes))
         return comparison and functools.partial(self._finish, comparison, inputs, call, gpu)
 
+    def _record(self, tensors: list[Any], caller: Any) -> bytes:
+        with torch._C.DisableTorchFunction():
+            described = describe_kernel(trace_files.COMPILED_FORWARD, tensors[:MOST_TENSORS_NAMED], {}, None)
+        return fitted(described.text + self._recorder.place_of(caller))
+
+    def _backward_of(self, call: dict[str, Any]) -> dict[str, Any]:
+        region = {"function": self._function, **call.get("region", {}), "backward": True}
+        return {**call, "op": trace_files.COMPILED_BACKWARD, "region": region}
+
+    def watch(self, inputs: tuple[Any, ...], outputs: Any, caller: Any) -> None:
+        """Look for a NaN in this call's outputs now, and in its gradients when they come."""
+        with torch._C.DisableTorchFunction():
+            tensors = list(arguments.tensors_among(inputs))
+            gpu, node = gpu_among(tensor.device for tensor in tensors), _autograd_node(inputs, outputs)
+        record = self._record(tensors, caller)
+
+        def look(given: Any, results: Any, call: Callable[[], dict[str, Any]]) -> None:
+            if not gpu or self._recorder.may_wait_for(gpu):
+                self._attempt(lambda: self._checker.watch_compiled(given, results, lambda: {"call": call()}))
+
+        def after_backward(from_node: Any, into_node: Any) -> None:
+            uninterrupted(look, into_node, from_node, lambda: self._backward_of(json.loads(record)))
+
+        look(inputs, outputs, lambda: json.loads(record))
+        if node is not None:
+            node.register_hook(torch._dynamo.disable(after_backward))
+
     def _finish(
         self, comparison: FunctionComparison, inputs: Any, call: dict[str, Any], gpu: Any, outputs: Any
     ) -> None:
         if self._is_right(lambda: comparison.judge_outputs(inputs, outputs), call):
-            backward = {**call, "op": trace_files.COMPILED_BACKWARD}
-            backward["region"] = {"function": self._function, **call.get("region", {}), "backward": True}
-            self._attempt(lambda: self._await_gradients(comparison, inputs, outputs, backward, gpu))
+            self._attempt(lambda: self._await_gradients(comparison, inputs, outputs, self._backward_of(call), gpu))
 
     def _await_gradients(
         self, comparison: FunctionComparison, inputs: Any, outputs: Any, call: dict[str, Any], gpu: Any
     ) -> None:
         """Hook the function's autograd node, so that its gradients are compared once they are computed."""
-        nodes = [getattr(output, "grad_fn", None) for output in outputs]
-        older = [getattr(value, "grad_fn", None) for value in inputs]
-        node = next((n for n in nodes if type(n).__name__ == "CompiledFunctionBackward" and n not in older), None)
+        node = _autograd_node(inputs, outputs)
         if node is None:
             return
-        output_at = {output.output_nr: place for place, output in enumerate(outputs) if nodes[place] is node}
+        output_at = {t.output_nr: place for place, t in enumerate(outputs) if getattr(t, "grad_fn", None) is node}
         input_at = _inputs_by_edge(node, inputs)
         waiting = [comparison]
 
@@ -125,6 +148,13 @@ class _FunctionChecks:
             why = error if isinstance(error, CannotRepeat) else f"its eager run raised {type(error).__name__}"
             self._recorder.note_unchecked(f"the compiled {self._function} as a whole ({why})")
             return None
+
+
+def _autograd_node(inputs: Any, outputs: Any) -> Any:
+    """Return the one node that a compiled call has added to the autograd graph, or None."""
+    nodes = [getattr(output, "grad_fn", None) for output in outputs]
+    older = [getattr(value, "grad_fn", None) for value in inputs]
+    return next((n for n in nodes if type(n).__name__ == "CompiledFunctionBackward" and n not in older), None)
 
 
 def _inputs_by_edge(node: Any, inputs: Any) -> dict[int, int]:

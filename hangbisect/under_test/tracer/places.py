@@ -126,9 +126,9 @@ class Places:
             path, module = waiting.pop()
             if module is not None and id(module) not in seen:
                 seen.add(id(module))
-                self._name(module, path or type(module).__name__)
-                inside = vars(module).get("_modules", {}).items()
-                waiting += reversed([(_joined(path, name), child) for name, child in inside])
+                inside = vars(module).get("_modules", {})
+                self._name(module, path or type(inside.get("_orig_mod", module)).__name__)
+                waiting += reversed([(_joined(path, name), child) for name, child in inside.items()])
         return self._module_paths[id(root)]
 
     def _name(self, module: Any, path: str) -> None:

@@ -47,6 +47,12 @@ def _row_mean(values: Any) -> Any:
     return values.nan_to_num(0, 0, 0).mean(-1, keepdim=values.dim() > 0)
 
 
+def spelled_value(element: Any) -> str:
+    """Return a float to six digits, and an integer with all of its own."""
+    value = element.item()
+    return str(int(value)) if isinstance(value, int) else f"{value:.6g}"
+
+
 class ExcerptComparison:
     """One slice of an op's result, and its inputs, copied to the CPU. `judge` compares it with the reference."""
 
@@ -180,7 +186,7 @@ class ExcerptComparison:
         at, element = bad.nonzero()[0].tolist(), 0
         for size, window, n in zip(self.excerpt.shape, self.excerpt.window, at if not self.by_value else []):
             element = element * size + window.start + n
-        gave, right = (f"{values[tuple(at)].item():.6g}" for values in (self.got, want))
+        gave, right = (spelled_value(values[tuple(at)]) for values in (self.got, want))
         example = f"it chose {gave}" if self.by_value else f"element {element} is {gave}"
         message = f"{example}, not {right}; {int(bad.sum())} of {bad.numel()} compared values differ"
         subject = self.excerpt.formula.subject
