@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import os
+import queue
 import shlex
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -22,6 +24,8 @@ from hangbisect.report.markdown import bug_report
 from hangbisect.under_test.common.gpu_state import GpuQueue, GpuState, Packet
 from hangbisect.under_test.common.motion import ProcessMotion, ThreadMotion
 from hangbisect.under_test.common.protocol import Observed, ProcessStacks, Snapshot, ThreadStack
+from hangbisect.under_test.os import processes
+from hangbisect.under_test.supervisor import stack_memory
 
 PROGRAMS = ROOT / "tests/running_programs.py"
 BRIEFLY = ("--timeout", 1)
@@ -183,6 +187,28 @@ def test_what_cannot_be_looked_at_is_said(arguments, code, said):
     assert ran.code == code and said in ran.err
 
 
+def test_stack_memory_tells_a_thread_that_makes_calls_from_one_that_waits():
+    asked, answered = queue.SimpleQueue(), queue.SimpleQueue()
+
+    def serve():
+        while work := asked.get():
+            answered.put(work())
+
+    thread = threading.Thread(target=serve, daemon=True)
+    thread.start()
+
+    def copies():
+        wait_until(lambda: processes.waits_without_limit(os.getpid(), thread.native_id))
+        return stack_memory.copies(os.getpid(), {thread.native_id: thread.ident})
+
+    first, idle = copies(), copies()
+    asked.put(lambda: [compile("(" * 20 + ")" * 20, "", "eval"), os.listdir(), os.path.realpath(".")])
+    answered.get()
+    later = copies()
+    asked.put(None)
+    assert (stack_memory.rewritten(first, idle), stack_memory.rewritten(idle, later)) == (set(), {thread.native_id})
+
+
 # The rest is on SIMULATED looks at processes with a GPU.
 
 GPU_WAIT = ThreadStack(
@@ -223,6 +249,9 @@ def queue_at(kernel, *, moving=False, pid=100):
         ),
         (look_at((GPU_WAIT, SPINNING), queues=[queue_at("slow", moving=True)]), "busy"),
         (look_at((GPU_WAIT, SPINNING), queues=[queue_at("loops"), queue_at("other", moving=True)]), "stuck"),
+        (look_at((GPU_WAIT, dataclasses.replace(SPINNING, rewrote_its_stack=True))), "busy"),
+        (look_at((GPU_WAIT, SPINNING), (ELSEWHERE, ThreadMotion(sleeps=200, written=10**7)), first_rank=0), "busy"),
+        (look_at((GPU_WAIT, SPINNING), (ELSEWHERE, ThreadMotion(sleeps=10, written=100)), first_rank=0), "stuck"),
         (look_at((ELSEWHERE, MOVING), queues=[queue_at("loops")]), "stuck"),
         (
             look_at((GPU_WAIT, SPINNING), (ELSEWHERE, MOVING), first_rank=0, queues=[queue_at("ncclDevKernel")]),

@@ -89,10 +89,15 @@ class SeenThread:
         return not self.has_run
 
     @property
+    def launches_work(self) -> bool:
+        """Whether it leaves its wait for the GPU again and again, too briefly for any sample to see."""
+        return self.is_busy and self.motion.rewrote_its_stack
+
+    @property
     def may_be_spinning(self) -> bool:
         """Whether the thread may be spinning in a wait for the GPU, judging without its native stack."""
         is_unexplained = self.is_busy and self.is_steady and not self.leaves_traces and not self.thread.native
-        return is_unexplained and self.of_process.has_a_gpu
+        return is_unexplained and self.of_process.has_a_gpu and not self.launches_work
 
     @property
     def leaves_traces(self) -> bool:
@@ -154,6 +159,8 @@ def _held_in_native_code(seen: SeenThread) -> Status | None:
     native = "\n".join(seen.thread.native)
     is_a_collective = _COLLECTIVE.search(native) or "/distributed_c10d.py:" in "".join(seen.thread.python[:1])
     if _NATIVE_COMPILER.search(native) or _serves(seen):
+        return None
+    if seen.launches_work and not (_SPINNING_COLLECTIVE.search(native) or "::barrier" in native):
         return None
     if verb in (waits.FOR_THE_GPU, waits.IN_THE_RUNTIME):
         return Status.ON_THE_GPU

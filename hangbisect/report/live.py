@@ -45,9 +45,9 @@ def details(trace: Trace) -> Lines:
 def places(stall: Stall) -> Table:
     """Return a table with a row for each place where ranks are, the smallest group first.
 
-    It is empty without ranks.
+    It is empty without ranks, and for ranks that move.
     """
-    groups = rank_stacks.places(stall.processes)
+    groups = rank_stacks.places(stall.processes) if stall.state != "busy" else []
     rows = list(map(_place, groups[:-1][: _MOST_PLACES - 1] + groups[-1:])) if sum(map(len, groups)) > 1 else []
     if others := groups[_MOST_PLACES - 1 : -1]:
         rows.append([f"{sum(map(len, others))} more", "", f"in {len(others)} places"])

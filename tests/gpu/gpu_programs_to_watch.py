@@ -55,6 +55,15 @@ def stuck_beside_a_heartbeat():
     values.cpu()  # stuck_beside_a_heartbeat waits here
 
 
+def stuck_in_backward():
+    leaf = torch.ones(8, device="cuda", requires_grad=True)
+    leaf.register_hook(lambda gradient: gradient.cpu().cuda())  # stuck_in_backward waits here
+    leaf.sum().backward()
+    loss = leaf.sum()
+    spin()
+    loss.backward()
+
+
 def gpu_bound_training():
     model = torch.nn.Sequential(*(torch.nn.Linear(8192, 8192) for _ in range(2))).cuda()
     optimizer, batch = torch.optim.SGD(model.parameters(), 1e-6), torch.randn(8192, 8192, device="cuda")
@@ -93,6 +102,10 @@ def launch_loop():
     ends = ready()
     while time.monotonic() < ends:
         matrix @ matrix
+
+
+def launch_loop_in_a_thread():
+    threading.Thread(target=launch_loop).start()
 
 
 def long_compilation():

@@ -28,14 +28,18 @@ def source_of(line):
     return PROGRAMS.read_text().split("\n")[int(line.rpartition(":")[2]) - 1]
 
 
-@pytest.mark.parametrize("name", ["stuck_at_item", "stuck_beside_a_heartbeat", "stuck_at_a_full_queue"])
+@pytest.mark.parametrize(
+    "name", ["stuck_at_item", "stuck_beside_a_heartbeat", "stuck_at_a_full_queue", "stuck_in_backward"]
+)
 def test_a_spinning_kernel_is_a_wait_at_its_line(name):
     ran = attached(name, 3)
     stall = ran.json["trace"]["stall"]
     assert ran.code == 1 and "GPU" in stall["summary"] and source_of(stall["line"]).endswith(f"{name} waits here")
 
 
-@pytest.mark.parametrize("name", ["gpu_bound_training", "graph_replays", "long_compilation"])
+@pytest.mark.parametrize(
+    "name", ["gpu_bound_training", "graph_replays", "one_line_loop", "launch_loop", "long_compilation"]
+)
 def test_healthy_work_is_busy(name):
     ran = attached(name, 10)
     assert (ran.code, ran.json["trace"]["stall"]["state"]) == (0, "busy")

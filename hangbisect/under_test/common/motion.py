@@ -15,6 +15,7 @@ class ThreadMotion:
     page_faults: int = 0
     reads: int = 0  # the number of read calls
     written: int = 0  # bytes
+    rewrote_its_stack: bool = False  # by more than a wait that spins does. Read only beside a GPU
     waits_without_limit: bool = False  # for a lock, an event or a condition
 
 

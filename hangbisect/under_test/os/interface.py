@@ -197,6 +197,9 @@ class Processes(Protocol):
     def thread_with_ident(self, pid: int, ident: int) -> int | None:
         """Return the OS id of the thread whose `threading.get_ident` is `ident`. This call may block."""
 
+    def stack_memory(self, pid: int, idents: Mapping[int, int], size: int) -> dict[int, bytes]:
+        """Return the outermost `size` bytes of each thread's stack, given its id and ident. It may block."""
+
     def thread_counts(self, pid: int) -> dict[int, ThreadCounts]:
         """Return the counts of each of the process's threads, by thread id."""
 

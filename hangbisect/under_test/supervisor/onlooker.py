@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import platform
-import threading
 import time
 from dataclasses import replace
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 from ..common.gpu_state import GpuState
 from ..common.motion import ProcessMotion, ThreadMotion
@@ -16,13 +15,14 @@ from ..common.stopwatch import Stopwatch
 from ..common.torch_version import torch_versions
 from ..os import processes, starting, system_log
 from ..os.interface import Task, ThreadCounts
-from . import selection, stack_counts
+from . import selection, stack_counts, stack_memory
+from .bounded_reads import BoundedReads
 from .channel import Channel
 from .queue_look import QueueLook
 from .sampling import MOST_PROCESSES, Sampling
 from .selection import Process
+from .stack_memory import Copies
 
-_SECONDS_FOR_A_READ = 3.0
 # Healthy GPU-bound work leaves its wait for as little as a thousandth of the time.
 _SAMPLES_A_SECOND_ON_A_GPU = 1000
 _SAMPLES_A_SECOND = 50
@@ -34,7 +34,7 @@ Counts = Mapping[int, ThreadCounts]  # by thread
 class Onlooker:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._blocked: dict[int, threading.Thread] = {}  # reads that have not returned, by pid
+        self._reads = BoundedReads(self._idle)
 
     def observe(self, request: Observe, sampler: str | None) -> Observed:
         if not request.pids:
@@ -55,14 +55,19 @@ class Onlooker:
             return Observed(host)
         found = {process.task.id: process for process in self._read(first)}
         queues = QueueLook(list(found)[:MOST_PROCESSES]).finish(self._idle)
-        before = {pid: processes.thread_counts(pid) for pid in found}
         rates = {pid: _rate(process, request) for pid, process in list(found.items())[:MOST_PROCESSES]}
+        on_a_gpu = [found[pid].task for pid, rate in rates.items() if rate == _SAMPLES_A_SECOND_ON_A_GPU]
+        copy_stacks = self._stack_copier(on_a_gpu, sampler)
+        copies, before = copy_stacks(), {pid: processes.thread_counts(pid) for pid in found}
         waited = Stopwatch()
         with stack_counts.counting(sampler, rates, request.seconds, self._idle) as stacks:
             while waited.read() < request.seconds:
                 self._channel.wait(min(0.5, request.seconds - waited.read()))
             tasks, seconds = _trees(roots), waited.read()
             after = {task.id: processes.thread_counts(task.id) for task in tasks}
+        rewritten = {
+            tid for pid, now in copy_stacks().items() for tid in stack_memory.rewritten(copies.get(pid, {}), now)
+        }
         shown = _most_telling(tasks, before, after)
         unlimited = {tid for task in shown for tid in after[task.id] if processes.waits_without_limit(task.id, tid)}
         queues = QueueLook([task.id for task in shown], queues).finish(self._idle)
@@ -82,7 +87,11 @@ class Onlooker:
             for tid in sampling.thread_ids(pid):
                 grown = _growth(before.get(pid, {}).get(tid), after[pid].get(tid), seconds)
                 sampled = _with_samples(grown, stacks, pid, dumped.get(tid))
-                threads.append(replace(sampled, id=tid, waits_without_limit=tid in unlimited))
+                threads.append(
+                    replace(
+                        sampled, id=tid, waits_without_limit=tid in unlimited, rewrote_its_stack=tid in rewritten
+                    )
+                )
             if pid not in found:
                 return ProcessMotion(pid, tuple(threads), is_new=True)
             plain = ProcessMotion(pid, tuple(threads), found[pid].is_readable, found[pid].has_a_gpu)
@@ -110,34 +119,27 @@ class Onlooker:
         self._channel.wait(0.02)
 
     def _read(self, tasks: Sequence[Task]) -> list[Process]:
-        """Return the processes with their environment and mapped files, or without them if a read does not return.
+        """Return the processes with their environment and mapped files, or without them if a read blocks."""
+        bare = {task.id: Process(task) for task in tasks}
 
-        These reads need a lock that a process which is stuck in a driver may hold, so each has a thread.
-        """
-        found = {task.id: Process(task) for task in tasks}
-
-        def read(task: Task) -> None:
-            pid = task.id
+        def read(pid: int) -> Process:
             has_a_gpu = bool(processes.open_gpu_device(pid))
             environment, files = processes.environment(pid), processes.mapped_files(pid)
-            found[pid] = Process(task, environment, files, has_a_gpu, processes.may_read(pid))
+            return Process(bare[pid].task, environment, files, has_a_gpu, processes.may_read(pid))
 
-        self._blocked = {pid: thread for pid, thread in self._blocked.items() if thread.is_alive()}
-        readers = {
-            task.id: threading.Thread(target=read, args=(task,), daemon=True)
-            for task in tasks
-            if task.id not in self._blocked
-        }
-        for reader in readers.values():
-            reader.start()
-        waited = Stopwatch()
-        while any(reader.is_alive() for reader in readers.values()) and waited.read() < _SECONDS_FOR_A_READ:
-            self._idle()
-        self._blocked.update(readers)
-        answers = list(found.values())
+        answers = list({**bare, **self._reads.of_each(bare, read)}.values())
         for process in answers:
             self._channel.secrets.learn(process.environment)
         return answers
+
+    def _stack_copier(self, tasks: Sequence[Task], sampler: str | None) -> Callable[[], dict[int, Copies]]:
+        """Return a function that copies the stack memory of these processes' Python threads."""
+        dumps = Sampling(sampler, tasks, native=False).finish(self._idle).dumps
+        idents = {
+            pid: {thread["os_thread_id"]: thread["thread_id"] for thread in dump if thread["os_thread_id"]}
+            for pid, dump in dumps.items()
+        }
+        return lambda: self._reads.of_each(idents, lambda pid: stack_memory.copies(pid, idents[pid]))
 
 
 def _process_of(task: Task) -> int:

@@ -8,7 +8,7 @@ import re
 import signal
 import sys
 import time
-from typing import Iterable, Iterator, Literal
+from typing import Iterable, Iterator, Literal, Mapping
 
 from ...common.protocol import ProcessState
 from ...common.reading import listdir, read
@@ -154,6 +154,20 @@ def thread_with_ident(pid: int, ident: int) -> int | None:
         words = (int.from_bytes(record[at : at + 4], sys.byteorder) for at in _PLACES_OF_A_THREADS_ID)
         return next((word for word in words if word in ids), None)
     return None
+
+
+def stack_memory(pid: int, idents: Mapping[int, int], size: int) -> dict[int, bytes]:
+    lines = re.findall(r"^(\w+)-(\w+) rw.*?(\[stack\])?$", read(f"/proc/{pid}/maps") or "", re.MULTILINE)
+    regions = [(int(start, 16), int(end, 16), bool(name)) for start, end, name in lines]
+    first_threads_top = next((end for _, end, is_its_stack in regions if is_its_stack), 0)
+    stacks = {}
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        for thread, ident in idents.items():
+            # The C library keeps its record of a further thread just above that thread's stack.
+            top = first_threads_top if thread == pid else ident
+            for bottom in (max(start, top - size) for start, end, _ in regions if start < top <= end):
+                stacks[thread] = os.pread(memory.fileno(), top - bottom, bottom)
+    return stacks
 
 
 def awaited_lock(pid: int, thread: int) -> AwaitedLock | None:

@@ -7,7 +7,7 @@ import os
 import re
 import struct
 import time
-from typing import Iterable, NamedTuple
+from typing import Iterable, Mapping, NamedTuple
 
 from ...common.protocol import ProcessState
 from ..interface import AwaitedLock, IoCounts, OpenFile, PauseEffect, Task, ThreadCounts
@@ -154,6 +154,10 @@ def handles_termination(pid: int) -> bool:
 
 def thread_with_ident(pid: int, ident: int) -> int | None:
     return ident
+
+
+def stack_memory(pid: int, idents: Mapping[int, int], size: int) -> dict[int, bytes]:
+    return {}
 
 
 def waits_for_a_child(pid: int, thread: int) -> bool:
