@@ -121,7 +121,7 @@ def unreplayed_finding(
     outcome, summary = traced.outcome, traced.judged.trace
     if recorded_cases.replays_of(call, traced.recording):
         looped = f", nor {repeats:,} repeats in a loop" if repeats else ""
-        note = f"No replay of the op showed it{looped}: the failure needs more than shapes."
+        note = f"No replay of the op showed it{looped}: the failure needs more than shapes, or is too rare."
         if offer_saving and as_aten(call):
             note += " --save-inputs runs the program once more, and replays the op on its real data."
     else:

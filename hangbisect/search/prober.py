@@ -81,7 +81,7 @@ class Prober:
             runs = self.evidence.runs_of(case)
         return self.evidence.answer_in(runs)
 
-    def run_unrecorded(self, case: Case, strictness: Strictness) -> Outcome:
+    def run_provisionally(self, case: Case, strictness: Strictness) -> Outcome:
         """Run a case, and keep the outcome out of the evidence if it ran in a shared process or beside a spare."""
         outcome = self._probe(case, strictness)
         if ALONE.allows(outcome):

@@ -80,7 +80,7 @@ class Search:
         """
         prober = self._prober
         for _ in range(prober.effort.tries):
-            outcome = prober.run_unrecorded(prober.start, Strictness(full_timeout=True))
+            outcome = prober.run_provisionally(prober.start, Strictness(full_timeout=True))
             if not outcome.passed:
                 break
         return outcome
