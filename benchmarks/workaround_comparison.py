@@ -128,6 +128,8 @@ def observed(call, layout, dtype=None, counting=contextlib.nullcontext):
     unspecified = next((at for name, at in UNSPECIFIED_RESULTS.items() if re.search(name, call.op.name())), ())
     seen, outputs = {"error": None}, []
     for n, part in enumerate(tree_leaves(result)):
+        if "backward" in call.op.name() and torch.is_tensor(part) and part.shape == (0,):
+            part = None  # a gradient that was not asked for, which one kernel gives in both forms
         if not isinstance(part, torch.Tensor) or part.layout is not torch.strided:
             seen[f"result {n}"] = part.to_dense() if isinstance(part, torch.Tensor) else part
             continue

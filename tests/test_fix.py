@@ -141,3 +141,9 @@ def test_not_fixed_shows_the_first_failure_though_a_later_run_fell_silent():
     body = "import os, time\nif 'SLOW' in os.environ: time.sleep(3)\nos.abort()"
     ran = as_json(*FIX, "--timeout", 1, *NO_CPU_FLAGS, "--flag", "SLOW=1", "--", "python", write("app.py", body))
     assert (ran.json["trace"]["verdict"], ran.json["fix"]["tried"][:1]) == ("crash", ["SLOW=1"])
+
+
+def test_a_lock_that_the_crash_left_behind_is_named():
+    app = "import os\nif os.path.exists('lock'): raise SystemExit('it is locked')\nopen('lock', 'w')\nos.abort()"
+    fix = as_json(*FIX, "--no-confirm", "--max-runs=3", "--", "python", write("app.py", app)).json["fix"]
+    assert not fix["works"] and any("another way" in note and "it is locked" in note for note in fix["notes"])

@@ -107,6 +107,9 @@ def _work_around(
         probe = ProgramProbe(program, progress.workarounds, run, subject, passes_if_it_gets_further=True)
         if _search(program, progress, probe, lambda _: groups, on_the_replay.tally, replayed.finding):
             return probe.pass_with(replayed.workaround.change)
+        if probe.was_cut_short:
+            progress.untried.append(replayed.workaround)
+            return None
         if progress.unsolved and (progress.unsolved.is_intermittent or progress.unsolved.has_gone):
             return None
     no_help = on_the_replay.no_help if on_the_replay else ()

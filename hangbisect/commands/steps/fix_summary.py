@@ -21,6 +21,7 @@ from hangbisect.under_test.os import shell
 _MORE_RUNS = "A larger --max-runs may settle it."
 _PIPE = "Its stdin is a pipe, which only the first run could read: redirect it from a file."
 _LEFT_BEHIND = "If a run leaves a file that changes the next one, such as a lock or a checkpoint, have it removed."
+_ANOTHER_WAY = "Every run after the first failed in another way, outside any op"
 _SEEN_ONLY_BY_THE_CHECK = ("wrong", "overflow", "nan")
 
 
@@ -141,7 +142,9 @@ def _notes(program: TracedProgram, progress: FixProgress, state: FixState) -> It
     if progress.why_not_tried:
         yield progress.why_not_tried
     if progress.untried:
-        yield "The remedy has passed on a replay of the op, but the program has not run with it yet."
+        yield "The remedy has passed on a replay of the op, but the program has not come to that op with it."
+        if instead := _error_of_every_later_run(program):
+            yield from (f"{_ANOTHER_WAY}: {instead}", _LEFT_BEHIND)
         return
     if missing := progress.not_made_again:
         where = f" at {frames.short(missing.call.own_line)}" if missing.call.own_line else ""
@@ -160,7 +163,10 @@ def _notes(program: TracedProgram, progress: FixProgress, state: FixState) -> It
     if state == "intermittent":
         yield "The failure comes and goes, so a pass may be luck. Nothing is known to cure it."
         yield "It takes many runs to tell: try --max-runs 100."
-    if state == "fails" and progress.unsolved and program.runs_left < 1:
+    if state in ("fails", "unverified") and (instead := _error_of_every_later_run(program)):
+        yield f"{_ANOTHER_WAY}: {instead}"
+        yield from [_LEFT_BEHIND] if state == "fails" else []
+    elif state == "fails" and progress.unsolved and program.runs_left < 1:
         yield f"The runs that --max-runs allows are spent. {_MORE_RUNS}"
     if state == "works":
         yield _why_unconfirmed(program, progress)
@@ -170,6 +176,13 @@ def _notes(program: TracedProgram, progress: FixProgress, state: FixState) -> It
         yield cost
     if state == "passes" and progress.passing_run and progress.passing_run.is_traced:
         yield "It ran only under trace, which changes timing and some of torch's paths."
+
+
+def _error_of_every_later_run(program: TracedProgram) -> str | None:
+    """Return the error that kept later runs from the first one's failure, as a stale lock file does."""
+    first, *later = (run.failure for run in program.runs)
+    errors = {failure.message if failure and failure.call is None else None for failure in later}
+    return errors.pop() if first and len(errors) == 1 and errors != {first.message} else None
 
 
 def _why_unconfirmed(program: TracedProgram, progress: FixProgress) -> str:

@@ -65,6 +65,13 @@ class ProgramProbe:
         """Return the latest run that passed with just this change."""
         return next(run for key, run in reversed(self._passes.items()) if self._changes[key] == change)
 
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether the last run had no remedy, and still failed elsewhere before it came to the failing calls."""
+        last = self.last
+        is_elsewhere = last.failure is not None and last.failure.call is None and last is not self._failed
+        return is_elsewhere and last.case == self._failed.case and bool(self._calls())
+
     def runs_left(self) -> float:
         """Return how many runs the search may still make.
 

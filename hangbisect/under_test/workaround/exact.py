@@ -105,19 +105,15 @@ def fake_result(op: Any, described: tuple[Any, ...], settings: tuple[Any, ...]) 
     try:
         with _disable_current_modes(), fake_tensor.FakeTensorMode(allow_fallback_kernels=False):
             args = {name: made(*value) for (name, _), value in zip(inputs_of(op), described)}
-            if (
-                re.search(r"::fft_\w+[2n]$", op.name())
-                and args["self"].is_cuda
-                and not args["self"].is_contiguous()
-            ):
-                return "its strides depend on those of its input"
-            if op.name() == "aten::_fft_c2c" and args["self"].is_cuda:  # cuFFT takes the outermost dim first
-                args["dim"] = sorted(args["dim"], key=args["self"].stride, reverse=True)
+            if is_reordered_by_cufft(op, args):
+                return "its strides depend on the order of its dims in memory"
             result = call_by_name(op, op, args)
             is_view = any(torch._C._is_alias_of(part, t) for part in tensors(result) for t in tensors(args))
             if torch.Tag.inplace_view in op.tags or (is_view and not op._schema.is_mutable):
                 return "it is a view"
-            return each(functools.partial(with_kernels_strides, op, args), result)
+            result = each(functools.partial(with_kernels_strides, op, args), result)
+            overlaps = not op._schema.is_mutable and any(map(overlaps_itself, tensors(result)))
+            return "its fake result overlaps itself" if overlaps else result
     except (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException):
         return None
     except Exception as error:
@@ -126,9 +122,29 @@ def fake_result(op: Any, described: tuple[Any, ...], settings: tuple[Any, ...]) 
         fake_tensor.log.removeFilter(silence)
 
 
+def is_reordered_by_cufft(op: Any, args: Arguments) -> bool:
+    """Return whether it is an FFT on a GPU whose dims the kernel sorts by their strides. Fake tensors do not."""
+    if not re.search(r"::(fft_\w+[2n]|_fft_c2c)$", op.name()) or not args["self"].is_cuda:
+        return False
+    source = args["self"]
+    strides = [source.stride(dim) for dim in args["dim"] or range(source.ndim) if source.size(dim) > 1]
+    return strides != sorted(strides, reverse=True)
+
+
+def overlaps_itself(t: Any) -> bool:
+    """Return whether two elements may share an address, as in the fake result of an FFT over unsorted dims."""
+    span = 1
+    for stride, size in sorted((stride, size) for stride, size in zip(t.stride(), t.shape) if size > 1):
+        if stride < span:
+            return bool(t.numel())
+        span += stride * (size - 1)
+    return False
+
+
 def with_kernels_strides(op: Any, args: Arguments, fake: Any) -> Any:
     """Correct a fake result's strides, for the ops whose real kernels were seen to choose others."""
-    contiguous = r"(mse_loss|huber_loss|l1_loss|softmax|layer_norm|glu)_backward|::nll_loss|log_sigmoid(_forward)?$"
+    contiguous = r"(mse_loss|huber_loss|l1_loss|softmax|layer_norm|glu)_backward|::nll_loss"
+    contiguous += "|log_sigmoid(_forward)?$" if fake.is_cpu else ""
     as_its_input = r"batch_norm|group_norm|max_unpool2d|channel_shuffle|pad[23]d|::pad$"  # or else contiguous
     if re.search(contiguous + r"|pow\.Scalar", op.name()):
         return fake.contiguous()
@@ -138,6 +154,8 @@ def with_kernels_strides(op: Any, args: Arguments, fake: Any) -> Any:
         return torch.empty_like(fake, memory_format=layout)
     if fake.is_cuda and fake.ndim > 1 and tensors(args) and (layout := layout_on_a_gpu(op, args)):
         return torch.empty_like(fake, memory_format=layout)
+    if op.name().startswith("aten::ldexp.") and fake.is_cuda:  # a product with a contiguous power of 2
+        return torch.empty_like(args["self"] * args["other"].new_empty(args["other"].shape), dtype=fake.dtype)
     is_like_add = is_pointwise(op) and not re.search("(?<!dropout)_backward|masked_fill|rsub", op.name())
     if is_like_add and len(tensors(args)) == 2 and not op._schema.is_mutable:
         return torch.empty_like(torch.add(*tensors(args)), dtype=fake.dtype)
@@ -149,9 +167,9 @@ def layout_on_a_gpu(op: Any, args: Arguments) -> Any:
     first = tensors(args)[0]
     if re.search(r"upsample_(?!.*backward)|native_dropout_backward", op.name()):
         return torch._prims_common.suggest_memory_format(first)
-    if op.name() == "aten::native_batch_norm_backward":
+    if op.name().endswith(("::native_batch_norm_backward", "::batch_norm_backward")):
         last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(first.ndim)
-        is_kept = args["train"] and last and args["input"].is_contiguous(memory_format=last)
+        is_kept = args.get("train", args.get("update")) and last and args["input"].is_contiguous(memory_format=last)
         return last if is_kept else torch.contiguous_format
     return torch.contiguous_format if re.search("pixel_(un)?shuffle", op.name()) else None
 

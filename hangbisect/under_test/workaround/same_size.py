@@ -15,6 +15,7 @@ from .op_calls import Arguments, Kernel, call_by_name, each, inputs_of, tensors,
 DEFINED_BY_DTYPE = (  # these ops depend on a dtype's limits, steps or bits, or on a rounded threshold
     "nan_to_num|nextafter|logit|pinv|matrix_rank|lstsq|quant|hist|round|floor_divide|remainder|fmod|threshold"
     "|shrink|hardtanh_backward|isclose|hash|_amp_|copy|grid_sampler|margin|_fused_"
+    "|batch_norm_with_update|::batch_norm_backward"  # which choose a kernel by it, and cuDNN's takes fewer layouts
 )
 
 
@@ -97,7 +98,7 @@ def on_cpu(kernel: Kernel, op: Any, args: Arguments) -> Any:
         except RuntimeError as error:  # a CPU's kernel may support fewer calls than a GPU's
             raise NotImplementedError(str(error)) from error
 
-    result = on_copies(cpu_kernel, op, args, torch.Tensor.cpu)
+    result = on_copies(cpu_kernel, op, args, lambda t: t.cpu().contiguous())  # some misread other layouts
     if expected_result(op, args) is not None:
         return result  # `exactly` moves it back to the device
     device = next((t.device for t in tensors(args) if not t.is_cpu), "cpu")
