@@ -8,10 +8,11 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import pytest
 from fake_supervisor import PASS, error
 from harness import NO_CPU_FLAGS, as_json, journal, planted, simulate_reboot, started, wait_until, write
-from searching import case
+from searching import FLAGS, case
 
 from benchmarks import late
 from hangbisect.execution.case_verdict import Expectation, judge
@@ -19,7 +20,8 @@ from hangbisect.model.case import Loop
 from hangbisect.model.outcome import LoopCount, Outcome
 from hangbisect.search.loops import LoopedProbe
 from hangbisect.search.recurrence import Recurrence
-from hangbisect.search.space import ANY_SHORTCUT
+from hangbisect.search.search import Search
+from hangbisect.search.space import ANY_SHORTCUT, Effort, Space
 
 QUICK = ("--device", "cpu", "--out", "out", *NO_CPU_FLAGS)
 GPU_ERROR = "raise RuntimeError('HIP error: unspecified launch failure')"
@@ -117,3 +119,17 @@ def test_a_resumed_loop_goes_on_with_what_was_left_and_says_how_far_one_process_
     outcome = looped(case(), ANY_SHORTCUT)
     assert [ran.loop.seconds for ran, _ in looped.runs] == [10, 7]
     assert outcome.count.repeats == 100 and outcome.message.startswith("at most 70 in one process")
+
+
+def test_a_flag_that_only_makes_repeats_quicker_does_not_cure_a_fault_that_follows_the_time():
+    def probe(case, strictness):
+        each = 0.02 if case.env else 0.08
+        repeats = min(case.loop.times, round(8 / each))
+        return Outcome("pass" if repeats * each < 8 else "crash", count=LoopCount(repeats, repeats * each))
+
+    search = Search(
+        msgspec.structs.replace(case(), loop=Loop(20)), Space(remedies=FLAGS[:1]), probe, Effort(lambda: 75)
+    )
+    assert search.reproduce().failed
+    search.run()
+    assert (search.conclusion().finding.cures, search.conclusion().finding.did_not_help) == ((), FLAGS[:1])

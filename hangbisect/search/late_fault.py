@@ -24,12 +24,17 @@ def late_fault(loops: LoopedProbe, trials: Trials, smallest: Case, remedies: Seq
     seen = loops.recurrence_of(start)
     if not seen.failed_at or evidence.target is None:
         return None
+
+    def passed(*cases: Case) -> int:
+        """Count the repeats that speak against the fault. Those of several processes add up only for a chance."""
+        return loops.recurrence_of(*cases).clean_repeats if seen.pattern == "chance" else loops.longest_pass(*cases)
+
     unit = "round" if start.steps or start.dims.get("repeat", 1) > 1 else "call"
     failed = f"It {_PAST_TENSE.get(evidence.target.verdict, 'failed')}"
     count = evidence.runs_of(start).failures[-1].count
     first, last = (count.held_at_first, count.held_at_last) if count else ({}, {})
     grew = {name: (first[name], last[name]) for name in last if last[name] - first[name] >= _LEAST_GROWTH[name]}
-    clean = {str(remedy): loops.recurrence_of(*trials.passing_with(remedy)).clean_repeats for remedy in remedies}
+    clean = {str(remedy): passed(*trials.passing_with(remedy)) for remedy in remedies}
     in_all = f"{failed} {_times(len(seen.failed_at))} in {seen.repeats:,} {unit}s"
     sentences = [
         _when(seen, failed, unit, went_down=evidence.target.fatal),
@@ -42,7 +47,7 @@ def late_fault(loops: LoopedProbe, trials: Trials, smallest: Case, remedies: Seq
     smaller = [case for case in evidence.family(smallest, Answer.PASSES) if order(case) < order(smallest)]
     if nearest := max(smaller, key=order, default=None):
         sizes = " ".join(f"{dim}={size}" for dim, size in nearest.axes.items() if size != smallest.axes[dim])
-        repeats = loops.recurrence_of(nearest).clean_repeats
+        repeats = passed(nearest)
         sentences.append(
             f"With {sizes} it did not fail in {repeats:,} {unit}s, though it may only fail less often."
         )
@@ -69,7 +74,7 @@ def _when(seen: Recurrence, failed: str, unit: str, *, went_down: bool) -> str:
     else:
         at = f"at {unit} {last:,}" if first == last else f"between {unit}s {first:,} and {last:,}"
     if seen.pattern == "count":
-        return f"{failed} {at}, in each of {runs} processes. That points to a counter or a leak."
+        return f"{failed} {at}, in each of {runs} processes. That points to a counter, a leak or a timer."
     return f"{failed} {_times(runs)}, {at}. That cannot tell a count from a chance."
 
 

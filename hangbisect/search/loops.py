@@ -20,6 +20,8 @@ _QUICK_SHARE_OF_THE_TIME = 0.002
 _LOOPS_FOR_A_KNOWN_FAILURE = 4
 # A remedy may slow the op down, and its loop may take this many times as long.
 _ALLOWED_SLOWDOWN = 20
+# A loop lasts this many times as long as a failure has taken, unless that was too brief to be timed.
+_BEYOND_A_TIME, _NOTICEABLE_SECONDS = 1.5, 1
 
 
 class LoopedProbe:
@@ -51,6 +53,9 @@ class LoopedProbe:
             self.runs.append((looped, outcome))
             count = _count_in(outcome)
             self._spent += count.seconds
+            if outcome.passed and (times := self._times_to_outlast_in_seconds(loop, count)):
+                loop = replace(loop, times=times)
+                continue
             if outcome.verdict != "interrupted":
                 break
             # An interrupted first loop continues with what is left. A later one has to run its full length in one
@@ -70,6 +75,16 @@ class LoopedProbe:
         if self._spent >= self._seconds:
             raise OutOfRuns
         return Outcome("unsupported", message="its loop ran out of time before the fault was due")
+
+    def _times_to_outlast_in_seconds(self, loop: Loop, count: LoopCount) -> int | None:
+        """Return a longer loop's length if this one ended sooner than a failure has come, or else None.
+
+        A fault may follow the time and not the count, and a remedy or a smaller size may only make repeats quicker.
+        """
+        latest = max((_count_in(outcome).seconds for _, outcome in self._failures()), default=0)
+        if count.repeats < loop.times or count.seconds >= latest or latest < _NOTICEABLE_SECONDS:
+            return None
+        return _rounded_up(count.repeats * _BEYOND_A_TIME * latest / max(count.seconds, 1e-3))
 
     def _next_loop(self) -> Loop:
         if not self._failures():
@@ -124,6 +139,12 @@ class LoopedProbe:
         ran = [outcome for case, outcome in self.runs if _without_a_loop(case) in keys]
         clean = sum(_count_in(one).repeats for one in ran if one.verdict in ("pass", "interrupted"))
         return Recurrence(tuple(max(1, _count_in(one).repeats) for one in failed), clean, self._first.wait_every)
+
+    def longest_pass(self, *cases: Case) -> int:
+        """Return the most repeats that any of these cases has passed in one process."""
+        keys = {_without_a_loop(case) for case in cases}
+        ran = (outcome for case, outcome in self.runs if _without_a_loop(case) in keys)
+        return max((_count_in(outcome).repeats for outcome in ran if outcome.passed), default=0)
 
     def failing_loop(self, case: Case) -> Case | None:
         """Return the case with the loop in which it last failed, which is its repro."""
