@@ -76,6 +76,8 @@ _MISTAKE = re.compile(
     # Autograd's checks of how it is used.
     r"|modified by an inplace operation|used in an in-place operation|through the graph a second time"
     r"|does not have a grad_fn|implicitly created only for scalar outputs"
+    # The program has asked for this refusal.
+    r"|does not have a deterministic implementation"
 )
 # How a kernel's failed check of its inputs shows. ROCm's builds of torch abort the queue, and print no assertion.
 _FAILED_KERNEL_CHECK = re.compile(rf"device-side assert|HSA_STATUS_ERROR_EXCEPTION|{LAUNCH_FAILURE.pattern}")

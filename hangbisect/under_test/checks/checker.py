@@ -18,6 +18,7 @@ from .reference.expectation import MOST_COPIED, ExpectedResult, expect
 from .reference.schema import Named, OpSchema, schema_of
 from .reference.tensors import FLOATS, extremes, is_finite, is_plain, passes_on, tensors_in
 
+__tracebackhide__ = True  # so that pytest places an op's error in the program
 # These launch no kernel, but the checker must see them: bad values from uninitialised memory are not a finding.
 ALLOCATES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _SCALER_LOOKS, _SCALER_UPDATES = "_amp_foreach_non_finite_check_and_unscale", "_amp_update_scale"

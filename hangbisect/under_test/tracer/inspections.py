@@ -16,6 +16,7 @@ from .recorder import Inspect
 if TYPE_CHECKING:
     from ..checks.checker import Checker
 
+__tracebackhide__ = True  # so that pytest places an op's error in the program
 _MOST_KEPT = 16
 
 

@@ -25,6 +25,7 @@ from .compiler import hide_from_compiler
 from .recorder import Recorder
 from .signal_handlers import interruptible, postponed
 
+__tracebackhide__ = True  # so that pytest places an op's error in the program
 _JIT_TRACER = re.compile(r"_create_(function|method|graph)_(from_trace|by_tracing)(_with_dict)?")
 _threads = threading.local()
 _has_torch_function, _without_torch_function = torch._C._has_torch_function, torch._C.DisableTorchFunction

@@ -24,6 +24,7 @@ from .signal_handlers import interruptible, is_from_a_handler
 from .streams import Stream, Streams
 from .watched_calls import WatchedCalls
 
+__tracebackhide__ = True  # so that pytest places an op's error in the program
 _MOST_CASES = 20_000
 _LARGEST_CASES_FILE = 16 * 2**20
 _MOST_ERRORS = 200

@@ -16,6 +16,7 @@ from typing import Any, Callable, TypeVar
 
 from ..os import this_process
 
+__tracebackhide__ = True  # so that pytest places an op's error in the program
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Handler = Callable[[int, Any], Any]
 
