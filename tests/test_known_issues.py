@@ -96,3 +96,9 @@ def test_a_log_that_has_cases_shows_its_known_issues_too(tmp_path):
     (tmp_path / "log").write_text("\n".join(["torch 2.9.1+rocm7.2 on gfx1201", product, *FAULT, ""]))
     shapes = text_file.read(tmp_path / "log")
     assert len(shapes.entries) == 1 and "reads past its operand" in shapes.skip_notes()[-1]
+
+
+def test_a_failing_run_shows_an_issue_that_was_printed_before_its_error():
+    script = "echo HSA_NO_SCRATCH_RECLAIM=1 must be set >&2; echo RuntimeError: NCCL error >&2; exit 1"
+    ran = hangbisect("run", "--json", "--no-shrink", "--", "sh", "-c", script)
+    assert [issue["advice"] for issue in ran.json["known_issues"]] == ["set HSA_NO_SCRATCH_RECLAIM=1"]

@@ -33,7 +33,7 @@ def _start(command: str, values: Values) -> int:
             return 0
         found = jobs.start(job, display.observer)
         code = display.finish(found)
-    if isinstance(found, Result) and found.trace and found.trace.message == watch.BY_CTRL_C:
+    if isinstance(found, Result) and watch.died_of_ctrl_c(found):
         # A shell leaves its loop or script only if its command died of the signal.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)

@@ -22,7 +22,6 @@ from hangbisect.under_test.common.protocol import Observation
 from hangbisect.under_test.os import exits, foreground, hardware, system_log
 from hangbisect.under_test.os.interface import ForegroundProgram
 
-BY_CTRL_C = "it was ended by SIGINT"
 _POLL_SECONDS = 0.05
 _SECONDS_FOR_THE_LOOKOUT = 3.0
 _LAST_LINES = 30
@@ -67,6 +66,11 @@ def watch(draft: ResultDraft, argv: list[str]) -> Result:
             return draft.result("finished")
 
 
+def died_of_ctrl_c(result: Result) -> bool:
+    said = (result.trace.message, *result.trace.notes) if result.trace and result.command == "watch" else ()
+    return any("it was ended by SIGINT" in text for text in said)
+
+
 def _wait(draft: ResultDraft, program: ForegroundProgram, lookout: Lookout) -> int | None:
     """Return the program's status, or None as soon as it is stuck and is to be killed for that."""
     thread = threading.Thread(target=lookout.keep_looking, daemon=True)
@@ -93,12 +97,14 @@ def _ended(trace: Trace, seen: Observation, machine: Machine) -> Trace:
     trace = replace(trace, exit_status=exits.as_exit_code(status), kernel_log=seen.kernel_log)
     expected = case_verdict.Expectation(0, judged_by_exit_code=True)
     outcome = case_verdict.on_this_machine(case_verdict.judge(seen, expected), machine)
+    is_stopped = status < 0 and exits.is_request_to_stop(-status)
+    stop = f"it was ended by {exits.crash_name(status)}"
     if trace.verdict == "hang":
-        ending = outcome.message or "exit code 0"
-        trace = replace(trace, notes=(*trace.notes, f"After that, the program ended: {ending}."))
+        ending = stop if is_stopped else f"the program ended: {outcome.message or 'exit code 0'}"
+        trace = replace(trace, notes=(*trace.notes, f"After that, {ending}."))
         return trace if status else replace(trace, verdict="pass", message="")
-    if status < 0 and exits.is_request_to_stop(-status):
-        return replace(trace, message=f"it was ended by {exits.crash_name(status)}")
+    if is_stopped:
+        return replace(trace, message=stop)
     if not outcome.passed:
         return replace(trace, verdict=outcome.verdict, message=outcome.message)
     if outcome.printed_failure:

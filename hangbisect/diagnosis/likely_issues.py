@@ -1,6 +1,6 @@
 """Finds the known issues that a result matches, by its machine and its failures' messages, stacks and logs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from hangbisect.model import known_issues
 from hangbisect.model.known_issues import FailureKind, KnownIssue
@@ -18,14 +18,14 @@ _KINDS: dict[Verdict | None, FailureKind] = {
 _LOOK_AT_THE_MACHINE = ("doctor", "attach")
 
 
-def likely_issues(result: Result) -> tuple[KnownIssue, ...]:
+def likely_issues(result: Result, clues: Iterable[str] = ()) -> tuple[KnownIssue, ...]:
     """Return the known issues that the result matches. If nothing failed, only `doctor` and `attach` get any."""
     verdicts = [result.verdict, *(finding.verdict for finding in result.findings)]
     kinds: list[FailureKind | None] = list(dict.fromkeys(_KINDS[one] for one in verdicts if one in _KINDS))
     if not kinds and result.command not in _LOOK_AT_THE_MACHINE and result.status != "wedged":
         return ()
     gpu = result.trace.stall.gpu if result.trace and result.trace.stall else None
-    text = list(dict.fromkeys(_texts(result)))
+    text = list(dict.fromkeys([*_texts(result), *clues]))
     found = {
         issue.url: issue
         for kind in kinds or [None]

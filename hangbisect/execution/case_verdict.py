@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from hangbisect.model import messages
+from hangbisect.model import known_issues, messages
 from hangbisect.model.machine import Machine
 from hangbisect.model.outcome import STARTUP_PHASES, Outcome, Verdict, same_failure
 from hangbisect.under_test.common.protocol import CLOCKS, PATIENCE, Observation
@@ -94,6 +94,7 @@ def judge(seen: Observation, expected: Expectation) -> Outcome:
         and not seen.progress
         and not messages.is_gpu_error(message),
         stack=stack_in(seen.stderr),
+        clues=known_issues.clues_in(seen.stderr),
         process=seen.process,
         survivor=seen.survivor,
         kernel_log=None if verdict == "wrong" and _may_be_of_others(seen) else seen.kernel_log,

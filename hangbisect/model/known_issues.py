@@ -94,6 +94,11 @@ def patterns() -> list[str]:
     return [pattern for signature in load() for pattern in (*signature.text, *signature.unless_text)]
 
 
+def clues_in(output: str) -> tuple[str, ...]:
+    """Return the parts of a program's output that an entry looks for. They need not be in its last error."""
+    return tuple(match[0] for pattern in dict.fromkeys(patterns()) if (match := re.search(pattern, output)))
+
+
 def matching(
     machine: Machine, text: Iterable[str], *, failure: FailureKind | None, gpu: GpuState | None = None
 ) -> list[KnownIssue]:

@@ -45,6 +45,7 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     fatal: bool = False  # the machine went down with this probe in flight
     wedged: bool = False  # the device had to be waited for afterwards
     stack: str = ""
+    clues: tuple[str, ...] = ()  # to known issues, from its stderr
     process: ProcessState | None = None  # the process's state at the deadline
     survivor: ProcessState | None = None  # a process that was still there after SIGKILL
     kernel_log: KernelLog | None = None

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import as_json, wait_until
+from harness import as_json, hangbisect, wait_until
 from test_runtime import on, report, simulated_machine
 
 from hangbisect.readers.load import load
@@ -101,6 +101,11 @@ def test_watch_kills_a_program_whose_kernel_never_ends():
     program = [*simulated_machine(), STUCK, "python3", "hip_calls.py", "products", "12"]
     ran = as_json("watch", "--kill", "--timeout", 3, "--out", "out", "--", *program)
     assert (ran.code, ran.json["trace"]["killed"]) == (1, True) and "linear 384x256 fp16" in report()
+
+
+def test_doctor_shows_bad_firmware_before_anything_has_failed():
+    ran = hangbisect("doctor", *on(simulated_machine(target=GFX1151)))
+    assert "Known issue" in ran.out and "MES firmware 0x83" in report()
 
 
 def test_a_long_queue_of_slow_kernels_is_no_hang():

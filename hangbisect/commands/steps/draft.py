@@ -137,7 +137,8 @@ class ResultDraft:
                 trace=self.trace and replace(self.trace, options=self.run.settings.options_of_a_trace),
                 fix=self.fix,
             )
-            return replace(result, known_issues=likely_issues(result))
+            clues = (clue for outcome in self._served.values() for clue in outcome.clues)
+            return replace(result, known_issues=likely_issues(result, clues))
 
     def _numbered_findings(self) -> tuple[Finding, ...]:
         """Return the findings in order, each with the paths of its scripts. Those with a repro come first."""
