@@ -141,15 +141,16 @@ def test_no_spare_is_kept_where_a_process_starts_at_once():
 
 @pytest.mark.parametrize(
     ("facts", "most"),
-    [({"cuda": "12.8"}, 2), ({"rocm": "7.1"}, 2), ({"cuda": "12.8", "gpu_memory": 4 * 2**30 + 2**20}, 1)],
+    [({"cuda": "12.8"}, 3), ({"rocm": "7.1"}, 2), ({"cuda": "12.8", "gpu_memory": 4 * 2**30 + 2**20}, 1)],
 )
-def test_there_are_two_on_a_gpu_and_fewer_on_a_small_card(facts, most):
+def test_there_are_fewer_on_rocm_and_on_a_small_card(facts, most):
     control = replace(PASS, facts=json.dumps({"device": "cuda:0", **facts}))
     fake = FakeSupervisor(failing_above(700), control=lambda case: control, cores=16)
     fake.cases("softmax", "3000", device="cuda")
     assert most_spares(fake) == most
     assert any(request.may_linger for _, request in fake.runs) == ("cuda" in facts)
-    assert any("set_device" in request.takes.opening for _, request in fake.runs if request.takes)
+    (opening,) = {request.takes.opening for _, request in fake.runs if request.takes} - {""}
+    assert "set_device" in opening and ("torch.ones" in opening) == ("cuda" in facts)
 
 
 def test_a_timed_run_is_alone_and_a_workaround_runs_in_a_fork_of_its_own_host():

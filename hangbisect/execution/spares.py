@@ -21,13 +21,15 @@ from hangbisect.ops.source import phase
 from hangbisect.ops.spec import ScriptContext
 from hangbisect.under_test.common.protocol import EndSpares, Observation, SpareKind
 
-_MOST_SPARES = 4
-# A driver starts one process at a time, so more would gain nothing. On ROCm they would use up hardware queues.
-_MOST_ON_A_GPU = 2
+# A GPU's driver starts one process at a time, so more would gain nothing. On ROCm they use up hardware queues.
+_MOST_STARTED = {"cpu": 4, "cuda": 3, "rocm": 2}
+_MOST_IMPORTING = 4
 _GPU_BYTES_FOR_A_SPARE = 2 * 2**30  # twice what a context takes, since others use the card too
 _BYTES_THAT_MAY_LINGER = 2**29
 _SECONDS_WORTH_HIDING = 0.15  # a process that starts faster than this needs no spare
 _FOR_FLAGS_THAT_RECUR = 2
+# Every op's script ends with this sum, and loading its kernels takes a quarter of a pass.
+_LOADING_THE_FOLLOW_UP = '(torch.ones(8, device="{device}") + 1).sum().item()'
 
 Flags = Mapping[str, str]
 
@@ -87,7 +89,7 @@ class Spares:
             recurring = [self._recurring] * _FOR_FLAGS_THAT_RECUR if self._recurring is not None else []
             again = [case.env] if has_other_flags else []  # flags that pass are often run once more
             # An import takes a core for itself, and some of these will never be used.
-            for flags in [*self._coming, *recurring, *again][: min(_MOST_SPARES, self._connection.cores - 1)]:
+            for flags in [*self._coming, *recurring, *again][: min(_MOST_IMPORTING, self._connection.cores - 1)]:
                 kind = self._imported_kind(flags)
                 wanted[kind] = wanted.get(kind, 0) + 1
         self._may_be_alive |= bool(wanted)
@@ -155,7 +157,7 @@ class Spares:
         The supervisor checks the host's memory.
         """
         machine = self._connection.machine
-        most = _MOST_SPARES if machine.backend == "cpu" else _MOST_ON_A_GPU
+        most = _MOST_STARTED[machine.backend]
         if machine.gpu_memory and machine.backend != "cpu":
             most = min(most, (machine.gpu_memory - catalogue.memory(case)[0]) // _GPU_BYTES_FOR_A_SPARE - 1)
         return max(0, most)
@@ -165,6 +167,8 @@ class Spares:
         # The user's own code may set flags before it starts the device.
         if kind_of(self._first).uses_device and self._context.sync:
             lines += [phase("init"), f'torch.cuda.set_device("{self._context.device}")', *self._context.sync]
+            if self._context.backend == "cuda":  # on ROCm no kernel of ours may run beside a case
+                lines += [_LOADING_THE_FOLLOW_UP.format(device=self._context.device), "torch.cuda.empty_cache()"]
         return self._imported_kind(self._first.env)._replace(fork=fork, opening="\n".join(lines))
 
     def _imported_kind(self, flags: Flags) -> SpareKind:

@@ -149,10 +149,10 @@ class ScriptWatch:
         seen = self._seen
         if name == "phase" and value[:40] != seen.phase:
             self._count_time()
-            self._seen = replace(seen, phase=value[:40], imported=seen.imported or value == "import")
+            self._seen = replace(self._seen, phase=value[:40], imported=seen.imported or value == "import")
         elif name == "step" and (seen.step or 0) < self._request.steps:
             self._count_time()
-            self._seen = replace(seen, step=(seen.step or 0) + 1)
+            self._seen = replace(self._seen, step=(seen.step or 0) + 1)
             self._spent, self._deadlines = {}, {}
         elif name == "repeat" and self._request.loop_seconds and _COUNT.fullmatch(value):
             self._loop.repeats, self._loop.markers = int(value), self._loop.markers + 1
