@@ -1,5 +1,6 @@
 """Spares, with real processes. Every fault is SIMULATED, and a sleep in the setup stands for a GPU's start."""
 
+import contextlib
 import json
 import os
 import signal
@@ -176,6 +177,33 @@ def test_the_report_says_how_its_cases_ran(confirm):
     assert 0 < beside == result.isolation.beside_spares < result.probes.total
     report = Path("out/report.md").read_text()
     assert f"{beside} ran beside spare processes" in report and ("was not confirmed alone" in report) != confirm
+
+
+def test_a_search_that_is_stopped_gives_no_case_that_has_passed_alone():
+    def rule(case):
+        if len(passes_alone) == 2:
+            raise KeyboardInterrupt
+        if case.dims["cols"] == 41 and not fake.spares:
+            passes_alone.append(case)
+        return failing_above(40 if fake.spares else 700)(case)
+
+    passes_alone, fake = [], FakeSupervisor(rule)
+    with contextlib.suppress(KeyboardInterrupt):
+        fake.cases("softmax", "3000")
+    assert json.loads(Path("out/result.json").read_text())["findings"][0]["smallest"]["dims"]["cols"] == 3000
+    passes_alone = [None] * 3
+    (finding,) = fake.resume().findings
+    assert finding.smallest.dims["cols"] == 701 and "failed only beside spare processes" in finding.notes[0]
+    assert [other.case.dims["cols"] for other in finding.also_seen] == [41]
+
+
+def test_a_fault_that_spares_hide_is_found_and_said_to_be_hidden():
+    fake = FakeSupervisor(lambda case: SLOW if fake.spares else failing_above(700)(case))
+    (finding,) = fake.cases("softmax", "3000").findings
+    assert (finding.smallest.dims["cols"], finding.confirmed) == (
+        701,
+        True,
+    ) and "hides this fault" in finding.notes[0]
 
 
 def test_a_spare_that_will_not_die_stops_the_run_and_no_case_is_blamed():

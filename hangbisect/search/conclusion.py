@@ -22,6 +22,7 @@ from hangbisect.search.workarounds import WorkaroundSearch
 
 _MOST_OTHER_FAILURES = 5
 _SHARED = "in a process that other cases had used"
+_BESIDE_SPARES = "beside spare processes"
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class Stages:
     confirmation: Outcome | None = None
     short: Case | None = None  # the short repro, if that was what failed in the confirmation
     luck_is_ruled_out: bool = False  # for the cures and the workaround
-    needs_shared_process: tuple[Case, Outcome] | None = None
+    fails_only_with_others: tuple[Case, Outcome] | None = None  # in a shared process, or beside spares
+    hidden_by_spares: bool = False
     slow: bool = False
     gone: bool = False
     out_of_runs: bool = False
@@ -158,16 +160,20 @@ def _other_failures(evidence: Evidence, stages: Stages) -> tuple[OtherFailure, .
         is_other = outcome.failed and not outcome.cut_short and not evidence.is_target(outcome)
         if is_other and not any(same_failure(outcome, known) for _, known in others):
             others.append((case, outcome))
-    others[_MOST_OTHER_FAILURES:] = filter(None, [stages.needs_shared_process])
-    return tuple(
-        OtherFailure(o.verdict, o.phase, f"{o.message} ({_SHARED})".strip() if o.shared else o.message, case)
-        for case, o in others
-    )
+    others[_MOST_OTHER_FAILURES:] = filter(None, [stages.fails_only_with_others])
+    return tuple(OtherFailure(o.verdict, o.phase, _with_its_company(o), case) for case, o in others)
+
+
+def _with_its_company(failure: Outcome) -> str:
+    if failure.alone and not failure.shared:
+        return failure.message
+    return f"{failure.message} ({_SHARED if failure.shared else _BESIDE_SPARES})".strip()
 
 
 def _caveats(evidence: Evidence, failure: Outcome, stages: Stages, complete: bool) -> list[str]:
     seen = evidence.failures()
     strays = stray_count(evidence)
+    with_others = stages.fails_only_with_others[1] if stages.fails_only_with_others else None
     longest = max((outcome.seconds for _, outcome in evidence.passes), default=0)
     notes = {
         f"The fault has gone: the start then passed {RUNS_UNTIL_GONE} times in a row. So no cure and no rule is "
@@ -186,14 +192,19 @@ def _caveats(evidence: Evidence, failure: Outcome, stages: Stages, complete: boo
         ),
         f"Failures that did not come again were set aside as strays: {strays} in all.": strays,
         f"A case failed only {_SHARED}, so the search went on with a fresh one for each.": (
-            stages.needs_shared_process is not None
+            with_others and with_others.shared
         ),
+        f"A case failed only {_BESIDE_SPARES}, so the search went on without them.": (
+            with_others and not with_others.shared
+        ),
+        f"A case failed alone but passed {_BESIDE_SPARES}, so all such passes were dropped. A second process, or a "
+        "start ahead of time, hides this fault.": stages.hidden_by_spares,
         "No case passed, so a device that fails everything would look the same.": (
             stages.finished and not evidence.passes
         ),
         "It timed out at a short deadline, and was never given the whole timeout.": failure.cut_short,
         f"It failed {_SHARED}, and was never run in one of its own.": failure.shared,
-        "It failed beside spare processes, and was not confirmed alone.": not (failure.alone or failure.shared),
+        f"It failed {_BESIDE_SPARES}, and was not confirmed alone.": not (failure.alone or failure.shared),
         "The smallest case took the machine down, so it was not run again.": failure.fatal,
         "A larger case took the machine down.": not failure.fatal and any(o.fatal for o in seen),
         "The device was unusable for a time after a failure.": any(o.wedged for o in seen),

@@ -29,7 +29,7 @@ from hangbisect.search.rules.points import Points
 from hangbisect.search.rules.validator import Validator
 from hangbisect.search.shrink import boundary_holds, drop_extras, shrink_sizes
 from hangbisect.search.smallest import Climbing, Smallest
-from hangbisect.search.space import FULL_TIMEOUT, NO_SHORTCUT, Effort, Probe, Space, Strictness
+from hangbisect.search.space import ALONE, FULL_TIMEOUT, NO_SHORTCUT, Effort, Probe, Space, Strictness
 from hangbisect.search.steps import shrink_steps
 from hangbisect.search.trials import Trials
 from hangbisect.search.workarounds import Candidates, WorkaroundSearch
@@ -196,15 +196,27 @@ class Search:
 
     def _account_for(self, case: Case) -> None:
         self._withdraw_claims()
+        runs = self._evidence.runs_of(case)
+        if any(map(ALONE.allows, runs.passes)) and not any(map(ALONE.allows, runs.failures)):
+            self._fall_back_on_a_failure_alone()
         if strictness := misleading_shortcut(self._prober, case):
-            failure = self._evidence.runs_of(case).failures[0]
-            if strictness.fresh and failure.shared:
-                self._stages.needs_shared_process = (case, failure)
+            failure = runs.failures[0]
+            if (strictness.fresh and failure.shared) or (strictness.alone and not failure.alone):
+                self._stages.fails_only_with_others = (case, failure)
+            if strictness.cold and failure.alone and not any(outcome.alone for outcome in runs.passes):
+                self._stages.hidden_by_spares = True
             self._prober.take_back(strictness)
         elif self._trials.includes(case):  # a failure under a remedy is never excused as a stray
             self._evidence.reliability = Reliability.FLAKY
         else:
             self._evidence.reliability = reliability_shown_by(self._prober, case)
+
+    def _fall_back_on_a_failure_alone(self) -> None:
+        """Give up the smallest case for one that has failed alone, since the search may be stopped at any probe."""
+        evidence, start = self._evidence, self._prober.start
+        failing = evidence.family(start, Answer.FAILS)
+        alone = [case for case in failing if any(map(ALONE.allows, evidence.runs_of(case).failures))]
+        self._smallest.adopt(min(alone, key=order, default=start))
 
     def _withdraw_claims(self) -> None:
         stages = self._stages
