@@ -14,7 +14,7 @@ from hangbisect.readers.load import load
 from hangbisect.under_test.supervisor.queue_look import QueueLook
 
 GFX1010, GFX1151 = 100100, 110501
-# The runtime launches one kernel of its own first, so this is the fourth product, which has 104 tokens.
+# The fourth product or the fifth: for some targets the runtime first launches a kernel of its own.
 STUCK = "SIMULATED_STUCK_KERNEL=5"
 
 
@@ -70,7 +70,8 @@ def test_a_product_that_never_ends_is_named_with_its_sizes_and_dtype(target, cal
     assert (ran.code, queue["moving"]) == (1, False) and queue["oldest"]["kernel"].startswith("Cijk_Alik_Bljk_")
     (entry,) = load("out/shapes.toml", {}).entries
     assert (entry.case.op, entry.case.choices["dtype"]) == ("linear", dtype)
-    assert entry.case.dims == {"batch": 1, "tokens": 104, "out": 384, "in": 256}
+    assert queue["read"] in (3, 4)  # products that have finished, of which the first had 101 tokens
+    assert entry.case.dims == {"batch": 1, "tokens": 101 + queue["read"], "out": 384, "in": 256}
     assert f"linear 384x256 {dtype}" in report()
     firmware_is_blamed = any("MES firmware 0x83" in issue["title"] for issue in ran.json["known_issues"])
     assert firmware_is_blamed == (target == GFX1151)
