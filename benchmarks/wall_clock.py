@@ -95,13 +95,12 @@ def main():
     args, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.keep or scratch
-        times = [ours(folder, args, *options)]
-        if not args.default_only:
-            times.append(ours(folder, args, "--reuse-process", *options))
-        if args.against:
-            theirs = ours(folder, args, tool=tool_in(args.against), name=args.against)
-            print("as a share of its time:", ", ".join(f"{seconds / theirs:.2f}" for seconds in times))
-        elif not args.no_rival:
+        theirs = args.against and ours(folder, args, tool=tool_in(args.against), name=args.against)
+        for more in [()] if args.default_only else [(), ("--reuse-process",)]:
+            seconds = ours(folder, args, *more, *options)
+            if theirs:
+                print(f"  as a share of the other's time: {seconds / theirs:.2f}")
+        if not (theirs or args.no_rival):
             rival(folder, args.device)
 
 
