@@ -79,7 +79,8 @@ class SeenThread:
 
     @property
     def has_run(self) -> bool:
-        return bool(self.motion.sleeps or self.motion.share_of_a_core or self.motion.changed_frames)
+        # A trace of CPU time with no sleep after it is the sampler's doing, as under Wine.
+        return bool(self.motion.sleeps or self.is_busy or self.motion.changed_frames)
 
     @property
     def is_steady(self) -> bool:

@@ -68,7 +68,7 @@ def test_a_crash_has_its_name(body, message):
 def test_a_batch_file_gets_its_arguments_as_text_and_its_pause_does_not_wait():
     write("show.py", "import json, sys; json.dump(sys.argv[1:], open('got.json', 'w'))")
     write("start it.bat", "@python show.py %*\npause\n")
-    words = ["a b", "é & echo x > oops", "%PATH%", "^!"]
+    words = ["a b", "é & echo x > oops", "C:\\a b\\", "%PATH%", "^!"]
     assert hangbisect("run", *ONCE, "--", "start it.bat", *words).returncode == 0
     assert json.loads(Path("got.json").read_text()) == words and not Path("oops").exists()
 

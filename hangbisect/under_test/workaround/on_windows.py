@@ -45,9 +45,13 @@ def windows_command_line(command: Sequence[str], env: MutableMapping[str, str]) 
     os.stat(program)
     # cmd parses a batch file's arguments as code. Quotes disarm everything but %, so a variable supplies that.
     env["HANGBISECT_PERCENT"] = "%"
+
+    def quoted(word: str) -> str:
+        word = re.sub(r'(\\+)(?="|$)', r"\1\1", word)  # or the program would take the quote after them for text
+        return '"' + word.replace('"', '""').replace("%", "%HANGBISECT_PERCENT%").replace("\n", " ") + '"'
+
     words = (os.path.abspath(program), *command[1:])
-    escaped = (word.replace('"', '""').replace("%", "%HANGBISECT_PERCENT%").replace("\n", " ") for word in words)
-    line = " ".join(word if re.fullmatch(r"[\w./\\:=+-]+", word) else f'"{word}"' for word in escaped)
+    line = " ".join(word if re.fullmatch(r"[\w./\\:=+-]+", word) else quoted(word) for word in words)
     return windows_command_line([*CMD, line], env)
 
 

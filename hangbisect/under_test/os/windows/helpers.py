@@ -17,8 +17,8 @@ class Helper(subprocess.Popen):  # type: ignore[type-arg]  # Python 3.8 takes no
     def __init__(self, argv: list[str], output: IO[bytes], pauses: int | None) -> None:
         target = processes.find(pauses) if pauses else None
         self._target = None if target and target.is_paused else target
-        # In a group of its own, it is spared the Ctrl-C that is meant for a program.
-        flags = subprocess.CREATE_NEW_PROCESS_GROUP
+        # In a group of its own it gets no Ctrl-C, which would end it with its target paused.
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP if pauses else 0
         super().__init__(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, creationflags=flags)
         running.add(self)
 
@@ -40,5 +40,6 @@ def start_helper(argv: list[str], output: IO[bytes], pauses: int | None = None) 
 
 
 def interrupt_helper(helper: subprocess.Popen[bytes]) -> None:
+    # It goes to the supervisor's whole console. One that looks at others' processes has no program there.
     if helper.poll() is None:
-        win32.GenerateConsoleCtrlEvent(signal.CTRL_BREAK_EVENT, helper.pid)
+        win32.GenerateConsoleCtrlEvent(signal.CTRL_C_EVENT, 0)
