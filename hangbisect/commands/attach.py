@@ -90,6 +90,9 @@ def _refusal(run: RunContext, answers: Sequence[_Answer]) -> str | None:
     closed = [motion.pid for answer in answers for motion in answer.look.motion if not motion.is_readable]
     if not closed:
         return None
+    problem = f"there is no right to read process {_some_of(list(map(str, closed)))}"
+    if answers[0].system.is_windows:
+        return f"{problem}. Run this again in a terminal that was started as administrator"
     pids = [str(pid) for pid in run.job.pids or dict.fromkeys(closed)]
     python = ["--python", run.settings.python] if run.settings.python else []
     if launchers := [answer.environment for answer in answers if answer.environment.launcher]:
@@ -99,7 +102,7 @@ def _refusal(run: RunContext, answers: Sequence[_Answer]) -> str | None:
         command = ["hangbisect", "attach", *with_rights, *python, *pids]
     else:
         command = ["sudo", "-E", sys.executable, "-m", "hangbisect", "attach", *python, *pids]
-    return f"there is no right to read process {_some_of(list(map(str, closed)))}. Run: {shell.join(command)}"
+    return f"{problem}. Run: {shell.join(command)}"
 
 
 def _with_rights(launcher: Sequence[str]) -> list[str]:

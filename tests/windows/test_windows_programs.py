@@ -21,7 +21,9 @@ from windows_harness import (
     write,
 )
 
-FAULTY = ("--timeout=3", "--startup-timeout=300", "--device=cpu", f"--setup={EXAMPLES / 'simulated_driver.py'}")
+# Wine is slow to import torch.
+FEW_IMPORTS = ("--startup-timeout=600", "--reuse-process", "--no-spares", "--device=cpu")
+FAULTY = (*FEW_IMPORTS, "--timeout=3", f"--setup={EXAMPLES / 'simulated_driver.py'}")
 # As ComfyUI's run_amd_gpu.bat is.
 BATCH_FILE = ".\\python_embeded\\python.exe -s app\\main.py\npause\n"
 
@@ -33,7 +35,7 @@ def files_in(python):
 def test_a_portable_program_is_fixed_and_its_workaround_can_be_installed():
     python = embedded_python()
     write("app/main.py", (EXAMPLES / "small_model.py").read_text() + "\nprint('Café')\n")
-    done = hangbisect("fix", "--json", "--out=out", *FAULTY, "--", write("run.bat", BATCH_FILE).name)
+    done = hangbisect("fix", "--json", "--out=out", *FAULTY, *NO_CPU_FLAGS, "--", write("run.bat", BATCH_FILE).name)
     fix = json.loads(done.stdout)["fix"]
     assert fix["works"] and fix["confirmed"] and "the model's answer: 155.375" in done.stderr
     assert "hangbisect_run.pth is there until this run ends" in done.stderr and files_in(python) == []
@@ -65,7 +67,7 @@ def test_an_embedded_python_that_cannot_be_reached_is_named():
 
 def test_an_op_is_shrunk_and_its_repro_hangs_by_itself():
     case = ("linear", "3840x8", "--dtype=fp16", "--tokens=1", "--flag=HSA_ENABLE_SDMA=0")
-    (finding,) = as_json(*case, *FAULTY, *NO_CPU_FLAGS, "--reuse-process")["findings"]
+    (finding,) = as_json(*case, *FAULTY, *NO_CPU_FLAGS)["findings"]
     assert finding["verdict"] == "hang" and finding["smallest"]["dims"]["out"] == 2049
     assert {"HSA_ENABLE_SDMA": "0"} in [cure["env"] for cure in finding["cures"]]
     with open("output", "w") as output, started(sys.executable, finding["repro"], stdout=output) as repro:
@@ -74,11 +76,10 @@ def test_an_op_is_shrunk_and_its_repro_hangs_by_itself():
 
 
 def test_scan_and_doctor_pass_on_a_healthy_machine():
-    options = ("--device=cpu", "--startup-timeout=300", "--reuse-process")
-    assert as_json("scan", write("list.txt", "8x4\n16x4\n"), *options)["verdict"] == "pass"
-    result = as_json("doctor", *options)
+    assert as_json("scan", write("list.txt", "8x4\n16x4\n"), *FEW_IMPORTS)["verdict"] == "pass"
+    result = as_json("doctor", *FEW_IMPORTS)
     assert result["verdict"] == "pass" and result["machine"]["os"].startswith("Windows")
-    assert "smoke" in hangbisect("scan", "--help").stdout + hangbisect("scan", "no-such-list").stderr
+    assert hangbisect("scan", "z-image-turbo", "--list").returncode == 0  # the wheel has the lists
 
 
 DEADLOCK = """
@@ -107,5 +108,5 @@ def test_a_crash_in_a_traced_op_is_found_with_its_line():
     crash = "import faulthandler, torch\nlibrary = torch.library.Library('aten', 'IMPL')\n"
     crash += "library.impl('cumsum', lambda *_, **__: faulthandler._read_null(), 'CPU')\ntorch.ones(3).cumsum(0)\n"
     script = write(os.path.join("ünï", "app.py"), crash)
-    done = hangbisect("trace", "--no-shrink", "--startup-timeout=300", "--device=cpu", "--", sys.executable, script)
+    done = hangbisect("trace", "--no-shrink", *FEW_IMPORTS, "--", sys.executable, script)
     assert done.returncode == 1 and "access violation" in done.stdout and "ünï/app.py:4" in done.stdout

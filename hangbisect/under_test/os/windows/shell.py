@@ -29,7 +29,7 @@ def join(words: Sequence[str], env: Mapping[str, str] | None = None) -> str:
         variables = ",".join(f"{_literal(name)}:{_literal(value)}" for name, value in (env or {}).items())
         code = f"{_BEFORE}[{','.join(map(_literal, words))}],{{{variables}}}{_AFTER}"
         words = ["python" if _CANNOT_BE_QUOTED.search(sys.executable) else sys.executable, "-c", code]
-    return " ".join([_program(words[0]), *map(_argument, words[1:])])
+    return " ".join([*map(_program, words[:1]), *map(_argument, words[1:])])
 
 
 def words_for(program: str) -> list[str]:
