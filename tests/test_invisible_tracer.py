@@ -291,9 +291,11 @@ def test_threads_that_began_before_another_imported_torch_are_traced():
     assert [slot.record["op"] for slot in records()][2::2] == ["aten.tan.default", "aten.cos.default"]
 
 
-def test_a_lazy_module_works_and_the_checks_own_warnings_are_not_the_programs():
+def test_subclasses_work_and_the_checks_own_warnings_are_not_the_programs():
     app = """
         import torch, warnings
+        from torch.nn.attention.bias import causal_lower_right
+        causal_lower_right(3, 5)
         print(torch.nn.LazyLinear(3)(torch.ones(2, 4)).shape)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -146,6 +146,7 @@ class _Tracing:
                 recorder.log_failed_call(func, args, kwargs, caller, error)
 
         mode.stay_out_of_jit_traces()
+        mode.stay_out_of_constructors()
         recorder.streams.notice_captures()
         self._exit_recorder.before = blame_a_composite
         for name in triton_kernels.LAUNCHERS:

@@ -52,6 +52,11 @@ def stay_out_of_jit_traces() -> None:
             setattr(owner, name, _without_the_mode(getattr(owner, name)))
 
 
+def stay_out_of_constructors() -> None:
+    """Turn the mode off in `Tensor.__new__`, which under any mode cannot make an instance of a subclass."""
+    torch.Tensor.__new__ = staticmethod(_without_the_mode(torch.Tensor.__new__))
+
+
 def _without_the_mode(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         is_on = isinstance(_get_current_dispatch_mode(), TracingMode)
