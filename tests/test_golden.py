@@ -66,6 +66,8 @@ def swollen(value):
     """The JSON value with each list ten times as long, and each message many lines long."""
     if isinstance(value, dict):
         texts = {key: "many words\n" * 40 for key in ("message", "summary", "reason") if key in value}
+        if value.get("short_script"):
+            texts["short_script"] = "pass\n" * 29
         kept = ("steps", "params", "late", "program", "threads", "python", "native", "result", "queues")
         return {key: item if key in kept else swollen(item) for key, item in value.items()} | texts
     return [swollen(item) for item in value[:2]] * 10 if isinstance(value, list) else value

@@ -48,7 +48,7 @@ def test_it_has_failed_and_fails_again_by_itself():
     finding = as_json("linear", "2x1", "--tokens=1", "--no-bias", "--check", "--setup", setup, *QUICK).finding
     assert (finding["verdict"], finding["confirmed"]) == ("wrong", True)
     assert Path(finding["short_repro"]).read_text() == finding["short_script"]
-    assert "not close" in finding["stack"]
+    assert '"short_repro.py", line' in finding["stack"] and "run_announced" not in finding["stack"]
     assert "not close" in run_forked(finding["short_script"]).err
 
 

@@ -14,6 +14,7 @@ from hangbisect.model.outcome import Outcome
 from hangbisect.ops.catalogue import OPS, is_fed
 from hangbisect.ops.source import indented, phase
 from hangbisect.ops.spec import Body, ScriptContext
+from hangbisect.under_test.common.protocol import ThreadStack
 from hangbisect.under_test.common.secrets import names_in
 
 SHORT = "short"  # a key of the case's params. Its value is the phase in which the case has failed
@@ -23,6 +24,9 @@ SETUP_BEGINS, SETUP_ENDS = "# The --setup file:", "# End of the --setup file."
 _MOST_LINES = 26  # not counting the setup file
 _LONGEST_FORMULA = 4
 _MOST_REFERENCE_VALUES = 2**26
+# A frame of the script that runs the short repro, which no user has: in a stack's text, and by itself.
+_RUNNERS_LINES = re.compile(r'^  File "(?:[^"]*[/\\])?repro\.py", line.*(?:\n|$)(?:    .*\n)*', re.MULTILINE)
+_RUNNERS_FRAME = re.compile(r"(?:^|/)repro\.py:\d+ in ")
 _RUNNER = """\
 def run_announced(text, announcements):
     import ast
@@ -33,12 +37,13 @@ def run_announced(text, announcements):
         try:
             exec(compile(ast.Module([statement], []), {name!r}, "exec"), globals())
         except AssertionError as error:
-            if "check" not in said:
-                raise
-            raise AssertionError("wrong values: " + " ".join(str(error).split())) from None
+            if "check" in said:
+                error.args = ("wrong values: " + " ".join(str(error).split()),)
+            raise
 
 
-run_announced({text!a}, {announcements})
+SHORT_REPRO = {text!a}
+run_announced(SHORT_REPRO, {announcements})
 """
 
 # A part of the script: the phase markers to print for the supervisor, and the lines that follow them.
@@ -79,6 +84,19 @@ def render(case: Case, context: ScriptContext) -> Script:
                 announcements[text.count("\n")], markers = markers, ""
     work = _RUNNER.format(name=FILE_NAME, text=text, announcements=announcements) + phase("exit") + "\n"
     return Script("\n".join(preamble(f"Runs {FILE_NAME}.", case, context)), work, text)
+
+
+def without_the_runner(outcome: Outcome) -> Outcome:
+    """Return the outcome of a short repro's run, less the frames of the script around it."""
+
+    def cleaned(thread: ThreadStack) -> ThreadStack:
+        return replace(thread, python=tuple(frame for frame in thread.python if not _RUNNERS_FRAME.search(frame)))
+
+    snapshot = outcome.snapshot
+    if snapshot:
+        processes = (replace(one, threads=tuple(map(cleaned, one.threads))) for one in snapshot.processes)
+        snapshot = replace(snapshot, processes=tuple(processes))
+    return msgspec.structs.replace(outcome, stack=_RUNNERS_LINES.sub("", outcome.stack), snapshot=snapshot)
 
 
 def _marker(name: str) -> str:

@@ -89,7 +89,8 @@ def _rows_of(queue: GpuQueue, owner: str) -> Iterator[Row]:
     for reason in shapes.skipped:
         yield "That is", f"a matrix product that {reason}"
     if queue.before and queue.before[-1].kernel:
-        yield "Just before it", _packet_text(queue.before[-1])
+        is_the_same = queue.before[-1].kernel == oldest.kernel
+        yield "Just before it", "the same kernel, which ended" if is_the_same else _packet_text(queue.before[-1])
 
 
 def _add_product(shapes: ShapeList, packet: Packet) -> None:

@@ -47,7 +47,8 @@ def _program(trace: Trace, *, is_shown: bool) -> list[str]:
     lines = [] if is_shown else [*lines, *traced.details(trace)]
     if trace.verdict != "pass" and not trace.reproduced:
         lines += [("Last ops", traced.op_line(op)) for op in trace.last_ops]
-    return [bullets(lines), table(*traced.ranks(trace))]
+    has_all_ranks = is_shown and len(trace.ranks) <= summary.MOST_ROWS and trace.verdict != "pass"
+    return [bullets(lines), "" if has_all_ranks else table(*traced.ranks(trace))]
 
 
 def _stacks_and_log(finding: Finding, result: Result) -> list[str]:

@@ -88,7 +88,8 @@ def _rule(finding: Finding, place: str) -> Lines:
     """Return the rule as a claim about the sizes that were tried, and how many of them lie on each side."""
     if not finding.rule:
         return []
-    rule = f"{place or 'it'} failed {_as_a_clause(with_named_sizes(finding.rule, finding))}, at each size tried"
+    subject = "the sequence" if len(finding.smallest.steps) > 1 else place or "it"
+    rule = f"{subject} failed {_as_a_clause(with_named_sizes(finding.rule, finding))}, at each size tried"
     evidence = finding.rule_evidence
     return with_text(
         [("Rule", rule), ("Rests on", _counts(evidence, dim_names(finding.smallest)) if evidence else "")]
@@ -101,12 +102,14 @@ def _as_a_clause(rule: str) -> str:
 
 def _counts(evidence: RuleEvidence, names: Mapping[str, str]) -> str:
     sizes = "; ".join(f"{names.get(dim, dim)} {_some(sizes)}" for dim, sizes in evidence.failed_at.items())
-    inside = f"{counted(evidence.failing, 'failing case')} inside the rule{sizes and f' ({sizes})'}"
+    inside = f"{counted(evidence.failing, 'failing case')} inside the rule{sizes and f' (with {sizes})'}"
     return f"{inside}, {evidence.passing} passing outside it. Untried sizes may differ"
 
 
 def _some(sizes: Sequence[int]) -> str:
-    return ", ".join(map(str, sizes)) if len(sizes) <= _MOST_SIZES else f"{sizes[0]} to {sizes[-1]}"
+    if len(sizes) > _MOST_SIZES:
+        return f"from {sizes[0]} to {sizes[-1]}"
+    return " or ".join(filter(None, [", ".join(map(str, sizes[:-1])), *map(str, sizes[-1:])]))
 
 
 def _difference(failing: Case, passing: Case) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from hangbisect.diagnosis import frames, rank_stacks, stuck_queues, waits
 from hangbisect.model.results import Result, Stall, Trace
+from hangbisect.ops import catalogue
 from hangbisect.report.formatting import Lines, Table
 from hangbisect.under_test.common.gpu_state import GpuQueue, Packet
 from hangbisect.under_test.common.protocol import ProcessStacks
@@ -63,6 +64,16 @@ def _place(ranks: Sequence[ProcessStacks]) -> list[str]:
         ", ".join(hosts) if len(hosts) <= _MOST_NAMED else f"{len(hosts)} hosts",
         f"{doing.verb}{frames.at(doing.line)}",
     ]
+
+
+def replay_command(trace: Trace) -> str | None:
+    """Return the command that repeats the stuck kernel's product, if its sizes could be read."""
+    entries = stuck_queues.entries(trace.stall.gpu) if trace.stall and trace.shapes else []
+    if not entries:
+        return None
+    shape, options = catalogue.spelled(entries[0].case)
+    spelled = (f"--{name.replace('_', '-')}={value}" for name, value in options.items())
+    return " ".join(["hangbisect", entries[0].case.op, shape, *spelled, "--soak=60"])
 
 
 def fate(result: Result) -> str:

@@ -9,7 +9,8 @@ def environment_name(machine: Machine) -> str:
     """Return the device with its identifying details, as in "cuda:0 (gfx1100, ROCm 6.4, torch 2.9.0)"."""
     of_the_gpu = () if machine.device == "cpu" else (machine.true_target or machine.gpu, machine.runtime)
     known = ", ".join(filter(None, (*of_the_gpu, machine.torch and f"torch {machine.torch}")))
-    return f"{machine.device or 'an unknown device'}{f' ({known})' if known else ''}"
+    device = "the GPU" if machine.device == "cuda" else machine.device or "an unknown device"
+    return f"{device}{f' ({known})' if known else ''}"
 
 
 def card_and_versions(machine: Machine) -> str:
@@ -20,15 +21,23 @@ def card_and_versions(machine: Machine) -> str:
     parts = (
         card or ", ".join(machine.targets) or "no GPU was identified",
         is_overridden and f"run as {machine.arch}",
-        machine.runtime,
+        machine.runtime or _hip_of_the_system(machine),
         machine.driver and f"driver {machine.driver}",
         mes and f"MES firmware {mes}",
         machine.torch and f"torch {machine.torch}",
         machine.python and f"Python {machine.python}",
         operating_system(machine),
         machine.kernel and f"kernel {machine.kernel}",
+        " ".join(word for word in machine.boot_parameters if word.startswith("amdgpu.")),
     )
     return ", ".join(part for part in parts if part)
+
+
+def _hip_of_the_system(machine: Machine) -> str | None:
+    """Return the system's ROCm or HIP package, for a program whose own is not known."""
+    if machine.system_rocm:
+        return f"system ROCm {machine.system_rocm}"
+    return next((f"{name} {version}" for name, version in machine.packages.items() if "hip" in name), None)
 
 
 def facts(machine: Machine) -> list[tuple[str, str]]:

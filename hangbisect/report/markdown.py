@@ -15,7 +15,8 @@ from hangbisect.version import VERSION
 
 Form = Literal["rocm", "pytorch"]
 
-_MOST_ENVIRONMENTS_SHOWN = 6
+# The table of environments is folded unless it fits beside the repro, or beside what stands in its place.
+_LINES_WITH_ENVIRONMENTS, _LEAST_LINES = 20, 14
 _SAVED_INPUTS = (
     "**This run's folder holds saved inputs, which are the program's own data, just as it was.** "
     "Secrets are kept out of its other files."
@@ -26,14 +27,14 @@ def bug_report(found: Result | Comparison, form: Form = "rocm", *, has_saved_inp
     """Return the text of report.md. Where nothing points at a vendor, it says so and has no form's fields."""
     versions = []
     if isinstance(found, Comparison):
+        tested = (target.result for target in reversed(found.targets) if not target.skipped)
+        result = found.first_bad_result or next(tested, found.targets[-1].result)
         environments = table(*formatting.environments(found))
-        is_short = len(found.targets) <= _MOST_ENVIRONMENTS_SHOWN
+        is_short = len(found.targets) + max(_LEAST_LINES, summary.script_lines(result)) <= _LINES_WITH_ENVIRONMENTS
         versions = [
             escaped(formatting.first_bad(found)),
             environments if is_short else folded("Each environment", [environments]),
         ]
-        tested = (target.result for target in reversed(found.targets) if not target.skipped)
-        result = found.first_bad_result or next(tested, found.targets[-1].result)
     else:
         result = found
     problem = [
@@ -102,7 +103,11 @@ def _why_no_bug_report(result: Result) -> str | None:
     verdicts = {finding.verdict for finding in result.findings} | {result.verdict}
     if "unsupported" in verdicts and not verdicts & set(FAILURES):
         return "this environment does not support what was asked of it"
-    return None if traced.is_for_a_vendor(result) else "nothing in it points at torch or at the GPU's software"
+    return (
+        None
+        if traced.is_for_a_vendor(result)
+        else "nothing in it points at torch or at the GPU's software, so look at the program first"
+    )
 
 
 def _packages(machine: Machine) -> str:

@@ -1,5 +1,7 @@
 """Markdown in which a user's text stays plain text, with their home folder and host name removed."""
 
+import functools
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -15,7 +17,9 @@ _MOST_ROWS = 200
 def escaped(text: str) -> str:
     """Escape text so that it shows as it is: no markup, no HTML, no mention and no link."""
     plain = re.sub(
-        r"[\\`*\[\]|#]|(?<![^\W_])_|_(?![^\W_])|~(?!/)", r"\\\g<0>", " ".join(without_identity(text).split())
+        r"[\\`*|#]|^\[|(?<=\])\(|(?<![^\W_])_|_(?![^\W_])|~(?!/)",
+        r"\\\g<0>",
+        " ".join(without_identity(text).split()),
     )
     return plain.replace("&", "&amp;").replace("<", "&lt;").replace("@", "@&#8203;").replace("://", ":&#8203;//")
 
@@ -27,7 +31,15 @@ def fenced(text: str, language: str = "text") -> str:
 
 
 def bullets(lines: Lines) -> str:
-    return "\n".join(f"- **{name}:** {escaped(text)}" for name, text in lines)
+    """Return a bullet for each label. Lines that follow each other with one label share it."""
+    return "\n".join(
+        f"- **{label}:** {escaped(functools.reduce(_one_after_another, (text for _, text in alike)))}"
+        for label, alike in itertools.groupby(lines, key=lambda line: line[0])
+    )
+
+
+def _one_after_another(first: str, second: str) -> str:
+    return f"{first}{'' if first.endswith('.') else ';'} {second}"
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]], most: int = _MOST_ROWS) -> str:

@@ -7,15 +7,17 @@ from hangbisect.codegen.kinds import describe
 from hangbisect.diagnosis import frames
 from hangbisect.model.outcome import FAILURES
 from hangbisect.model.results import Finding, Result, Trace
-from hangbisect.report import findings, fix_result, formatting, traced
+from hangbisect.report import findings, fix_result, formatting, live, traced
 from hangbisect.report.formatting import Lines
 from hangbisect.report.machine_facts import card_and_versions, environment_name
 from hangbisect.report.markup import bullets, escaped, fenced, table
 from hangbisect.under_test.os import shell
 
-_MOST_BULLETS, _MOST_ROWS = 10, 8
+_MOST_BULLETS, MOST_ROWS = 10, 8
+_LINES_OF_SCRIPT_AND_BULLETS = 31  # with all that may stand around them, that makes 60
 _LONGEST_SETUP_SHOWN = 4
 _LONGEST_SUBJECT = 120
+_READS_A_VARIABLE = re.compile(r"""(?:environ(?:\.get)?|getenv)[\[(]['"](\w+)""")
 _VERBS = {
     "hang": "hangs",
     "crash": "crashes",
@@ -59,7 +61,11 @@ def blocks(result: Result) -> list[str]:
     else:
         opening = _cases(result)
     stopped = [] if result.status == "finished" else [("Not finished", result.reason or result.status)]
-    shown = [*stopped, *lines(result)[:_MOST_BULLETS], ("Card and versions", card_and_versions(result.machine))]
+    shown = [
+        *stopped,
+        *lines(result)[: _most_bullets(result)],
+        ("Card and versions", card_and_versions(result.machine)),
+    ]
     return [*opening, bullets(shown)]
 
 
@@ -93,7 +99,17 @@ def lines(result: Result) -> Lines:
 
 def hidden_lines(result: Result) -> Lines:
     """Return the labelled lines that do not fit in the report's opening summary."""
-    return lines(result)[_MOST_BULLETS:]
+    return lines(result)[_most_bullets(result) :]
+
+
+def script_lines(result: Result) -> int:
+    """Return how many lines the repro in the summary has."""
+    finding = first_replayed(result)
+    return _with_the_setup_folded(finding.short_script).count("\n") if finding else 0
+
+
+def _most_bullets(result: Result) -> int:
+    return max(1, min(_MOST_BULLETS, _LINES_OF_SCRIPT_AND_BULLETS - script_lines(result)))
 
 
 def _sentence_of_a_finding(finding: Finding, result: Result) -> str:
@@ -118,7 +134,7 @@ def _repro(finding: Finding) -> list[str]:
     data += ["**That is the program's own data:** look before you share it."] if finding.data else []
     if finding.short_script:
         return [
-            " ".join([f"This script has failed in a new Python{_failing_line(finding)}.", *data]),
+            " ".join([f"This script was run in a fresh process, and failed{_failing_line(finding)}.", *data]),
             fenced(_with_the_setup_folded(finding.short_script), "python"),
         ]
     certainty = findings.certainty(finding)
@@ -133,7 +149,7 @@ def _failing_line(finding: Finding) -> str:
     script = finding.short_script.split("\n")
     at = re.search(rf'"{short_repro.FILE_NAME}", line (\d+),? in <module>', finding.stack)
     line = script[int(at[1]) - 1].strip() if at and int(at[1]) <= len(script) else ""
-    return f", at `{line}`" if line and "`" not in line and len(line) <= _LONGEST_SUBJECT else ""
+    return f" at `{line}`" if line and "`" not in line and len(line) <= _LONGEST_SUBJECT else ""
 
 
 def _with_the_setup_folded(script: str) -> str:
@@ -142,19 +158,25 @@ def _with_the_setup_folded(script: str) -> str:
     count = setup.count("\n")
     if not begins or count <= _LONGEST_SETUP_SHOWN:
         return script
-    return f"{before}# Here go the {count} lines of a --setup file. They are in repro.py, folded below.\n{after}"
+    note = f"# Here go the {count} lines of a --setup file. They are in repro.py, folded below.\n"
+    if variables := ", ".join(dict.fromkeys(_READS_A_VARIABLE.findall(setup))):
+        note += f"# They use the environment's {variables}.\n"
+    return f"{before}{note}{after}"
 
 
 def _ranks_or_threads(trace: Trace) -> list[str]:
-    return [table(*traced.ranks_or_threads(trace), _MOST_ROWS)]
+    return [table(*traced.ranks_or_threads(trace), MOST_ROWS)]
 
 
 def _command(trace: Trace, result: Result) -> list[str]:
     if trace.verdict not in FAILURES:
         return []
     if not trace.program:
-        replay = "The call below has not been replayed: `hangbisect scan shapes.toml --soak 60` tries it."
-        return ["No repro is known: the program was looked at while it ran.", replay if trace.shapes else ""]
+        command = live.replay_command(trace)
+        untried = (
+            ["This repeats the stuck kernel's product, and has not been tried:", fenced(command)] if command else []
+        )
+        return ["No repro is known: the program was already running when it was looked at.", *untried]
     return [
         "No shorter repro is known. The program was run as:",
         fenced(" ".join(shell.join(trace.program).split("\n"))),
@@ -164,6 +186,6 @@ def _command(trace: Trace, result: Result) -> list[str]:
 def _cases(result: Result) -> list[str]:
     return [
         escaped(f"On {environment_name(result.machine)}, {formatting.passed(result)}."),
-        table(*formatting.cases(result), _MOST_ROWS),
+        table(*formatting.cases(result), MOST_ROWS),
         escaped(formatting.shared_process_note(result)),
     ]

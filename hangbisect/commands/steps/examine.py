@@ -74,6 +74,9 @@ class Examination:
 
     def completed(self, finding: Finding, failure: Outcome, short: Case | None = None) -> Finding:
         """Return the finding with what the search does not know added: its script, its probes and its processes."""
+        if short:
+            failure = short_repro.without_the_runner(failure)
+            finding = replace(finding, stack=failure.stack)
         alike = (outcome for outcome in reversed(self.probe.served.values()) if same_failure(failure, outcome))
         snapshot = failure.snapshot or next((outcome.snapshot for outcome in alike if outcome.snapshot), None)
         job, title = self.draft.run.job, self.runner.connection.environment.title
