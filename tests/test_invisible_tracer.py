@@ -291,11 +291,12 @@ def test_threads_that_began_before_another_imported_torch_are_traced():
     assert [slot.record["op"] for slot in records()][2::2] == ["aten.tan.default", "aten.cos.default"]
 
 
-def test_subclasses_work_and_the_checks_own_warnings_are_not_the_programs():
+def test_subclasses_and_scripted_modules_work_and_the_checks_warnings_stay_its_own():
     app = """
         import torch, warnings
         from torch.nn.attention.bias import causal_lower_right
         causal_lower_right(3, 5)
+        torch.jit.script(torch.nn.ReLU())(torch.ones(2))
         print(torch.nn.LazyLinear(3)(torch.ones(2, 4)).shape)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

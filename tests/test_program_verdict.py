@@ -22,7 +22,7 @@ from hangbisect.execution.case_verdict import Expectation, judge
 from hangbisect.model.call import Call
 from hangbisect.model.outcome import Outcome
 from hangbisect.model.results import Result
-from hangbisect.report.next_step import next_steps
+from hangbisect.report.next_step import next_step
 from hangbisect.under_test.common import ring
 from hangbisect.under_test.common.protocol import Observation
 
@@ -239,4 +239,4 @@ def test_a_launch_failure_in_an_op_that_takes_indices_is_not_yet_for_the_vendor(
     error = "RuntimeError: HIP error: unspecified launch failure"
     events = [Raised(10, 1.0, Call(op), error), Died(10, 2.0, error, error)]
     trace = judged(events, [call()], EXIT_1).trace
-    assert advice in next_steps(Result(run="out", trace=trace))[-1][1]
+    assert advice in " ".join(next_step(Result(run="out", trace=trace)))

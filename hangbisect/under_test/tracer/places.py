@@ -126,7 +126,7 @@ class Places:
             path, module = waiting.pop()
             if module is not None and id(module) not in seen:
                 seen.add(id(module))
-                inside = vars(module).get("_modules", {})
+                inside = dict(vars(module).get("_modules", {}).items())  # a scripted module's is no dict
                 self._name(module, path or type(inside.get("_orig_mod", module)).__name__)
                 waiting += reversed([(_joined(path, name), child) for name, child in inside.items()])
         return self._module_paths[id(root)]
