@@ -24,6 +24,7 @@ from harness import (
     write,
 )
 
+from hangbisect.report import terminal
 from hangbisect.under_test.common.protocol import ProcessState
 
 # Each process that has run the setup is listed in `started`. `others()` gives those that are still alive.
@@ -204,6 +205,16 @@ def test_a_fault_that_spares_hide_is_found_and_said_to_be_hidden():
         701,
         True,
     ) and "hides this fault" in finding.notes[0]
+
+
+@pytest.mark.parametrize("limit", [7, 100])
+def test_a_list_warns_of_passes_beside_spares_unless_they_also_passed_alone(limit):
+    fake = FakeSupervisor(lambda case: SLOW if fake.spares else failing_above(limit)(case))
+    result = fake.cases("softmax", *map(str, range(1, 9)), shrink=False)
+    assert {row.verdict for row in result.cases} == {"pass"}
+    assert (result.verdict, "--no-spares" in terminal.render(result)) == (
+        ("hang", True) if limit < 8 else ("pass", False)
+    )
 
 
 def test_a_spare_that_will_not_die_stops_the_run_and_no_case_is_blamed():

@@ -91,6 +91,18 @@ def shared_process_note(result: Result) -> str:
     )
 
 
+def spares_note(result: Result) -> str:
+    """Warn that a list's passes may owe something to spares, unless its cases have also passed together, alone."""
+    has_passes = len(result.cases) > 1 and any(row.verdict == "pass" for row in result.cases)
+    if not (has_passes and result.isolation.beside_spares) or (
+        result.together and result.together.verdict == "pass"
+    ):
+        return ""
+    return (
+        "Cases ran beside spare processes, which hides a failure that needs the device to itself: see --no-spares."
+    )
+
+
 def _case_row(row: CaseResult) -> list[str]:
     seconds = row.op_seconds or row.seconds
     time = "" if not seconds else f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.1f} s"

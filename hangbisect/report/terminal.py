@@ -41,6 +41,7 @@ def _result(result: Result) -> list[Block]:
         screen.headline(first.verdict.upper(), f"{subject}: {findings.what_happened(first)}"),
         _labelled(_finding(first, result), result),
         _table_of_cases(result) if result.command != "case" else Block([]),
+        screen.paragraphs([formatting.spares_note(result)]),
     ]
 
 
@@ -69,6 +70,7 @@ def _cases(result: Result) -> list[Block]:
         screen.paragraphs(
             [
                 formatting.shared_process_note(result),
+                formatting.spares_note(result),
                 loading if first_calls and result.machine.device != "cpu" else "",
             ]
         ),
