@@ -46,15 +46,16 @@ def is_asleep(pid):
 
 @contextlib.contextmanager
 def running(name, *prefix, count=1):
-    argv = [*prefix, sys.executable, PROGRAMS, name]
+    argv, others = [*prefix, sys.executable, PROGRAMS, name], set(ready_pids())
     with subprocess.Popen(argv, stderr=subprocess.DEVNULL, start_new_session=True) as process:
         try:
-            wait_until(lambda: len(ready_pids()) >= count and is_asleep(process.pid))
+            wait_until(lambda: len(ready_pids()) >= len(others) + count and is_asleep(process.pid))
+            own = set(ready_pids()) - others
             time.sleep(0.3)
             yield process
-            assert process.poll() is None and all(map(alive, ready_pids()))
+            assert process.poll() is None and all(map(alive, own))
         finally:
-            for pid in filter(alive, ready_pids()):
+            for pid in filter(alive, set(ready_pids()) - others):
                 os.kill(pid, signal.SIGKILL)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(20)  # for srun to end its step
@@ -82,10 +83,12 @@ def test_stuck_is_told_from_busy_and_from_idle(name, state, said):
     assert stall["line"].endswith(line_of(name)) and stall["processes"][0]["host"] == os.uname().nodename
 
 
-@pytest.mark.parametrize("name", ["service", "slow_reader", "taking_turns"])
-def test_a_wait_that_will_end_is_no_hang(name):
-    with running(name) as process:
-        assert hangbisect("attach", *BRIEFLY, process.pid).code == 0
+def test_waits_that_will_end_are_no_hang():
+    names = ("service", "slow_reader", "taking_turns")
+    with contextlib.ExitStack() as started:
+        pids = [started.enter_context(running(name)).pid for name in names]
+        ran = as_json("attach", *BRIEFLY, *pids)
+    assert ran.code == 0 and set(pids) <= {process["pid"] for process in ran.json["trace"]["stall"]["processes"]}
 
 
 def test_a_write_that_is_under_way_is_not_cut_short():

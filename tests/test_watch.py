@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from test_attach import PROGRAMS, line_of, ready_pids
 
 import hangbisect as api
 from hangbisect.diagnosis.suspicion import Suspicion
+from hangbisect.under_test.common.reading import read
 from hangbisect.under_test.os import processes
 
 
@@ -101,12 +103,9 @@ def test_the_program_outlives_the_watcher_and_its_supervisor():
     with started("watch", "--timeout", 1, "--", "sh", "-c", script) as tool:
 
         def supervisors():
-            tasks = processes.descendants(tool.pid)
-            return [
-                t.id
-                for t in tasks
-                if alive(t.id) and b"exec(input())" in Path(f"/proc/{t.id}/cmdline").read_bytes()
-            ]
+            time.sleep(0.2)
+            pids = (task.id for task in processes.descendants(tool.pid))
+            return [pid for pid in pids if "exec(input())" in (read(f"/proc/{pid}/cmdline") or "")]
 
         wait_until(lambda: len(supervisors()) >= 2)
         first = supervisors()
