@@ -233,7 +233,7 @@ def test_what_no_remedy_could_cure(message, is_mistake):
 
 
 @pytest.mark.parametrize(
-    ("op", "advice"), [("aten.gather.default", "--save-inputs"), ("aten.mm.default", "issue form")]
+    ("op", "advice"), [("aten.gather.default", "--save-inputs"), ("aten.mm.default", "To get it running")]
 )
 def test_a_launch_failure_in_an_op_that_takes_indices_is_not_yet_for_the_vendor(op, advice):
     error = "RuntimeError: HIP error: unspecified launch failure"
