@@ -74,13 +74,6 @@ def swollen(value):
 
 
 @pytest.mark.parametrize("folder", SCENARIOS, ids=lambda folder: folder.name)
-def test_the_limits_hold_however_much_there_is_to_say(folder):
-    fields = json.loads((folder / "result.json").read_text())
-    Path("result.json").write_text(json.dumps(swollen(fields)))
-    assert_within_limits(load_result("."))
-
-
-@pytest.mark.parametrize("folder", SCENARIOS, ids=lambda folder: folder.name)
 def test_what_a_user_sees(folder, request):
     result = result_of(folder)
     assert_within_limits(result)
@@ -93,6 +86,9 @@ def test_what_a_user_sees(folder, request):
         if request.config.getoption("--regenerate"):
             (folder / name).write_text(text)
         assert text == (folder / name).read_text(), f"{name} differs: if that is meant, run pytest --regenerate"
+    # The limits hold however much there is to say.
+    Path("result.json").write_text(json.dumps(swollen(json.loads(shown["result.json"]))))
+    assert_within_limits(load_result("."))
 
 
 def test_the_report_of_a_fix_that_failed_is_a_bug_report_of_the_stuck_op():

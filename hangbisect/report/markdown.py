@@ -100,6 +100,8 @@ def _how_they_ran(isolation: Isolation) -> str:
 
 
 def _why_no_bug_report(result: Result) -> str | None:
+    if result.verdict == "pass" and result.trace:
+        return "nothing was seen to fail"
     verdicts = {finding.verdict for finding in result.findings} | {result.verdict}
     if "unsupported" in verdicts and not verdicts & set(FAILURES):
         return "this environment does not support what was asked of it"
