@@ -123,6 +123,13 @@ def test_a_printed_command_runs_in_cmd_with_just_its_words(words, env):
     assert shell.with_words_changed(line, str) == line
 
 
+def test_a_printed_command_gives_a_batch_file_just_its_words():
+    write("show.py", "import json, sys; print(json.dumps(sys.argv[1:]))")
+    words = ["%OS%", "cat&dog", "a^b", "hi!"]
+    line = shell.join([write("show.bat", "@python show.py %*").name, *words])
+    assert json.loads(run(line, shell=True).stdout) == words and shell.with_words_changed(line, str) == line
+
+
 def test_a_sampler_that_is_killed_does_not_leave_its_target_paused():
     pause = """
         import ctypes, sys, time

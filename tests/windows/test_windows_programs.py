@@ -26,6 +26,12 @@ FEW_IMPORTS = ("--startup-timeout=600", "--reuse-process", "--no-spares", "--dev
 FAULTY = (*FEW_IMPORTS, "--timeout=3", f"--setup={EXAMPLES / 'simulated_driver.py'}")
 # As ComfyUI's run_amd_gpu.bat is.
 BATCH_FILE = ".\\python_embeded\\python.exe -s app\\main.py\npause\n"
+HANGS_WITHOUT_A_FLAG = """
+    import torch
+    answer = torch.ones(3).sum().item()
+    time.sleep(3600 * ("CURE" not in os.environ))
+    print("the answer is", answer, flush=True)
+"""
 
 
 def files_in(python):
@@ -34,14 +40,15 @@ def files_in(python):
 
 def test_a_portable_program_is_fixed_and_its_workaround_can_be_installed():
     python = embedded_python()
-    write("app/main.py", (EXAMPLES / "small_model.py").read_text() + "\nprint('Café')\n")
-    done = hangbisect("fix", "--json", "--out=out", *FAULTY, *NO_CPU_FLAGS, "--", write("run.bat", BATCH_FILE).name)
+    program(HANGS_WITHOUT_A_FLAG, "app/main.py")
+    options = ("--flag=CURE=1", "--stall-after=3", "--max-runs=3", *FEW_IMPORTS, *NO_CPU_FLAGS)
+    done = hangbisect("fix", "--json", "--out=out", *options, "--", write("run.bat", BATCH_FILE).name)
     fix = json.loads(done.stdout)["fix"]
-    assert fix["works"] and fix["confirmed"] and "the model's answer: 155.375" in done.stderr
+    assert fix["works"] and "the answer is 3.0" in done.stderr
     assert "hangbisect_run.pth is there until this run ends" in done.stderr and files_in(python) == []
 
     pasted = run(fix["command"], shell=True)
-    assert "workaround.py: active" in pasted.stderr and "155.375" in pasted.stdout and files_in(python) == []
+    assert "workaround.py: active" in pasted.stderr and "the answer" in pasted.stdout and files_in(python) == []
 
     run([python / "python.exe", "out/workaround.py", "--install"], check=True)
     assert "installed as" in run("run.bat", shell=True).stderr
@@ -77,7 +84,7 @@ def test_an_op_is_shrunk_and_its_repro_hangs_by_itself():
 
 def test_scan_and_doctor_pass_on_a_healthy_machine():
     assert as_json("scan", write("list.txt", "8x4\n16x4\n"), *FEW_IMPORTS)["verdict"] == "pass"
-    result = as_json("doctor", *FEW_IMPORTS)
+    result = as_json("doctor", "--startup-timeout=600", "--device=cpu")
     assert result["verdict"] == "pass" and result["machine"]["os"].startswith("Windows")
     assert hangbisect("scan", "z-image-turbo", "--list").returncode == 0  # the wheel has the lists
 

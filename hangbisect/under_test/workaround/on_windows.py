@@ -99,7 +99,7 @@ def startup_for_embedded_pythons(
                 file = held.enter_context(open(path, "a"))
                 if not file.tell():
                     print(STARTUP_PTH.format(path=path), file=file, flush=True)
-                    say(f"that Python ignores PYTHONPATH, so {path} is there until this run ends")
+                say(f"that Python ignores PYTHONPATH, so {path} is there until this run ends")
             except OSError as error:
                 say(f"the Python of {settings} cannot be reached: {error.filename}: {error.strerror}")
         yield

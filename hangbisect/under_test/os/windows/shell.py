@@ -21,13 +21,22 @@ _BARE = re.compile(r"(?!-[^-].*[.:])[\w./\\:=+-]+")
 # ones.
 _SPECIAL = r'["%!$`\x00-\x1f\u201c-\u201e]'
 _CANNOT_BE_QUOTED = re.compile(rf"{_SPECIAL}|\\$|^$")
-_BEFORE, _AFTER = "import os,subprocess;c,e=", ";os.environ.update(e);raise SystemExit(subprocess.call(c))"
+_BEFORE, _AFTER = "import os,subprocess;c,e=", ";os.environ.update(e);"
+_CALL = "raise SystemExit(subprocess.call(c))"
+# Neither PowerShell nor subprocess quotes an argument as a batch file needs it.
+_CALL_OF_A_BATCH_FILE = (
+    "from hangbisect.under_test.workaround.on_windows import windows_command_line as line;"
+    "raise SystemExit(subprocess.call(line(c,os.environ)))"
+)
 
 
 def join(words: Sequence[str], env: Mapping[str, str] | None = None) -> str:
-    if env or any(map(_CANNOT_BE_QUOTED.search, words)):
+    is_batch = any(program.lower().endswith((".bat", ".cmd")) for program in words[:1])
+    is_code_to_cmd = is_batch and any(re.search(r"[&|<>^()]", word) for word in words[1:])
+    if env or is_code_to_cmd or any(map(_CANNOT_BE_QUOTED.search, words)):
         variables = ",".join(f"{_literal(name)}:{_literal(value)}" for name, value in (env or {}).items())
         code = f"{_BEFORE}[{','.join(map(_literal, words))}],{{{variables}}}{_AFTER}"
+        code += _CALL_OF_A_BATCH_FILE if is_batch else _CALL
         words = ["python" if _CANNOT_BE_QUOTED.search(sys.executable) else sys.executable, "-c", code]
     return " ".join([*map(_program, words[:1]), *map(_argument, words[1:])])
 
@@ -70,5 +79,5 @@ def split(line: str) -> list[str]:
 def with_words_changed(line: str, change: Callable[[str], str]) -> str:
     words, env = split(line), {}
     if words[-1].startswith(_BEFORE):
-        words, env = ast.literal_eval(words[-1][len(_BEFORE) : -len(_AFTER)])
+        words, env = ast.literal_eval(words[-1][len(_BEFORE) :].rpartition(_AFTER)[0])
     return join([change(word) for word in words], {name: change(value) for name, value in env.items()})
