@@ -68,10 +68,10 @@ def test_a_worker_that_was_forked_while_a_thread_held_a_lock():
 
 def test_a_silence_is_told_once_and_the_program_goes_on():
     app = write("app.py", "import os, time\nwhile not os.path.exists('go'): time.sleep(0.3)")
-    with started("trace", "--startup-timeout", 1, "--out", "out", "--", "python", app) as tool:
+    with started("trace", "--startup-timeout", 4, "--out", "out", "--", "python", app) as tool:
         wait_until(Path("out/result.json").exists)
         saved = json.loads(Path("out/result.json").read_text())
-        wait_until(lambda: json.loads(Path("out/result.json").read_text())["trace"]["stall"]["silent_for"] >= 2)
+        wait_until(lambda: json.loads(Path("out/result.json").read_text())["trace"]["stall"]["silent_for"] >= 8)
         Path("go").touch()
         _, err = tool.communicate(timeout=60)
     assert saved["trace"]["stall"]["line"].endswith("app.py:2")
