@@ -14,6 +14,7 @@ from windows_harness import (
     alive,
     as_json,
     calls,
+    embedded_python,
     hangbisect,
     program,
     run,
@@ -121,6 +122,12 @@ def test_a_printed_command_runs_in_cmd_with_just_its_words(words, env):
     line = shell.join([sys.executable, str(script), *words], env)
     assert json.loads(run(line, shell=True).stdout) == [words, env.get("FLAG")]
     assert shell.with_words_changed(line, str) == line
+
+
+def test_a_printed_command_may_begin_with_a_path_that_has_a_space():
+    words = [str(embedded_python() / "python.exe"), "-c", "import sys; print(sys.argv[1:])", "a b"]
+    assert shell.split(shell.join(words)) == words
+    assert run(shell.join(words), shell=True).stdout == "['a b']\n"
 
 
 def test_a_printed_command_gives_a_batch_file_just_its_words():

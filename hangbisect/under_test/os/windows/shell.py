@@ -65,15 +65,19 @@ def _literal(text: str) -> str:
 
 
 def split(line: str) -> list[str]:
-    if line.count('"') % 2 != line.count('\\"') % 2:
+    # In the program's own path, a backslash before a quote is no escape.
+    program = re.search(r'(?:"[^"]*"|[^\s"])+|$', line)
+    assert program
+    arguments = line[program.end() :]
+    if '"' in line[: program.start()] or re.sub(r'\\[\\"]', "", arguments).count('"') % 2:
         raise ValueError("No closing quotation")
     to_words = ctypes.WinDLL("shell32").CommandLineToArgvW
     to_words.restype = ctypes.POINTER(ctypes.c_wchar_p)
     count = ctypes.c_int()
-    found = to_words(f"program {line}", ctypes.byref(count))  # a first word has rules of its own
+    found = to_words(f"program {arguments}", ctypes.byref(count))
     words: list[str] = found[1 : count.value]
     win32.LocalFree(found)
-    return words
+    return [program[0].replace('"', ""), *words] if program[0] else []
 
 
 def with_words_changed(line: str, change: Callable[[str], str]) -> str:
