@@ -1,7 +1,7 @@
 """Telling from a thread's stack memory that it has left a wait, if only for an instant between two samples.
 
 Each launch of a kernel leaves new counters and addresses there. On an H100, a wait that spins changed at most
-12 words in 2 places within a second, and the least of the healthy loops 22 words in 3.
+12 words in 2 places within a second, and the least of the healthy loops 18 words in 3.
 """
 
 from __future__ import annotations
