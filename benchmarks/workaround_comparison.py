@@ -270,6 +270,8 @@ def compare(call, device, chance):
     record = record_of(call.op, call.args, call.kwargs)
     inputs = tensors((call.args, call.kwargs))
     layouts = [layout for layout in LAYOUTS if layout != "channels last" or any(t.ndim in (4, 5) for t in inputs)]
+    if "embedding_bag" in call.op.name():  # in another layout, torch's own kernel fails an assert on a GPU
+        layouts = ["as given"]
     changes = changes_for(record, device, chance)
     plain = {layout: observed(call, layout) for layout in (layouts if changes else ())}
     exact = functools.cache(lambda: observed(call, "as given", torch.float64)[0])

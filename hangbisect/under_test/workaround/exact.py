@@ -22,6 +22,8 @@ def exactly(method: Any, may_be_random: bool = False) -> Any:
             raise NotImplementedError(f"{op} reads its input's memory as it lies")
         if op.name().endswith("_attention_forward"):
             raise NotImplementedError(f"{op} takes few dtypes, and returns the state of its random numbers")
+        if "ihfft" in op.name():
+            raise NotImplementedError(f"{op} returns a conjugate view, which a copy between devices may misread")
         refuse_doubtful_writes(op, args)
         expected = expected_result(op, args)
         result = method(kernel, op, args)
@@ -204,6 +206,9 @@ def write_out(compute: Callable[[Arguments], Any], form: Any, op: Any, args: Arg
         return NotImplemented
     if [(t.dtype, t.device) for t in expected] != [(t.dtype, t.device) for t in outs]:
         return NotImplemented  # the op may compute in the dtype of its out=
+    device = "CUDA" if outs[0].is_cuda else "CPU"
+    if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(form.name(), device):
+        return NotImplemented  # so torch refuses it
     resized = [model for model, out in zip(expected, outs) if model.shape != out.shape]
     if not is_pointwise(op) and not all(model.is_contiguous() for model in resized):
         return NotImplemented  # each kernel has its own way to lay out an out= that it resizes
