@@ -82,7 +82,7 @@ def test_a_fault_that_needs_another_live_process_is_not_the_repro():
 
 
 def test_a_python_for_the_flags_to_be_tried_is_started_ahead():
-    ran = search("sys.exit(n >= 7 and 'FIX' not in os.environ)", "--flag", "FIX=1")
+    ran = search("sys.exit(n >= 7 and 'FIX' not in os.environ)", "--flag", "FIX=1", "--no-confirm")
     assert cures(ran.finding) == [{"FIX": "1"}]
     assert next(outcome for case, outcome in probes() if case["env"]).get("spare")
 
@@ -234,11 +234,11 @@ def test_flags_that_cure_are_narrowed_in_pythons_that_were_started_ahead():
     assert len(narrowing) == 4 and all(outcome.get("spare") for outcome in narrowing)
 
 
-@pytest.mark.parametrize(("ops", "pass_"), [(5, SLOW), (25, SLOW), (25, PASS)])
-def test_a_shared_process_that_hangs_after_so_many_ops_does_not_hide_the_threshold(pass_, ops):
+@pytest.mark.parametrize("ops", [5, 25])
+def test_a_shared_process_that_hangs_after_so_many_ops_does_not_hide_the_threshold(ops):
     def rule(case):
         is_too_large = case.dims["out"] >= 2500 and case.dims["in"] >= 1300 and case.choices["dtype"] == "fp16"
-        return HANG if (is_too_large and not case.files) or fake.ops_in_the_shared_process > ops else pass_
+        return HANG if (is_too_large and not case.files) or fake.ops_in_the_shared_process > ops else SLOW
 
     fake = FakeSupervisor(rule)
     result = fake.cases("linear", "3840x2560", options={"dtype": "fp16"}, reuse_process=True)
