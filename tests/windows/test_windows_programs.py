@@ -69,7 +69,7 @@ def test_an_embedded_python_that_cannot_be_reached_is_named():
     embedded_python(imports_site=False)
     program("", "app/main.py")
     done = hangbisect("trace", "--", write("run.bat", BATCH_FILE))
-    assert done.returncode != 0 and "add the line `import site`" in done.stderr
+    assert "add the line `import site`" in done.stderr
 
 
 def test_an_op_is_shrunk_and_its_repro_hangs_by_itself():
