@@ -90,9 +90,11 @@ class TracedProgram:
         failures = self.draft.run.journal.history.failures
         spent = f" ({counted(failures, 'failure')} so far)" if failures else ""
         done = self._programs.run(case, f"Run {len(self.runs) + 1} of the program: {purpose}{spent}.")
-        self.draft.count({done.probe: done.outcome})
         recording, outcome = read_trace(done.folder, done.outcome)
         summary = judge_program(self.draft.run.job.program, recording, outcome, _last_stall(done.folder))
+        # A run may fail although it exits with 0, as with wrong values.
+        verdict = summary.failure.verdict if summary.failure else done.outcome.verdict
+        self.draft.count({done.probe: replace(done.outcome, verdict=verdict)})
         self.runs.append(JudgedRun(case, done, recording, summary))
         return self.runs[-1]
 
