@@ -7,7 +7,7 @@ WINE := tests/windows/wine.sh $(WINDOWS)
 # Only what is imported gets compiled, and that once: the tests start Python hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-rocm test-windows wheel
+.PHONY: demo test test-slow test-rocm test-windows wheel
 
 demo: .venv/installed
 	@echo "This hang is SIMULATED, by examples/simulated_driver.py. No GPU is used."
@@ -19,7 +19,10 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/python -c "import torch._inductor.compile_fx" & $(BIN)/mypy && wait  # compiled on the idle core
 	$(BIN)/mypy --platform win32 --exclude under_test/os/linux/ --cache-dir .mypy_cache/win32
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(BIN)/pytest -n 4 --dist worksteal -m "not slow"
+
+test-slow: .venv/installed
+	$(BIN)/pytest -n 4 --dist worksteal -m slow
 
 # ROCm's real runtime over a SIMULATED kernel driver, as root: see docs/rocm.md.
 test-rocm: .venv/installed $(ROCM)/root/driver.so

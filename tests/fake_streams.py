@@ -80,6 +80,9 @@ class Graph:
     def capture_end(self):
         end_capture()
 
+    def replay(self):
+        pass
+
 
 streams.GPU_TYPE = "cpu"
 collectives._handle_of = lambda result: None  # as NCCL gives none

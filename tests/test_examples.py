@@ -21,6 +21,7 @@ def run(*argv):
 
 
 @two_cores
+@pytest.mark.slow
 def test_the_real_fork_hang():
     options = ("--timeout", 3, "--dim", "rows=500..520", "--no-confirm", *NO_CPU_FLAGS[1:])
     finding = as_json("run", *options, "--", EXAMPLES / "fork_hang.py", "{rows}", 64).finding
@@ -29,12 +30,14 @@ def test_the_real_fork_hang():
 
 
 @two_cores
+@pytest.mark.slow
 def test_the_real_convolution_hang():
     options = ("--json", "--timeout=3", "--max-hangs=2")
     (finding,) = json.loads(run(EXAMPLES / "conv_hang.sh", *options).stdout)["findings"]
     assert finding["verdict"] == "hang" and math.prod(finding["smallest"]["dims"].values()) <= 8
 
 
+@pytest.mark.slow
 def test_a_search_of_ones_own_function():
     assert "works with: mode exact, PACK_SAFELY=1" in run(sys.executable, EXAMPLES / "search_a_function.py").stdout
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
 from harness import NO_CPU_FLAGS, ROOT, as_json, planted, started, wait_until, write
 
 FIX = ("fix", "--device", "cpu", "--out", "out", "--timeout", 5)
@@ -98,6 +99,7 @@ def test_a_server_works_once_a_like_request_has_passed_and_the_user_has_stopped_
     assert (tool.returncode, fix["works"], fix["confirmed"], fix["runs"]) == (0, True, False, 2)
 
 
+@pytest.mark.slow
 def test_a_failed_test_of_pytest_is_cured_and_a_typo_in_one_is_not_tried():
     tests = """\
         import os, pytest, torch

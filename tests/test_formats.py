@@ -126,7 +126,7 @@ def test_a_list_of_version_1_opens_whole():
     assert all(entry.case.env == {"HSA_ENABLE_SDMA": "0"} for entry in shapes.entries)
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 def test_all_that_a_release_offered_is_still_there(release):
     released = (DATA / f"release-{release}/surface.txt").read_text().splitlines()
     assert len(released) > 500 and sorted(set(released) - surface()) == []
@@ -199,7 +199,9 @@ def test_versions_of_0_2_0_go_on():
     assert not any(case in failed for case in failing_cases()[len(failed) :])
 
 
-@pytest.mark.parametrize("name", ["fix", "fix-stopped", "fix-killed"])
+@pytest.mark.parametrize(
+    "name", ["fix-stopped", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fix", "fix-killed"))]
+)
 def test_a_fix_of_0_2_0_goes_on_without_letting_the_program_fail_again(name):
     sample_of_0_2_0(name)
     fit_any_torch()
@@ -213,3 +215,17 @@ def test_a_fix_of_0_2_0_goes_on_without_letting_the_program_fail_again(name):
         for workarounds in (old, [*old, *new], [*new, *old]):
             under_the_fault = [sys.executable, "-c", "import mm_error, model"]
             assert subprocess.check_output([*workarounds, *under_the_fault], text=True) == "sum 160.0\n"
+
+
+@pytest.mark.parametrize("name", ["case-stopped", "fix-stopped", "soak", "watch"])
+def test_a_run_of_0_3_0_opens_whole(name):
+    stored = opened(DATA / "release-0.3.0" / name)
+    assert stored["verdict"] in FAILURES and hangbisect("report", "out").code in (0, 1)
+
+
+def test_a_loop_of_0_3_0_keeps_its_count_when_it_is_resumed():
+    opened(DATA / "release-0.3.0/soak")
+    edit_journal('"cwd":"[^"]*"', f'"cwd":{json.dumps(str(Path.cwd()))}')
+    fake = too_many_rows()
+    (finding,) = fake.resume(max_hangs=len(failing_cases())).findings
+    assert (fake.runs, finding.late.failed_at) == ([], (300, 300))

@@ -50,6 +50,7 @@ def test_the_check_sees_one_wrong_value_in_the_last_row_and_column(corrupt):
     assert all("wrong values" in (error or "") for error in raised)
 
 
+@pytest.mark.slow
 def test_the_check_sees_small_late_rows_of_causal_attention_go_wrong_in_bf16():
     script = render(make_case("attention", "1x1x2048x8", dtype="bf16", causal=True), ScriptContext(check=True))
     follow_up = '    print("[phase] follow-up"'
@@ -133,6 +134,7 @@ def test_bad_shapes(shape):
         make_case("linear", shape)
 
 
+@pytest.mark.slow
 def test_the_simulated_driver_end_to_end():
     options = ("--setup", EXAMPLES / "simulated_driver.py", "--out", "out")
     options += ("--hang-cost", 20, *NO_CPU_FLAGS)

@@ -122,7 +122,7 @@ def test_a_folder_is_never_shared_or_overwritten():
 
 def test_a_full_disk_is_a_clear_error_and_the_run_resumes():
     def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
 
     ran = hangbisect(*SEARCH, program(FAULT), "{n}", preexec_fn=small_disk)
     assert ran.code == 2 and "cannot write out/journal.jsonl" in ran.err
@@ -132,7 +132,7 @@ def test_a_full_disk_is_a_clear_error_and_the_run_resumes():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda text: text.replace('"format":2', '"format":3'), "format 3"),
+        (lambda text: text.replace('"format":3', '"format":99'), "format 99"),
         (lambda text: text.replace('"type":"facts"', "garbage"), "line 2"),
         (lambda text: "", "no header"),
     ],

@@ -14,7 +14,7 @@ from hangbisect.model.errors import UsageError
 from hangbisect.model.outcome import Outcome, same_failure
 from hangbisect.ops.definitions.aten import as_aten, has_invented_inputs
 from hangbisect.ops.spec import ScriptContext
-from hangbisect.saved_inputs import shrink_inputs
+from hangbisect.search.saved_values import shrink_inputs
 from hangbisect.search.space import Effort
 
 SAVE = """

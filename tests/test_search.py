@@ -83,7 +83,7 @@ def test_it_publishes_each_smaller_case_and_last_the_finished_conclusion():
     sizes = [conclusion.finding.smallest.size for conclusion in found.published]
     assert sizes == sorted(sizes, reverse=True) and len(set(sizes)) > 1
     assert [c.finished for c in found.published] == [False] * (len(sizes) - 1) + [True]
-    assert {passed.dims["n"] for passed in found.published[-1].passed} >= {1, 699}
+    assert found.published[-1].finding.nearest_working.dims == {"n": 699}
 
 
 def test_stopped_at_any_probe_it_claims_no_more_than_it_has():
@@ -104,8 +104,8 @@ def test_stopped_at_any_probe_it_claims_no_more_than_it_has():
         with pytest.raises(KeyboardInterrupt):
             found.search.run()
         assert found.log == whole.log[:budget]  # a resumed run depends on this
-        assert fault(found.finding.smallest) and not found.finding.confirmed and not found.finding.complete
-    assert found.cures == ["F1=1"] and "not confirmed after the cures" in found.notes
+        assert fault(found.finding.smallest) and not found.finding.cures_confirmed and not found.finding.complete
+    assert found.cures == ["F1=1"] and "the cures are not confirmed" in found.notes
 
 
 def test_a_different_failure_is_listed_and_not_followed():
@@ -144,7 +144,7 @@ def test_the_smallest_case_keeps_only_the_flags_that_it_needs():
     unsets = tuple(Change({name: None}, {}) for name in "ABCD")
     start = case(dict.fromkeys("ABCD", "1"), n=100)
     found = search(start, lambda c: c.dims["n"] > 10 and {"B", "D"} <= c.env.keys(), remedies=unsets, extras=unsets)
-    assert found.finding.smallest == case({"B": "1", "D": "1"}, n=11) == found.log[-1][0]
+    assert found.finding.smallest == case({"B": "1", "D": "1"}, n=11) and found.finding.confirmed
     assert found.cures == ["B unset", "D unset"]
     assert found.finding.boundary == (case({"B": "1", "D": "1"}, n=10),)
 

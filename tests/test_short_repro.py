@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from fake_supervisor import FakeSupervisor
 from harness import NO_CPU_FLAGS, as_json, every_case, planted
 from msgspec.structs import replace
@@ -23,6 +24,7 @@ def short_script(case, phase="op", **context):
     return script_of(short_repro.as_short(case, failure), ScriptContext(check=phase == "check", **context))
 
 
+@pytest.mark.slow
 def test_the_short_repro_of_any_op_passes_where_nothing_is_wrong():
     one, other = make_case("linear", "8x4", tokens=2), make_case("linear", "2x8", tokens=2)
     chain = sequence([one, other], feed=True)

@@ -192,6 +192,7 @@ def test_a_short_deadline_that_was_wrong_is_taken_back():
 
 
 @pytest.mark.parametrize("failure", ["time.sleep(600)", "sys.exit(1)"])
+@pytest.mark.slow
 def test_a_cure_that_is_slower_than_the_short_deadline_is_found(failure):
     fault = program(f"time.sleep(2) if 'SAFE' in os.environ else n > 8 and {failure}")
     options = ("--dim", "n=9", "--timeout", 5, "--flag", "SAFE=1", *NO_CPU_FLAGS)
@@ -229,4 +230,4 @@ def test_a_terminal_shows_live_progress():
     ours, theirs = pty.openpty()
     arguments = ["run", "--timeout", "1", "--no-shrink", "--", str(program("time.sleep(600)"))]
     subprocess.run([*COMMAND, *arguments], stderr=theirs, stdout=subprocess.DEVNULL)
-    assert b"1 probes, 0 failing | 0." in os.read(ours, 65536)
+    assert b"first run: 1 probe, 0 failing | " in os.read(ours, 65536)

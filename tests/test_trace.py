@@ -91,7 +91,7 @@ def test_an_op_of_the_programs_own_is_named_and_not_called_a_failing_case():
     assert (ran.code, ran.json["trace"]["suspect"]["op"], ran.finding["repro"]) == (1, "mine::mix", None)
     assert 'app.py", line 5' in ran.finding["stack"] and "--flag was not tried" in ran.json["trace"]["notes"][0]
     report = Path("out/report.md").read_text()
-    assert report.startswith("# [Issue]: Hang in a traced program") and "Fails" not in report
+    assert report.startswith("# [Issue]: Hang in mine::mix(float32[7])") and "Fails" not in report
 
 
 def test_a_fault_that_needs_its_data_is_shrunk_on_the_saved_inputs():

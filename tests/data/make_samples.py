@@ -1,4 +1,4 @@
-"""Make the samples of a release with that release: `python make_samples.py CHECKOUT 0.2.0`.
+"""Make the samples of a release with that release: `python make_samples.py CHECKOUT 0.3.0 [NAME...]`.
 
 They land in `release-VERSION` beside this file, with the paths and names of this machine replaced. Every fault is
 SIMULATED. The samples of a release are made once, and never edited.
@@ -28,6 +28,8 @@ RUNS = {
     "scan": "scan shapes.toml --setup mm_error.py --max-hangs 2 QUICK --out out",
     "versions": "versions --launcher 'env LIMIT=99' --launcher 'env LIMIT=5' --out out"
     " -- run --dim n=9 --max-hangs 2 QUICK -- sh -c 'test {n} -lt $LIMIT'",
+    "soak": "matmul 40x1x1 --dtype fp32 --setup mm_late.py --soak 20 --max-hangs 2 QUICK --out out",
+    "watch": "watch --kill --timeout 2 --out out -- python3 -c 'import threading as t; l = t.Lock(); l.acquire(); l.acquire()'",
     "trace-check": "trace --check --setup mm_wrong.py --max-hangs 2 QUICK --out out -- python3 app.py",
 }
 

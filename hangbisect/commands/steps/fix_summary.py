@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from hangbisect.commands.steps.program_probe import CallNotMadeAgain
 from hangbisect.commands.steps.traced_program import JudgedRun, TracedProgram
-from hangbisect.commands.steps.workaround_command import final_case
+from hangbisect.commands.steps.workaround_command import final_case, secrets_for
 from hangbisect.diagnosis import frames
 from hangbisect.diagnosis.program_verdict import Failure
 from hangbisect.model.call import spelled_call
@@ -15,7 +15,6 @@ from hangbisect.model.workaround import Workaround
 from hangbisect.report import traced
 from hangbisect.search.conclusion import RemedyResult
 from hangbisect.search.luck import Tally
-from hangbisect.under_test.common.secrets import names_in, placeholder
 from hangbisect.under_test.os import shell
 
 _MORE_RUNS = "A larger --max-runs may settle it."
@@ -93,9 +92,7 @@ def _state(program: TracedProgram, progress: FixProgress) -> FixState:
 
 
 def _command(program: TracedProgram, workarounds: list[Workaround]) -> str:
-    # workaround.py holds no secret, so it takes one from the environment.
-    needed = names_in([workaround.change for workaround in workarounds])
-    env = program.draft.run.settings.env | {name: placeholder(name) for name in needed}
+    env = program.draft.run.settings.env | secrets_for(workarounds)
     return shell.join(final_case(program, workarounds).params["command"], env)
 
 

@@ -13,6 +13,7 @@ from hangbisect.commands.steps.traced_program import TracedProgram
 from hangbisect.model.case import Case
 from hangbisect.model.workaround import Workaround
 from hangbisect.store import attachments, folder
+from hangbisect.under_test.common.secrets import names_in, placeholder
 
 # A remedy that is still being tested gets this name, so that it is never mistaken for the result.
 _ON_TRIAL = "workaround_on_trial.py"
@@ -27,7 +28,13 @@ def final_case(program: TracedProgram, workarounds: Sequence[Workaround]) -> Cas
     """Return a case that runs exactly the command that the result prints, untraced."""
     if not workarounds:
         return program.case(program.draft.run.job.program, untraced=True)
-    return _case(program, workarounds, WORKAROUND, untraced=True)
+    case = _case(program, workarounds, WORKAROUND, untraced=True)
+    return replace(case, env=case.env | secrets_for(workarounds))
+
+
+def secrets_for(workarounds: Sequence[Workaround]) -> dict[str, str]:
+    """Return the variables from which workaround.py takes its secrets, since the file holds none."""
+    return {name: placeholder(name) for name in names_in([workaround.change for workaround in workarounds])}
 
 
 def write_result_file(program: TracedProgram, workarounds: Sequence[Workaround]) -> str:
