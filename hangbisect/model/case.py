@@ -58,6 +58,10 @@ class Loop(msgspec.Struct, frozen=True, omit_defaults=True):
     times: int = 10**12
     wait_every: int = 1  # how many repeats are queued on the GPU between syncs
 
+    def __post_init__(self) -> None:
+        # A journal gives 20 back as 20.0, and the case has to keep its key.
+        msgspec.structs.force_setattr(self, "seconds", float(self.seconds))
+
 
 class Case(msgspec.Struct, frozen=True, omit_defaults=True):
     """One op, sequence or command to run. `params` are fixed facts, such as a stride, that no search varies."""
