@@ -26,6 +26,7 @@ def answer(finding):
     return {key: finding[key] for key in ("smallest", "boundary", "cures", "confirmed", "complete", "rule")}
 
 
+@pytest.mark.slow
 def test_killed_at_many_points_it_comes_to_the_same_answer_and_repeats_nothing():
     fault = program(FAULT)
     whole = hangbisect(*SEARCH[:-3], "--json", "--", fault, "{n}")
@@ -48,7 +49,7 @@ def test_killed_at_many_points_it_comes_to_the_same_answer_and_repeats_nothing()
 def kill_during_the_hang(signum=signal.SIGKILL):
     fault = program("if n > 32 and os.path.exists('armed'): time.sleep(600 * (n < 100))\nsys.exit(n > 32)")
     Path("armed").touch()
-    options = ("--dim", "n=100", "--assume-hangs", "--out", "out", "--keep", "OMP_NUM_THREADS")
+    options = ("--dim", "n=100", "--assume-hangs", "--hang-cost", 75, "--out", "out", "--keep", "OMP_NUM_THREADS")
     with started("run", *options, "--", fault, "{n}") as tool:
         wait_until(lambda: 33 in dict(calls()))
         tool.send_signal(signum)

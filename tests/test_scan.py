@@ -13,6 +13,7 @@ def weights(*outs):
     return write("shapes.txt", "".join(f"layer{n} {out}x{8 + n}\n" for n, out in enumerate(outs)))
 
 
+@pytest.mark.slow
 def test_a_hang_that_needs_the_second_case_before_the_sixth():
     setup = patched_linear("seen.append(len(w))\nif len(w) == 6 and 2 in seen: time.sleep(600)")
     options = ("--setup", setup, "--tokens", 1, "--timeout", 3, "--max-hangs", 5, *NO_CPU_FLAGS)

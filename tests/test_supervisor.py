@@ -184,6 +184,7 @@ def test_a_flag_that_is_read_at_start_up_is_in_force_in_the_repro():
     assert subprocess.run(["python", finding["repro"]]).returncode == 1
 
 
+@pytest.mark.slow
 def test_a_short_deadline_that_was_wrong_is_taken_back():
     fault = program("time.sleep(600 if n >= 35 else 2 if n >= 33 else 0)")
     ran = as_json("run", "--dim", "n=35", "--timeout", 4, "--max-hangs", 4, "--out", "out", "--", fault, "{n}")

@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
 from harness import NO_CPU_FLAGS, as_json, hangbisect, planted, simulate_reboot, started, wait_until, write
 
 from hangbisect.codegen.kinds import describe
@@ -94,6 +95,7 @@ def test_an_op_of_the_programs_own_is_named_and_not_called_a_failing_case():
     assert report.startswith("# [Issue]: Hang in mine::mix(float32[7])") and "Fails" not in report
 
 
+@pytest.mark.slow
 def test_a_fault_that_needs_its_data_is_shrunk_on_the_saved_inputs():
     app = "import torch\nids = torch.arange(40) % 9\nids[23] = 9\ntorch.nn.Embedding(9, 4)(ids.view(5, 8))"
     finding = traced(app, "--save-inputs", "--no-confirm").finding
@@ -184,6 +186,7 @@ def test_a_program_that_fails_before_torch_is_not_blamed_on_the_gpu():
     assert (ran.code, ran.json["findings"]) == (125, []) and "bad arguments" in ran.json["reason"]
 
 
+@pytest.mark.slow
 def test_a_childs_crash_in_an_op_is_searched_though_the_program_ends_well():
     app = "import os, torch\nif not os.fork(): torch.ones(20).cumsum(0)\nos.wait()"
     ran = traced(app, "--setup", planted("cumsum", "len(a[0]) > 8", "os.abort()"), "--no-shrink", "--cold")

@@ -56,6 +56,7 @@ def test_a_control_command_that_never_passed_is_named_at_once(control):
     assert ran.code == 125 and "--control" in ran.json["reason"]
 
 
+@pytest.mark.slow
 def test_a_process_that_outlives_sigkill_ends_the_run():
     any_tracer = "import ctypes\nctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(-1), 0, 0, 0)\n"
     fault = program(f"{any_tracer}open('ready', 'w').close()\ntime.sleep(600)")

@@ -14,15 +14,15 @@ from hangbisect.search.evidence import Answer
 from hangbisect.search.flakiness import RISK_AT_THE_END, clean_runs_needed
 from hangbisect.search.prober import Prober
 from hangbisect.search.shrink import boundary_of
-from hangbisect.search.space import FULL_TIMEOUT, NO_SHORTCUT, Strictness
+from hangbisect.search.space import FULL_TIMEOUT, Strictness
 from hangbisect.search.trials import Trials
 
 # Each round is one more failure, or a batch of passes. With a flaky fault, each round can change what is needed.
 _MOST_ROUNDS = 12
 
 
-def confirm_by_the_short_repro(prober: Prober, case: Case) -> tuple[Case, Outcome] | None:
-    """Run the case's short repro in a new Python. Return it with its outcome if it fails as the case does.
+def confirm_by_the_short_repro(prober: Prober, case: Case, strictness: Strictness) -> tuple[Case, Outcome] | None:
+    """Run the case's short repro. Return it with its outcome if it fails as the case does.
 
     Its runs then count as the case's. If it does not fail, it lacks something that matters, and they say nothing.
     """
@@ -36,9 +36,9 @@ def confirm_by_the_short_repro(prober: Prober, case: Case) -> tuple[Case, Outcom
         control = prober.space.shortened(passing, failure)
         if control is None or not prober.run_apart(control, FULL_TIMEOUT).passed:
             return None
-    outcomes = [prober.run_apart(short, NO_SHORTCUT)]
+    outcomes = [prober.run_apart(short, strictness)]
     while outcomes[-1].passed and len(outcomes) < tries:
-        outcomes.append(prober.run_apart(short, NO_SHORTCUT))
+        outcomes.append(prober.run_apart(short, strictness))
     has_failed = evidence.is_target(outcomes[-1])
     if has_failed or outcomes[-1].fatal:
         for outcome in outcomes:

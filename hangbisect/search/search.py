@@ -140,7 +140,8 @@ class Search:
         may_fail_again = prober.effort.confirm and not prober.machine_went_down
         if best and may_fail_again and target and target.verdict != "wrong" and not stages.short:
             is_needed = self._trials.runs_needed([best]).failures
-            if is_needed and (confirmed := confirm_by_the_short_repro(prober, prober.start)):
+            # In a fork if it can be: until one has shown the failure, every pass has to start a new Python.
+            if is_needed and (confirmed := confirm_by_the_short_repro(prober, prober.start, FULL_TIMEOUT)):
                 stages.short = confirmed[0]
 
     def remedy_result(self) -> RemedyResult:
@@ -319,7 +320,7 @@ class Search:
             return True
         self._enter("confirming")
         self._stages.short = None
-        if not self._stages.slow and (confirmed := confirm_by_the_short_repro(prober, case)):
+        if not self._stages.slow and (confirmed := confirm_by_the_short_repro(prober, case, NO_SHORTCUT)):
             self._stages.short, self._stages.confirmation = confirmed
             return True
         if evidence.runs_of(case).fatal:
