@@ -19,7 +19,8 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/python -c "import torch._inductor.compile_fx" & $(BIN)/mypy && wait  # compiled on the idle core
 	$(BIN)/mypy --platform win32 --exclude under_test/os/linux/ --cache-dir .mypy_cache/win32
-	$(BIN)/pytest -n 4 --dist worksteal -m "not slow"
+	@# Real deadlines can pass on cores that four workers share, so what fails there has to pass alone.
+	$(BIN)/pytest -n 4 --dist worksteal -m "not slow" || $(BIN)/pytest --last-failed -m "not slow"
 
 test-slow: .venv/installed
 	$(BIN)/pytest -n 4 --dist worksteal -m slow

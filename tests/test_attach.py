@@ -132,7 +132,7 @@ def test_ranks_may_wait_for_one_that_works_but_not_for_one_that_sleeps():
 def test_the_rank_that_strays_in_a_slurm_job_is_named(srun):  # noqa: F811
     with running("rank_at_a_barrier_of_files", "srun", "--overcommit", "--ntasks=8", count=8):
         job = subprocess.check_output(["squeue", "-ho", "%A"], text=True).strip()
-        ran = as_json("attach", *BRIEFLY, "--job", job)
+        ran = as_json("attach", "--timeout", 4, "--job", job)  # several of the ranks' polls
     stall = ran.json["trace"]["stall"]
     assert ran.code == 1 and f"rank 5 on {os.uname().nodename} is at" in stall["summary"]
     assert stall["line"].endswith(line_of("rank_at_a_barrier_of_files"))
