@@ -20,8 +20,13 @@ def looped(lines: Sequence[str], loop: Loop, context: ScriptContext) -> list[str
 
     They must print `MARKER`, and the script must have set `started` to the time.
     """
-    wait = [f"if repeat % {loop.wait_every} == 0:", *indented(context.sync)]
-    on_a_gpu = [*(context.sync if loop.wait_every == 1 else wait), *_GPU_MEMORY]
     end = [f"if perf_counter() - started > {loop.seconds:g}:", "    break"]
-    body = [*lines, *(on_a_gpu if context.sync else []), *end]
+    body = [*lines, *waits_of(loop, context), *(_GPU_MEMORY if context.sync else []), *end]
     return [f"for repeat in range(1, {loop.times:_} + 1):", *indented(body)]
+
+
+def waits_of(loop: Loop, context: ScriptContext) -> Sequence[str]:
+    """Return the lines by which a repeat waits for the GPU, as often as the loop says. A CPU has none."""
+    if not context.sync or loop.wait_every == 1:
+        return context.sync
+    return [f"if repeat % {loop.wait_every} == 0:", *indented(context.sync)]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import msgspec
 
-from hangbisect.codegen.loop import MARKER
+from hangbisect.codegen.loop import MARKER, waits_of
 from hangbisect.codegen.opening import Script, plain_flags, preamble, split_setup
 from hangbisect.model import switches
 from hangbisect.model.case import Case, Loop
@@ -135,11 +135,11 @@ def _looped(case: Case, loop: Loop, context: ScriptContext) -> list[_Part]:
     for number, step in enumerate(case.parts, 1):
         own = _body(step, context).alloc
         names = re.findall(r"^(\w+) = ", "\n".join(own), re.MULTILINE) if case.steps else []
-        alloc += _replaced(own, {name: f"{name}_{number}" for name in names})
+        numbered = {name: f"{name}_{number}" for name in names}
+        alloc += _replaced(own, numbered)
         for _, lines in _stages(step, context):
-            again += _replaced(lines, {name: f"{name}_{number}" for name in names})
-    sometimes = [f"if repeat % {loop.wait_every} == 0:", *indented(context.sync)]
-    again += sometimes if context.sync and loop.wait_every > 1 else context.sync
+            again += _replaced(lines, numbered)
+    again += waits_of(loop, context)
     # A loop that is limited only by time needs that limit here too, or it would never end if it passed.
     timed = loop.times == Loop(0).times
     alloc += ["import time", f"end = time.time() + {loop.seconds:g}"] if timed else []

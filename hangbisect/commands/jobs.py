@@ -32,6 +32,7 @@ from hangbisect.report.next_step import resume_command
 from hangbisect.store import attachments, folder
 from hangbisect.store.journal import Journal
 from hangbisect.store.records import Void
+from hangbisect.under_test.common.flag_names import is_among
 from hangbisect.under_test.common.secrets import Secrets
 
 _LARGEST_SETUP = 2**20
@@ -98,7 +99,7 @@ def _completed(job: Job) -> Job:
         setup=None if settings.setup is None else _read_setup(settings.setup),
         cwd=os.getcwd(),
         interpreter=sys.executable,
-        shell_flags={name: value for name, value in sorted(os.environ.items()) if flags.is_among(name, names)},
+        shell_flags={name: value for name, value in sorted(os.environ.items()) if is_among(name, names)},
     )
 
 

@@ -165,10 +165,6 @@ def _unseen_ranks(program: Sequence[SeenProcess]) -> tuple[str, ...]:
     )
 
 
-def _only_spins(seen: SeenThread) -> bool:
-    return seen.is_busy and seen.is_steady and not seen.leaves_traces
-
-
 def _busy(program: Sequence[SeenProcess], working: Sequence[SeenProcess]) -> _OfAProgram:
     threads = [seen for process in working for seen in process.threads if seen.status is Status.WORKS]
     if on_the_gpu := next((process for process in working if process.has_a_moving_queue), None):
@@ -177,7 +173,7 @@ def _busy(program: Sequence[SeenProcess], working: Sequence[SeenProcess]) -> _Of
     else:
         seen = max(threads, key=lambda one: (one.doing.is_users_line, one.is_busy, one.is_main))
         process, line = seen.process, seen.doing.line
-        is_in_one_call = not seen.launches_work and all(map(_only_spins, threads))
+        is_in_one_call = not seen.launches_work and all(one.only_spins for one in threads)
         verb = "is compiling" if seen.doing.is_compiling else "is working"
         summary = f"{stall.who(process)} {verb}{frames.at(line)}"
         notes = [_ONE_CALL] if is_in_one_call else []

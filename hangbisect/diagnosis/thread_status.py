@@ -95,9 +95,14 @@ class SeenThread:
         return self.is_busy and self.motion.rewrote_its_stack
 
     @property
+    def only_spins(self) -> bool:
+        """Whether the thread used a core at one place, and neither wrote nor touched new memory."""
+        return self.is_busy and self.is_steady and not self.leaves_traces
+
+    @property
     def may_be_spinning(self) -> bool:
         """Whether the thread may be spinning in a wait for the GPU, judging without its native stack."""
-        is_unexplained = self.is_busy and self.is_steady and not self.leaves_traces and not self.thread.native
+        is_unexplained = self.only_spins and not self.thread.native
         return is_unexplained and self.of_process.has_a_gpu and not self.launches_work
 
     @property

@@ -27,6 +27,7 @@ from hangbisect.model.settings import Environment
 from hangbisect.store import attachments
 from hangbisect.store.records import Counted, End, Role, Start, Void
 from hangbisect.under_test.common import protocol
+from hangbisect.under_test.common.flag_names import is_among
 
 CHUNK_BYTES = 2**22
 _STALLED_SECONDS = 0.05
@@ -85,7 +86,7 @@ class Connection:
         return replace(system, amdgpu=system.amdgpu | card.firmware) if card else system
 
     def _is_a_flag(self, name: str) -> bool:
-        return flags.is_among(name, self.flag_names)
+        return is_among(name, self.flag_names)
 
     def _connect(self) -> Link:
         job = self.run.job

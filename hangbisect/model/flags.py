@@ -1,6 +1,5 @@
 """The catalogue of flags: environment variables that are recorded, inherited, or set by a shape list."""
 
-import fnmatch
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -122,11 +121,6 @@ EXPERIMENTAL = frozenset(flag.name for flag in CATALOGUE if flag.experimental)
 def recorded(named: Iterable[str]) -> frozenset[str]:
     """Return the names and patterns of the environment variables that a run records, including `named`."""
     return NAMES.union(_FAMILIES, named)
-
-
-def is_among(name: str, patterns: Iterable[str]) -> bool:
-    """Return whether the variable's name matches one of the patterns, such as those that `recorded` returns."""
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def is_selector(name: str) -> bool:

@@ -10,6 +10,7 @@ from hangbisect.report.formatting import Lines
 from hangbisect.report.machine_facts import environment_name, facts
 from hangbisect.report.next_step import next_step
 from hangbisect.report.screen import Block
+from hangbisect.report.summary import first_replayed
 
 _MOST_LAST_OPS = 3
 _LEAST_LINES = 3
@@ -28,14 +29,13 @@ def render(found: Result | Comparison) -> str:
 
 
 def _result(result: Result) -> list[Block]:
-    replayed = [finding for finding in result.findings if finding.repro]
     if result.fix and result.trace:
         return _fix(result.fix, result.trace, result)
     if result.trace:
         return _program(result.trace, result)
-    if not replayed:
+    first = first_replayed(result)
+    if first is None:
         return _cases(result)
-    first = replayed[0]
     subject = f"{describe(first.start)} on {environment_name(result.machine)}"
     return [
         screen.headline(first.verdict.upper(), f"{subject}: {findings.what_happened(first)}"),
@@ -90,7 +90,7 @@ def _program(trace: Trace, result: Result) -> list[Block]:
         lines += [("Last ops", traced.op_line(op)) for op in trace.last_ops[-_MOST_LAST_OPS:]]
     if trace.shapes and trace.verdict == "pass":
         lines.append(("Shape list", f"{trace.shapes} ({trace.distinct_cases} distinct cases)"))
-    if replayed := next((finding for finding in result.findings if finding.repro), None):
+    if replayed := first_replayed(result):
         lines += _finding(replayed, result)
     lines += [("Note", note) for finding in result.findings if not finding.repro for note in finding.notes]
     return [

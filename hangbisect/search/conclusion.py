@@ -167,7 +167,12 @@ def _other_failures(evidence: Evidence, stages: Stages) -> tuple[OtherFailure, .
 def _with_its_company(failure: Outcome) -> str:
     if failure.alone and not failure.shared:
         return failure.message
-    return f"{failure.message} ({_SHARED if failure.shared else _BESIDE_SPARES})".strip()
+    return f"{failure.message} ({where_it_ran(failure)})".strip()
+
+
+def where_it_ran(outcome: Outcome) -> str:
+    """Say how a run that was not alone in a fresh process ran."""
+    return _SHARED if outcome.shared else _BESIDE_SPARES
 
 
 def _caveats(evidence: Evidence, failure: Outcome, stages: Stages, complete: bool) -> list[str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -134,22 +135,25 @@ class LoopedProbe:
 
     def recurrence_of(self, *cases: Case) -> Recurrence:
         """Return at which repeats these cases have failed, in any loop, and how many repeats passed."""
-        keys = {_without_a_loop(case) for case in cases}
-        failed = [outcome for case, outcome in self._failures() if _without_a_loop(case) in keys]
-        ran = [outcome for case, outcome in self.runs if _without_a_loop(case) in keys]
+        failed, ran = _outcomes_of(cases, self._failures()), _outcomes_of(cases, self.runs)
         clean = sum(_count_in(one).repeats for one in ran if one.verdict in ("pass", "interrupted"))
         return Recurrence(tuple(max(1, _count_in(one).repeats) for one in failed), clean, self._first.wait_every)
 
     def longest_pass(self, *cases: Case) -> int:
         """Return the most repeats that any of these cases has passed in one process."""
-        keys = {_without_a_loop(case) for case in cases}
-        ran = (outcome for case, outcome in self.runs if _without_a_loop(case) in keys)
+        ran = _outcomes_of(cases, self.runs)
         return max((_count_in(outcome).repeats for outcome in ran if outcome.passed), default=0)
 
     def failing_loop(self, case: Case) -> Case | None:
         """Return the case with the loop in which it last failed, which is its repro."""
         key = _without_a_loop(case)
         return next((ran for ran, _ in reversed(self._failures()) if _without_a_loop(ran) == key), None)
+
+
+def _outcomes_of(cases: Sequence[Case], runs: Sequence[tuple[Case, Outcome]]) -> list[Outcome]:
+    """Return the outcomes of those runs that were of one of these cases, in whatever loop."""
+    keys = {_without_a_loop(case) for case in cases}
+    return [outcome for case, outcome in runs if _without_a_loop(case) in keys]
 
 
 def _without_a_loop(case: Case) -> bytes:

@@ -22,7 +22,7 @@ from hangbisect.model.outcome import STARTUP_PHASES, Outcome, same_failure
 from hangbisect.model.results import CaseResult, Finding
 from hangbisect.ops.catalogue import rates
 from hangbisect.remedies.for_an_op import suggested_by_a_search
-from hangbisect.search.conclusion import Conclusion
+from hangbisect.search.conclusion import Conclusion, where_it_ran
 from hangbisect.search.cures import one_value_each
 from hangbisect.search.search import Search
 from hangbisect.search.space import FULL_TIMEOUT, Effort, Space
@@ -164,8 +164,7 @@ def _needs_following(
         outcome = quick if quick and quick.passed else exam.search.reproduce()
         result = _with_outcome(unrun, outcome)
         if quick and quick.failed and outcome.passed:
-            where = "in a process that other cases had used" if quick.shared else "beside spare processes"
-            result = replace(result, message=f"{where}: {quick.verdict}, {quick.message}")
+            result = replace(result, message=f"{where_it_ran(quick)}: {quick.verdict}, {quick.message}")
         covering = next((one for one in known if coverage.accounts_for(one.conclusion, start, outcome)), None)
         draft.set_row(row, result, covering.key if covering else exam.key)
         if covering or not (outcome.failed or _may_have_a_cure(exam, outcome, shrink=shrink)):

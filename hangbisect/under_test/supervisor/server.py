@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import json
 import os
 import shutil
@@ -11,6 +10,7 @@ from dataclasses import replace
 from typing import Any, Callable, Mapping, Sequence
 
 from ..common import protocol
+from ..common.flag_names import is_among
 from ..common.identity import without_identity
 from ..common.protocol import Done, Observation, SpareKind
 from ..os import disk, hardware, processes, starting, system_log
@@ -73,7 +73,7 @@ class _Supervisor:
         with contextlib.suppress(OSError):  # another machine need not have our folder
             os.chdir(request.cwd)
         self._sampler = sampling.find_sampler(request.sampler)
-        env = {name: value for name, value in os.environ.items() if _is_among(name, request.names)}
+        env = {name: value for name, value in os.environ.items() if is_among(name, request.names)}
         return protocol.Greeting(
             hardware.describe(), hardware.boot_id(), env, disk.LASTING_FOLDER, starting.usable_cores()
         )
@@ -170,7 +170,3 @@ class _Supervisor:
         shared, self._shared = self._shared, None
         if shared:
             shared.end()
-
-
-def _is_among(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)

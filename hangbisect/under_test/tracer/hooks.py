@@ -6,7 +6,6 @@ Importing torch any earlier would come before the flags that the program sets fo
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import functools
 import importlib.util
 import json
@@ -19,6 +18,7 @@ from types import ModuleType
 from typing import Any, Callable
 
 from ..common import secrets, trace_files
+from ..common.flag_names import is_among
 from ..common.ring import Ring
 from ..common.torch_version import torch_versions
 from ..os import this_process
@@ -101,7 +101,9 @@ class _Tracing:
     def _describe_program(self) -> None:
         """Save the interpreter and the flags that a replay needs. The program may have set some itself."""
         seal = secrets.of_this_process().seal_variable
-        flags = {name: seal(name, value) for name, value in os.environ.items() if self._is_a_flag(name)}
+        flags = {
+            name: seal(name, value) for name, value in os.environ.items() if is_among(name, self._config.flags)
+        }
         path = os.path.join(self._config.folder, trace_files.PROGRAM)
         torch_folder = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", ""))
         facts = {"python": platform.python_version(), **torch_versions(torch_folder)}
@@ -112,9 +114,6 @@ class _Tracing:
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(file.name, path)
-
-    def _is_a_flag(self, name: str) -> bool:
-        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self._config.flags)
 
     def _import_torch(self, execute: Execute, torch: ModuleType) -> None:
         self._threads.stop_waiting()
