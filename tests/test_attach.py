@@ -83,6 +83,12 @@ def test_stuck_is_told_from_busy_and_from_idle(name, state, said):
     assert stall["line"].endswith(line_of(name)) and stall["processes"][0]["host"] == os.uname().nodename
 
 
+def test_the_flags_of_the_process_are_reported():
+    with running("long_pause", "env", "HSA_SOME_NEW_FLAG=1", "UNRELATED=1") as process:
+        flags = as_json("attach", *BRIEFLY, process.pid).json["machine"]["flags"]
+    assert flags["HSA_SOME_NEW_FLAG"] == "1" and "UNRELATED" not in flags
+
+
 def test_waits_that_will_end_are_no_hang():
     names = ("service", "slow_reader", "taking_turns")
     with contextlib.ExitStack() as started:

@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 from typing import Any, Callable, Mapping, Sequence
 
+from ..common.flag_names import is_among
 from ..common.gpu_state import GpuState
 from ..common.motion import ProcessMotion, ThreadMotion
 from ..common.protocol import Observe, Observed, Snapshot
@@ -111,7 +112,7 @@ class Onlooker:
             round(seconds, 1),
             len(tasks) - len(shown),
             torch_versions(typical.torch_folder),
-            {name: value for name, value in typical.environment.items() if name in request.names},
+            {name: value for name, value in typical.environment.items() if is_among(name, request.names)},
             system_log.of_last(_age(tasks), {task.id: task.name for task in tasks}) if request.in_full else None,
         )
 
