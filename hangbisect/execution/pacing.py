@@ -23,11 +23,7 @@ def seconds_to_wait(failures: Iterable[float], now: float, tdr: Mapping[str, int
 
 def wait_for_safety(run: RunContext, boot_id: str, tdr: Mapping[str, int]) -> None:
     """Wait until another failure is safe on that machine, counting those of all of the run's environments."""
-    finished = run.journal.history.finished()
-    failures = [
-        probe.time + outcome.wall for probe, outcome in finished if outcome.failed and probe.boot_id == boot_id
-    ]
-    if seconds := seconds_to_wait(failures, time.time(), tdr):
+    if seconds := seconds_to_wait(run.journal.history.failure_times(boot_id), time.time(), tdr):
         limit = f"{tdr['TdrLimitCount']} GPU resets in {tdr['TdrLimitTime']} s"
         run.observer.note(f"Waiting {math.ceil(seconds)} s, since Windows goes down after {limit}.")
         run.stop.sleep(seconds)

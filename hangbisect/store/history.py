@@ -49,6 +49,7 @@ class History:
         self._outcomes: dict[int, Outcome] = {}
         self._counts: dict[int, LoopCount] = {}
         self._in_flight: set[int] = set()
+        self._failure_times: dict[str, list[float]] = defaultdict(list)  # by boot
         self._by_case: dict[tuple[int, bytes], list[int]] = defaultdict(list)
 
     def add(self, record: Record) -> None:
@@ -91,6 +92,8 @@ class History:
         self._outcomes[end.id] = end.outcome
         self.failures += self._counts_as_failure(end.id)
         probe = self._probes[end.id]
+        if end.outcome.failed:
+            self._failure_times[probe.boot_id].append(probe.time + end.outcome.wall)
         if probe.role == "case" and format_2.holds_for_todays_script(self._header, end.outcome):
             self._probes[end.id] = dataclasses.replace(probe, script=ANY_SCRIPT)
 
@@ -121,6 +124,11 @@ class History:
     def finished(self) -> list[tuple[Probe, Outcome]]:
         with self._lock:
             return [(self._probes[probe], outcome) for probe, outcome in self._outcomes.items()]
+
+    def failure_times(self, boot_id: str) -> list[float]:
+        """Return when each probe that failed in that boot ended, health checks included."""
+        with self._lock:
+            return list(self._failure_times[boot_id])
 
     def runs_of(self, environment: int, case: Case) -> list[tuple[Probe, Outcome]]:
         """Return the finished probes of this case, oldest first."""
