@@ -50,7 +50,7 @@ $(WINDOWS)/unpacked:
 	tests/unpack_debian.sh $(WINDOWS) unstable wine wine64
 	rm -rf $(WINDOWS)/python
 	micromamba create --quiet --yes --root-prefix $(CURDIR)/$(WINDOWS)/packages --prefix $(CURDIR)/$(WINDOWS)/python \
-		--platform win-64 --channel conda-forge python=3.11 pip
+		--platform win-64 --channel conda-forge python=3.11 pip powershell=7.5
 	cd $(WINDOWS)/python && mv lib/python3.11/site-packages/* Lib/site-packages && rm -r lib bin ../packages
 	find $(WINDOWS)/python -name "*.pdb" -delete  # Wine crashes on them, in py-spy
 	touch $@

@@ -16,6 +16,9 @@ from windows_harness import (
     calls,
     embedded_python,
     hangbisect,
+    in_cmd,
+    in_powershell,
+    in_powershell_as_version_5_quotes,
     program,
     run,
     started,
@@ -34,6 +37,7 @@ LEAVES_AN_ORPHAN = """
         time.sleep(3600)
 """
 ONCE = ("--no-shrink", *NO_CPU_FLAGS)
+in_each_shell = pytest.mark.parametrize("paste", [in_cmd, in_powershell, in_powershell_as_version_5_quotes])
 
 
 def test_a_hang_is_killed_with_all_that_it_started_and_its_stack_is_shown():
@@ -72,6 +76,24 @@ def test_a_batch_file_gets_its_arguments_as_text_and_its_pause_does_not_wait():
     words = ["a b", "é & echo x > oops", "C:\\a b\\", "%PATH%", "^!"]
     assert hangbisect("run", *ONCE, "--", "start it.bat", *words).returncode == 0
     assert json.loads(Path("got.json").read_text()) == words and not Path("oops").exists()
+
+
+def test_a_powershell_script_gets_its_arguments_as_text_and_its_parameters_by_name():
+    write("it's.ps1", "param($Size)\nConvertTo-Json @($Size; $args) -EscapeHandling EscapeNonAscii > got.json")
+    words = ["a  b", "é; echo x > oops", "$env:PATH", 'say "hi"', "\u2019; echo x > oops #", "C:\\a b\\", "--low"]
+    assert hangbisect("run", *ONCE, "--", "it's.ps1", *words, "-Size", "7").returncode == 0
+    assert json.loads(Path("got.json").read_text()) == ["7", *words] and not Path("oops").exists()
+
+
+@pytest.mark.parametrize(
+    ("script", "text"), [("go.bat", "python fault.py\necho done\npause"), ("go.ps1", "python fault.py\necho done")]
+)
+def test_a_crash_is_seen_behind_a_script_that_goes_on(script, text):
+    program("import faulthandler; faulthandler._read_null()")
+    watch = [*TOOL, "watch", "--json", "--", write(script, text)]
+    done = run(watch, stdin=None, input="\n", creationflags=subprocess.CREATE_NO_WINDOW)
+    trace = json.loads(done.stdout)["trace"]
+    assert (trace["verdict"], trace["signal"]) == ("crash", "access violation (0xC0000005)")
 
 
 def test_a_killed_search_resumes_and_repeats_nothing_that_had_ended():
@@ -117,24 +139,27 @@ def test_versions_finds_the_python_in_a_venv_and_the_probe_runs_in_that_venv():
     "words", [["a b", "é", "{n}", "x&y|z", "-a.b"], ['say "hi"', "%PATH%", "$env:PATH", "C:\\a b\\", "", "it's\n"]]
 )
 @pytest.mark.parametrize("env", [{}, {"FLAG": "a%b"}])
-def test_a_printed_command_runs_in_cmd_with_just_its_words(words, env):
+@in_each_shell
+def test_a_printed_command_runs_with_just_its_words(words, env, paste):
     script = write("show.py", "import json, os, sys; print(json.dumps([sys.argv[1:], os.environ.get('FLAG')]))")
     line = shell.join([sys.executable, str(script), *words], env)
-    assert json.loads(run(line, shell=True).stdout) == [words, env.get("FLAG")]
+    assert json.loads(paste(line).stdout) == [words, env.get("FLAG")]
     assert shell.with_words_changed(line, str) == line
 
 
-def test_a_printed_command_may_begin_with_a_path_that_has_a_space():
+@in_each_shell
+def test_a_printed_command_may_begin_with_a_path_that_has_a_space(paste):
     words = [str(embedded_python() / "python.exe"), "-c", "import sys; print(sys.argv[1:])", "a b"]
     assert shell.split(shell.join(words)) == words
-    assert run(shell.join(words), shell=True).stdout == "['a b']\n"
+    assert paste(shell.join(words)).stdout == "['a b']\n"
 
 
-def test_a_printed_command_gives_a_batch_file_just_its_words():
+@in_each_shell
+def test_a_printed_command_gives_a_batch_file_just_its_words(paste):
     write("show.py", "import json, sys; print(json.dumps(sys.argv[1:]))")
     words = ["%OS%", "cat&dog", "a^b", "hi!"]
     line = shell.join([write("show.bat", "@python show.py %*").name, *words])
-    assert json.loads(run(line, shell=True).stdout) == words and shell.with_words_changed(line, str) == line
+    assert json.loads(paste(line).stdout) == words and shell.with_words_changed(line, str) == line
 
 
 def test_a_sampler_that_is_killed_does_not_leave_its_target_paused():

@@ -68,12 +68,13 @@ def test_what_was_put_into_an_embedded_python_goes_after_a_kill():
 def test_an_embedded_python_that_cannot_be_reached_is_named():
     embedded_python(imports_site=False)
     program("", "app/main.py")
-    done = hangbisect("trace", "--", write("run.bat", BATCH_FILE))
+    done = hangbisect("trace", "--check", "--", write("run.bat", BATCH_FILE))
     assert "add the line `import site`" in done.stderr
+    assert done.returncode == 125 and "no op was traced" in done.stderr
 
 
 def test_an_op_is_shrunk_and_its_repro_hangs_by_itself():
-    case = ("linear", "3840x8", "--dtype=fp16", "--tokens=1", "--flag=HSA_ENABLE_SDMA=0")
+    case = ("linear", "3840x8", "--dtype=fp16", "--tokens=1", "--flag=HSA_ENABLE_SDMA=0", "--no-confirm")
     (finding,) = as_json(*case, *FAULTY, *NO_CPU_FLAGS)["findings"]
     assert finding["verdict"] == "hang" and finding["smallest"]["dims"]["out"] == 2049
     assert {"HSA_ENABLE_SDMA": "0"} in [cure["env"] for cure in finding["cures"]]

@@ -1,5 +1,6 @@
 """Running hangbisect as a user of Windows does. Every fault that the tests plant is simulated."""
 
+import base64
 import contextlib
 import json
 import shutil
@@ -27,6 +28,21 @@ def run(command, **more):
 
 def hangbisect(*args):
     return run([*TOOL, *map(str, args)])
+
+
+def in_cmd(line):
+    return run(line, shell=True)
+
+
+def in_powershell(line, passing="Windows"):
+    """Under Wine it needs a console. `passing` is how it quotes a program's arguments."""
+    script = f"$PSNativeCommandArgumentPassing = '{passing}'\n{line}"
+    encoded = base64.b64encode(script.encode("utf-16-le")).decode()
+    return run(["pwsh", "-NoProfile", "-EncodedCommand", encoded], creationflags=subprocess.CREATE_NO_WINDOW)
+
+
+def in_powershell_as_version_5_quotes(line):
+    return in_powershell(line, "Legacy")
 
 
 def as_json(command, *args):

@@ -39,8 +39,11 @@ def windows_command_line(command: Sequence[str], env: MutableMapping[str, str]) 
     # Left to itself, Windows would look beside our own Python first, and for nothing but an .exe.
     program = shutil.which(command[0], path=env.get("PATH")) or command[0]
     extension = os.path.splitext(program)[1].lower()
+    if extension == ".ps1":
+        powershell = shutil.which("pwsh.exe", path=env.get("PATH")) or "powershell.exe"
+        return subprocess.list2cmdline([powershell, "-Command", powershell_call(program, command[1:])])
     if extension not in (".bat", ".cmd"):
-        interpreter = {".py": [sys.executable], ".ps1": ["powershell.exe", "-File"]}.get(extension, [])
+        interpreter = [sys.executable] if extension == ".py" else []
         return subprocess.list2cmdline([*interpreter, os.path.normpath(program), *command[1:]])
     os.stat(program)
     # cmd parses a batch file's arguments as code. Quotes disarm everything but %, so a variable supplies that.
@@ -52,7 +55,20 @@ def windows_command_line(command: Sequence[str], env: MutableMapping[str, str]) 
 
     words = (os.path.abspath(program), *command[1:])
     line = " ".join(word if re.fullmatch(r"[\w./\\:=+-]+", word) else quoted(word) for word in words)
-    return windows_command_line([*CMD, line], env)
+    # cmd's own status is that of the file's last command, such as `pause`, where ERRORLEVEL is still the program's.
+    return windows_command_line([*CMD, f"{line} & call exit %^errorlevel%"], env)
+
+
+def powershell_call(script: str, arguments: Sequence[str]) -> str:
+    """Return PowerShell code that runs a script and exits as its last program did. `-File` would exit with 0."""
+    import re
+
+    def quoted(word: str) -> str:
+        return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word) + "'"
+
+    # In quotes, the name of a parameter would be taken for a value.
+    words = [word if re.fullmatch(r"-[A-Za-z]+", word) else quoted(word) for word in arguments]
+    return f"& {quoted(os.path.abspath(script))} {' '.join(words)}; exit $LASTEXITCODE"
 
 
 def keys_for(command: Sequence[str]) -> bytes:
