@@ -19,6 +19,12 @@ def traced(app, *options):
     return as_json("trace", *TRACE, *options, "--", "python", write("app.py", app))
 
 
+@pytest.mark.parametrize(("command", "code"), [(["trace"], 0), (["fix"], 0), (["fix", "--check"], 125)])
+def test_a_python_that_cannot_be_traced_says_so_and_passes_no_check(command, code):
+    ran = hangbisect(*command, *TRACE, "--", "python", "-I", "-c", "pass")
+    assert ran.code == code and "no op was traced" in ran.out + ran.err and ("PASS" in ran.out) == (code == 0)
+
+
 def test_a_hang_in_a_layer_in_a_worker_thread_is_replayed_with_the_programs_settings():
     app = """\
         import threading, torch

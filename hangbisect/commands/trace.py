@@ -19,10 +19,6 @@ from hangbisect.remedies.for_compiled_code import is_compiled_work
 from hangbisect.report.stacks import traceback_text
 
 _MOST_CAUGHT_SEARCHED = 3
-_UNTRACED = (
-    "No import of torch was seen. A Python cannot be traced if it is started with -I, -E or -S, or by a script "
-    "that replaces PYTHONPATH: add to that, as in PYTHONPATH=src:$PYTHONPATH."
-)
 
 
 def trace(draft: ResultDraft, index: int, environment: Environment, *, shrink: bool, replay: bool = True) -> None:
@@ -50,16 +46,19 @@ def _is_like(call: Call, other: Call | None) -> bool:
 
 
 def require_an_op(program: TracedProgram, traced: JudgedRun) -> None:
-    """Raise Untestable if the program raised an error before its first op, which says nothing of the GPU."""
+    """Raise Untestable if no op was seen before an error, or before a pass that was to be checked."""
     recording, summary = traced.recording, traced.judged.trace
     recent = (call for calls in recording.rings.values() for call in calls)
     if recording.cases or recording.ranks or any(map(suspect.is_an_op, recent)):
         return
-    if not recording.rings:
-        program.draft.run.observer.note(_UNTRACED)
     if summary.verdict == "error":
-        program.amend(verdict=None)
-        raise Untestable(f"the program failed before any torch op of it was seen ({summary.message})")
+        reason = f"the program failed before any torch op of it was seen ({summary.message})"
+    elif summary.verdict == "pass" and program.draft.run.settings.check:
+        reason = "the program ended well, but no torch op of it was seen, so no value was checked"
+    else:
+        return
+    program.amend(verdict=None)
+    raise Untestable(". ".join([reason, *program.why_not_traced(traced)]))
 
 
 def worth_replaying(verdict: Verdict | None, message: str) -> bool:

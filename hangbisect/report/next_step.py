@@ -95,10 +95,14 @@ def _filing(result: Result, run: str) -> Step:
 
 
 def _may_be_a_mistake(result: Result) -> bool:
-    """Return whether the user's code raised only errors that do not mention the GPU, as its own bugs would."""
-    runs_users_code = result.trace or any(not kind_of(row.case).uses_device for row in result.cases)
-    errors = [finding.message for finding in result.findings if finding.verdict == "error"]
-    return bool(runs_users_code and errors) and not any(map(is_gpu_error, errors))
+    """Return whether the user's code failed as its own bugs would: with no word of the GPU, and in no known op."""
+    runs_users_code = any(not kind_of(row.case).uses_device for row in result.cases)
+    doubtful = [
+        finding.message
+        for finding in result.findings
+        if runs_users_code or (result.trace and finding.verdict == "error")
+    ]
+    return bool(doubtful) and not any(map(is_gpu_error, doubtful))
 
 
 def _again(command: str, trace: Trace, *more: str) -> str:
@@ -140,7 +144,8 @@ def _advice(result: Result) -> Step | None:
     if result.status == "untestable":
         return None
     if trace.verdict == "pass":
-        return None if trace.checked else Step("If its results are wrong:", _again("trace", trace, "--check"))
+        check = Step("If its results are wrong:", _again("trace", trace, "--check"))
+        return check if trace.distinct_cases and not trace.checked else None
     if may_be_a_bad_index(result) and "--save-inputs" not in trace.options:
         return Step("To see whether an index is out of range:", _again("trace", trace, "--save-inputs"))
     if trace.verdict == "overflow":

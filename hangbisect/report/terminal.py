@@ -88,7 +88,7 @@ def _program(trace: Trace, result: Result) -> list[Block]:
     lines = _unless_said(traced.details(trace), traced.headline(trace))
     if trace.verdict in ("error", "crash") and not trace.suspect:
         lines += [("Last ops", traced.op_line(op)) for op in trace.last_ops[-_MOST_LAST_OPS:]]
-    if trace.shapes and trace.verdict == "pass":
+    if trace.distinct_cases and trace.verdict == "pass":
         lines.append(("Shape list", f"{trace.shapes} ({trace.distinct_cases} distinct cases)"))
     if replayed := first_replayed(result):
         lines += _finding(replayed, result)
@@ -114,7 +114,7 @@ def _fix(fix: Fix, trace: Trace, result: Result) -> list[Block]:
         lines = [("It was" if fix.works else "Failure", failure), *where, *lines]
     if fix.works and trace.checked:
         lines += traced.check_lines(trace.checked)
-    if not fix.works:
+    if not fix.works or trace.verdict == "pass":
         lines += [("Note", note) for note in trace.notes]
     table = Block([]) if fix.works else screen.table(*traced.ranks_or_threads(trace))
     return [screen.headline(*fix_result.headline(fix)), _labelled(lines, result), table]

@@ -31,6 +31,11 @@ from hangbisect.under_test.common.protocol import Snapshot
 from hangbisect.under_test.os import starting
 
 _STALL_FILE = "stall.json"
+_NOT_TRACED = (
+    "No import of torch was seen, so no op was traced. A Python cannot be traced if it is started with -I, -E "
+    "or -S, or by a script that replaces PYTHONPATH and does not add to it."
+)
+_ABOUT_EMBEDDED_PYTHONS = "An embedded one needs `import site` in its ._pth file, and a folder beside the script."
 
 
 @dataclass(frozen=True)
@@ -115,9 +120,16 @@ class TracedProgram:
         folder.write(shapes, toml_list.render(entries, "The distinct cases of a traced program."))
         self.draft.trace = replace(traced.judged.trace, shapes=str(shapes), distinct_cases=len(entries))
         self.draft.machine = _as_the_program_has_it(self.draft.machine, traced.recording)
+        self.amend(*self.why_not_traced(traced))
         if traced.is_traced and not traced.case.files:  # a run with files is under a workaround of this `fix`
             self.draft.machine = replace(self.draft.machine, workarounds=traced.recording.program.workarounds)
         self.draft.save_progress()
+
+    def why_not_traced(self, run: JudgedRun) -> list[str]:
+        """Return what may have kept the tracer out, if it saw no torch in this run."""
+        if not run.is_traced or run.recording.rings:
+            return []
+        return [_NOT_TRACED, _ABOUT_EMBEDDED_PYTHONS] if self.draft.machine.is_windows else [_NOT_TRACED]
 
     def amend(self, *notes: str, **fields: object) -> None:
         trace = self.draft.trace
