@@ -9,7 +9,7 @@ from hangbisect.cli.option_values import environments_of, given_settings, job_of
 from hangbisect.cli.options import Values
 from hangbisect.cli.parser import parser
 from hangbisect.codegen.kinds import describe
-from hangbisect.commands import jobs, requests, watch
+from hangbisect.commands import jobs, requests
 from hangbisect.model.errors import UsageError
 from hangbisect.model.results import SCHEMA, Result, to_json
 from hangbisect.model.settings import Job
@@ -33,7 +33,7 @@ def _start(command: str, values: Values) -> int:
             return 0
         found = jobs.start(job, display.observer)
         code = display.finish(found)
-    if isinstance(found, Result) and watch.died_of_ctrl_c(found):
+    if isinstance(found, Result) and found.trace and found.trace.signal == "SIGINT":
         # A shell leaves its loop or script only if its command died of the signal.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)

@@ -66,11 +66,6 @@ def watch(draft: ResultDraft, argv: list[str]) -> Result:
             return draft.result("finished")
 
 
-def died_of_ctrl_c(result: Result) -> bool:
-    said = (result.trace.message, *result.trace.notes) if result.trace and result.command == "watch" else ()
-    return any("it was ended by SIGINT" in text for text in said)
-
-
 def _wait(draft: ResultDraft, program: ForegroundProgram, lookout: Lookout) -> int | None:
     """Return the program's status, or None as soon as it is stuck and is to be killed for that."""
     thread = threading.Thread(target=lookout.keep_looking, daemon=True)
@@ -94,11 +89,12 @@ def _killed(trace: Trace, program: ForegroundProgram) -> Trace:
 def _ended(trace: Trace, seen: Observation, machine: Machine) -> Trace:
     """Return the trace with the verdict on a program that ended by itself, or by somebody else's signal."""
     status = seen.status or 0
-    trace = replace(trace, exit_status=exits.as_exit_code(status), kernel_log=seen.kernel_log)
+    signal = exits.crash_name(status)
+    trace = replace(trace, exit_status=exits.as_exit_code(status), signal=signal, kernel_log=seen.kernel_log)
     expected = case_verdict.Expectation(0, judged_by_exit_code=True)
     outcome = case_verdict.on_this_machine(case_verdict.judge(seen, expected), machine)
     is_stopped = status < 0 and exits.is_request_to_stop(-status)
-    stop = f"it was ended by {exits.crash_name(status)}"
+    stop = f"it was ended by {signal}"
     if trace.verdict == "hang":
         ending = stop if is_stopped else f"the program ended: {outcome.message or 'exit code 0'}"
         trace = replace(trace, notes=(*trace.notes, f"After that, {ending}."))

@@ -207,6 +207,7 @@ class Fix(msgspec.Struct, frozen=True):
     evidence: FixEvidence = FixEvidence()
     state: FixState | None = None  # None in a result from an older version
     tried: tuple[str, ...] = ()  # the remedies that did not help
+    speed: str = ""  # the program's time with the workarounds and without, where both were measured
     notes: tuple[str, ...] = ()
 
 
@@ -228,6 +229,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     seconds: float | None = None  # how long the program had run
     exit_status: int | None = None  # of a watched program that ended by itself, as a shell gives it
+    signal: str | None = None  # what ended it, such as SIGINT or a Windows exception, if it did not exit
     killed: bool = False  # by `watch --kill`
     stderr: tuple[str, ...] = ()  # the last lines of a watched program that failed
 

@@ -36,7 +36,7 @@ def with_named_sizes(text: str, finding: Finding) -> str:
 def main_lines(finding: Finding, place: str = "") -> Lines:
     """Return the finding's most important labelled lines. `place` is the user's layer and line, if known."""
     rate = f"{finding.failure_rate or 0:.0%}: {finding.failures} of {finding.runs} runs of failing cases"
-    late = _merged(finding.late.sentences) if finding.late else []
+    late = finding.late.sentences if finding.late else ()
     logged = list(filter(_TROUBLE.search, finding.kernel_log.lines if finding.kernel_log else ()))
     cures = "; ".join(map(str, finding.cures))
     workaround = finding.workaround_words and f"run {place or 'the op'} {finding.workaround_words}"
@@ -54,15 +54,6 @@ def main_lines(finding: Finding, place: str = "") -> Lines:
         *(("Note", with_named_sizes(note, finding)) for note in finding.notes),
     ]
     return with_text(lines)
-
-
-def _merged(sentences: Sequence[str]) -> list[str]:
-    """Merge the sentences that compare the same failures with different remedies into one."""
-    merged: dict[str, str] = {}
-    for sentence in sentences:
-        failures, separator, remedy = sentence.partition("; with ")
-        merged[failures] = f"{merged[failures].rstrip('.')}{separator}{remedy}" if failures in merged else sentence
-    return list(merged.values())
 
 
 def further_lines(finding: Finding) -> Lines:

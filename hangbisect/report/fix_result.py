@@ -26,14 +26,10 @@ def lines(fix: Fix) -> Lines:
             *(("Remedy" if fix.works else "Applied", _remedy_first(change)) for change in fix.changes),
             ("Evidence", _evidence(fix)),
             *([] if fix.works else _tried(fix)),
-            *map(_labelled_note, fix.notes),
+            ("Speed", fix.speed),
+            *(("Note", note) for note in fix.notes),
         ]
     )
-
-
-def _labelled_note(note: str) -> tuple[str, str]:
-    """Return the note with its label. A remedy's speed has its own, since a full screen drops notes first."""
-    return ("Speed", note.removeprefix("Speed: ")) if note.startswith("Speed: ") else ("Note", note)
 
 
 def _remedy_first(change: str) -> str:

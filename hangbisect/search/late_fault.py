@@ -36,13 +36,14 @@ def late_fault(loops: LoopedProbe, trials: Trials, smallest: Case, remedies: Seq
     grew = {name: (first[name], last[name]) for name in last if last[name] - first[name] >= _LEAST_GROWTH[name]}
     clean = {str(remedy): passed(*trials.passing_with(remedy)) for remedy in remedies}
     in_all = f"{failed} {_times(len(seen.failed_at))} in {seen.repeats:,} {unit}s"
+    outlasting = dict.fromkeys(f"with {_named(one)}, none in {clean[str(one)]:,}" for one in remedies)
     sentences = [
         _when(seen, failed, unit, went_down=evidence.target.fatal),
         *(
             f"Meanwhile {_HOLDER[name]} grew from {_amount(name, a)} to {_amount(name, b)}."
             for name, (a, b) in grew.items()
         ),
-        *dict.fromkeys(f"{in_all}; with {_named(one)}, none in {clean[str(one)]:,}." for one in remedies),
+        *([f"{'; '.join([in_all, *outlasting])}."] if remedies else []),
     ]
     smaller = [case for case in evidence.family(smallest, Answer.PASSES) if order(case) < order(smallest)]
     if nearest := max(smaller, key=order, default=None):

@@ -70,6 +70,7 @@ def summarise(program: TracedProgram, progress: FixProgress) -> Fix:
         evidence=_evidence(program, progress),
         state=state,
         tried=tuple(dict.fromkeys(tried)),
+        speed=_speed(program, progress),
         notes=tuple(_notes(program, progress, state)),
     )
 
@@ -169,8 +170,6 @@ def _notes(program: TracedProgram, progress: FixProgress, state: FixState) -> It
         yield _why_unconfirmed(program, progress)
     if any(not applied.remedy.is_narrowed for applied in progress.applied):
         yield "The workaround was not narrowed down, so part of it may be needless."
-    if progress.passing_run and (cost := _cost_in_time(program, progress)):
-        yield cost
     if state == "passes" and progress.passing_run and progress.passing_run.is_traced:
         yield "It ran only under trace, which changes timing and some of torch's paths."
 
@@ -196,15 +195,15 @@ def _why_unconfirmed(program: TracedProgram, progress: FixProgress) -> str:
     return f"These runs are too few to rule out luck. {_MORE_RUNS}"
 
 
-def _cost_in_time(program: TracedProgram, progress: FixProgress) -> str | None:
-    """Return a note on the program's speed with and without the workarounds, if both kinds of run finished."""
+def _speed(program: TracedProgram, progress: FixProgress) -> str:
+    """Describe the program's speed with and without the workarounds, if both kinds of run finished."""
     whole = [run for run in program.runs if run.is_traced and run.outcome.passed]
     digests = list(final_case(program, progress.workarounds).files.values())
     without = [run.outcome.seconds for run in whole if not run.case.files]
     with_it = [run.outcome.seconds for run in whole if list(run.case.files.values()) == digests]
-    if not (progress.applied and without and with_it):
-        return None
+    if not (progress.applied and progress.passing_run and without and with_it):
+        return ""
     return (
-        f"Speed: the quickest traced run took {min(with_it):.1f} s with it and {min(without):.1f} s without, "
+        f"The quickest traced run took {min(with_it):.1f} s with it and {min(without):.1f} s without, "
         "start-up and any compiling included."
     )
