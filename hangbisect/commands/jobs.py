@@ -34,6 +34,7 @@ from hangbisect.store.journal import Journal
 from hangbisect.store.records import Void
 from hangbisect.under_test.common.flag_names import is_among
 from hangbisect.under_test.common.secrets import Secrets
+from hangbisect.under_test.os import shell
 
 _LARGEST_SETUP = 2**20
 _PYTHONS_IN_A_FOLDER = ("bin/python", "Scripts/python.exe", "python.exe")
@@ -104,7 +105,7 @@ def _completed(job: Job) -> Job:
 
 
 def _on_this_machine(program: tuple[str, ...], settings: Settings) -> tuple[str, ...]:
-    if not program or shutil.which(program[0]) or (program[0].endswith(".ps1") and os.path.isfile(program[0])):
+    if not program or shell.is_a_program(program[0]):
         return program
     if program[0].endswith(".py") and os.path.isfile(program[0]):
         return _located(Environment(python=settings.python), must_exist=True).python or sys.executable, *program

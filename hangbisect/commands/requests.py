@@ -3,7 +3,6 @@
 import base64
 import os
 import re
-import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ from hangbisect.model.observer import Observer
 from hangbisect.model.settings import DEFAULT_TIMEOUT, Entry, Environment, Job, Settings
 from hangbisect.readers.load import load
 from hangbisect.readers.shipped import shipped
+from hangbisect.under_test.os import shell
 
 Dims = Mapping[str, int | tuple[int, int]]
 
@@ -40,7 +40,7 @@ def command_job(
     is_file = program.endswith(".py")
     if is_file and os.path.isfile(program):
         program = os.path.abspath(program)
-    elif not settings.launchers and "{" not in program and (is_file or not shutil.which(program)):
+    elif not settings.launchers and "{" not in program and (is_file or not shell.is_a_program(program)):
         raise UsageError(f"{program}: no such {'file' if is_file else 'program'}")
     if settings.setup and not is_file:
         raise UsageError("--setup is Python, so it needs a command that is a .py file")

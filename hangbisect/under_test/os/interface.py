@@ -125,6 +125,9 @@ class Shell(Protocol):
     def words_for(self, program: Literal["hangbisect", "python"]) -> list[str]:
         """Return the words that the user types to start our `hangbisect` or our `python`."""
 
+    def is_a_program(self, word: str) -> bool:
+        """Return whether a command may begin with this word: a program on the PATH, or a file that can be run."""
+
     def split(self, line: str) -> list[str]:
         """Return the words of a line. Raise ValueError if a quote is left open."""
 

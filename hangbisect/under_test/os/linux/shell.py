@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+import shutil
 from typing import Callable, Mapping, Sequence
 
 _QUOTED_WORD = re.compile(r"""'[^']*'(?:"'"'[^']*')*""")  # as shlex.quote writes one
@@ -15,6 +16,10 @@ def join(words: Sequence[str], env: Mapping[str, str] | None = None) -> str:
 
 def words_for(program: str) -> list[str]:
     return [program]
+
+
+def is_a_program(word: str) -> bool:
+    return bool(shutil.which(word))
 
 
 def split(line: str) -> list[str]:

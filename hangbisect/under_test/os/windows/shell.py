@@ -49,6 +49,10 @@ def words_for(program: str) -> list[str]:
     return [sys.executable] if program == "python" else [sys.executable, "-m", program]
 
 
+def is_a_program(word: str) -> bool:
+    return bool(shutil.which(word)) or (word.lower().endswith(".ps1") and os.path.isfile(word))
+
+
 def _argument(word: str) -> str:
     return word if _BARE.fullmatch(word) else f'"{word}"'
 
