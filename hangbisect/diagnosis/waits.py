@@ -165,7 +165,7 @@ def _verb(thread: ThreadStack, library_frames: tuple[str, ...]) -> tuple[str, In
     in_a_library = any(
         re.search(r"\((?!libc[.-]|libpthread|(lib)?python|_multiproc)", frame) for frame in thread.native[:3]
     )
-    if _NATIVE_LOCK.search(native) or ("futex" in (thread.wchan or "") and not in_a_library):
+    if thread.is_at_a_lock or _NATIVE_LOCK.search(native) or ("futex" in (thread.wchan or "") and not in_a_library):
         return ON_A_LOCK, Interest.LOCKED
     return PLAINLY, Interest.WAITS
 

@@ -106,6 +106,12 @@ def test_attach_names_the_stuck_line_and_leaves_the_process_running():
         assert done.returncode == 1 and "fault.py:9" in done.stdout and alive(pid)
 
 
+def test_attach_takes_no_sleep_for_a_hang():
+    with started(sys.executable, program("time.sleep(3600)")):
+        wait_until(calls)
+        assert as_json("attach", "--timeout=2", calls()[0][1])["trace"]["stall"]["state"] == "idle"
+
+
 def test_watch_gives_the_programs_status_or_ends_one_that_is_stuck():
     assert hangbisect("watch", "--", program("sys.exit(300)")).returncode == 300
     done = hangbisect("watch", "--timeout=3", "--kill", "--", program(DEADLOCK))

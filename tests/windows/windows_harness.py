@@ -16,7 +16,7 @@ from hangbisect.under_test.os import processes
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TOOL = [sys.executable, "-m", "hangbisect"]
 NO_CPU_FLAGS = ("--keep=OMP_NUM_THREADS", "--keep=ATEN_CPU_CAPABILITY", "--keep=ONEDNN_MAX_CPU_ISA")
-_SECONDS = 3600  # Wine on a loaded machine
+_SECONDS = 1500  # a whole search, under Wine on a loaded machine
 
 
 def run(command, **more):

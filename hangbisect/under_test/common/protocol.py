@@ -30,6 +30,7 @@ class ThreadStack:
     wchan: str | None = None
     lock_file: str | None = None  # the file lock that it waits for
     lock_holder: int | None = None  # the pid that holds that lock
+    is_at_a_lock: bool = False  # its line takes one. This is set only where there is no `wchan`
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from ..common.stopwatch import Stopwatch
 from ..common.torch_version import torch_versions
 from ..os import processes, starting, system_log
 from ..os.interface import Task, ThreadCounts
-from . import selection, stack_counts, stack_memory
+from . import lock_lines, selection, stack_counts, stack_memory
 from .bounded_reads import BoundedReads
 from .channel import Channel
 from .queue_look import QueueLook
@@ -99,7 +99,10 @@ class Onlooker:
             plain = replace(plain, handles_termination=processes.handles_termination(pid))
             return replace(plain, world_size=ranks[pid].world_size, job=ranks[pid].job) if pid in ranks else plain
 
-        snapshot = sampling.snapshot()
+        at_locks = self._reads.of_each(
+            sampling.dumps, lambda pid: lock_lines.threads_at_a_lock(pid, sampling.dumps[pid])
+        )
+        snapshot = sampling.snapshot(at_locks={thread for threads in at_locks.values() for thread in threads})
         placed = tuple(
             replace(process, rank=ranks[process.pid].number if process.pid in ranks else None, host=host)
             for process in snapshot.processes

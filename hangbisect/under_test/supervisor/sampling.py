@@ -12,7 +12,7 @@ import tempfile
 from collections import Counter
 from dataclasses import replace
 from itertools import groupby, zip_longest
-from typing import IO, Any, Callable, Mapping, Sequence
+from typing import IO, Any, Callable, Collection, Mapping, Sequence
 
 from ..common.frame_paths import frame_path
 from ..common.identity import without_identity
@@ -108,12 +108,17 @@ class Sampling:
         """Return the ids of a process's threads, in the order of the snapshot."""
         return next(list(bare) for task, bare in self._before if task.id == pid)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, at_locks: Collection[int] = ()) -> Snapshot:
+        """Return what was sampled. `at_locks` are the threads whose line is known to take a lock."""
         found = []
         for task, bare in self._before:
             sampled = {thread["os_thread_id"]: thread for thread in self.dumps.get(task.id, ())}
             threads = tuple(
-                _with_frames(thread, sampled[tid], self._polled_locks.get(tid)) if tid in sampled else thread
+                _with_frames(
+                    replace(thread, is_at_a_lock=tid in at_locks), sampled[tid], self._polled_locks.get(tid)
+                )
+                if tid in sampled
+                else thread
                 for tid, thread in bare.items()
             )
             found.append(

@@ -1,0 +1,27 @@
+"""Finds the threads that sleep at a line which takes a lock, on a system that does not say what they wait for."""
+
+from __future__ import annotations
+
+import linecache
+import re
+
+from ..os import processes
+from .sampling import Dump
+
+_TAKES_A_LOCK = re.compile(r"^[^#]*\.acquire\(|^\s*with [\w.]+(, [\w.]+)*:\s*(#.*)?$")
+
+
+def threads_at_a_lock(pid: int, dump: Dump) -> set[int]:
+    """Return the ids of those threads. This reads the program's source files, and so may block."""
+    asleep = {task.id for task in processes.threads(pid) if task.state == "S"}
+    unexplained = {thread for thread in asleep if not processes.wait_channel(pid, thread)}
+    innermost = {
+        thread["os_thread_id"]: next((frame for frame in thread["frames"] if not frame["module"]), None)
+        for thread in dump
+        if thread["os_thread_id"] in unexplained
+    }
+    return {
+        thread
+        for thread, frame in innermost.items()
+        if frame and _TAKES_A_LOCK.search(linecache.getline(frame["filename"], frame["line"]))
+    }
