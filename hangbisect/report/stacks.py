@@ -29,7 +29,7 @@ _LIBRARIES = {
 
 
 class Fold(NamedTuple):
-    who: str
+    names: list[str]  # one for each thread
     python: tuple[str, ...]
     native: tuple[str, ...]
 
@@ -43,7 +43,7 @@ def folded(processes: Sequence[ProcessStacks]) -> list[Fold]:
                 name = _name_of(process)
                 own = name if thread is process.threads[0] else f"{name} ({thread.name})"
                 alike.setdefault((thread.python, thread.native), []).append(own)
-    folds = [Fold(_some(names), python, native) for (python, native), names in alike.items()]
+    folds = [Fold(names, python, native) for (python, native), names in alike.items()]
     return sorted(folds, key=lambda fold: not any(map(frames.is_users, fold.python)))
 
 
@@ -62,7 +62,7 @@ def as_text(processes: Sequence[ProcessStacks]) -> str:
     blocks = []
     for fold in folded(processes):
         lines = [*map(frames.short, fold.python), *(f"native: {frame}" for frame in fold.native)]
-        blocks.append("\n  ".join([f"{fold.who}:", *lines]))
+        blocks.append("\n  ".join([f"{_some(fold.names)}:", *lines]))
     alike: dict[str, list[str]] = {}
     for process in processes:
         if bare := [thread for thread in process.threads if not thread.python and not thread.native]:

@@ -1,7 +1,5 @@
 """What the terminal and the report both say of a traced program."""
 
-import textwrap
-
 from hangbisect.diagnosis import frames, stuck_queues
 from hangbisect.model import messages
 from hangbisect.model.results import Checked, Finding, Result, Stall, Trace, TracedOp
@@ -9,7 +7,6 @@ from hangbisect.report import live, stacks
 from hangbisect.report.formatting import Table, counted
 
 _MOST_CAUGHT = 3
-_LONGEST_WHO = 50
 _MOST_NAMED = 4
 
 
@@ -85,7 +82,7 @@ def headline(trace: Trace) -> str:
 def details(trace: Trace) -> list[tuple[str, str]]:
     """Return the labelled lines that go under the headline, those about the user's own code first."""
     lines = _of_the_suspect(trace.suspect) if trace.suspect else live.details(trace)
-    if trace.stall and not trace.stall.state and trace.verdict not in ("hang", "slow", None):
+    if trace.stall and not trace.stall.state and trace.verdict not in ("pass", "hang", "slow", None):
         lines.append(("Last silence", trace.stall.summary))
     if trace.stall and not trace.stall.state and trace.verdict == "hang":
         lines += stuck_queues.describe(trace.stall.gpu)[:1] if stuck_queues.most_telling(trace.stall.queues) else []
@@ -160,12 +157,24 @@ def ranks(trace: Trace) -> Table:
 
 
 def threads(stall: Stall) -> Table:
-    """Return a table with a row for each group of equal stacks: the user's line, and the innermost frame."""
-    rows = []
-    for fold in stacks.folded(stall.processes):
-        users = next(filter(frames.is_users, frames.of_its_own(fold.python)), "")
-        innermost = next((frames.short(frame) for frame in fold.python[:1] if frame != users), "")
-        rows.append([textwrap.shorten(fold.who, _LONGEST_WHO, placeholder=" …"), frames.short(users), innermost])
-    if stall.state and any(users for _, users, _ in rows):  # the report has the libraries' own threads
-        return ["who", "at"], [[who, users] for who, users, _ in rows if users]
-    return ["who", "at", "innermost"], rows
+    """Return a row for each group of equal stacks. Threads outside the user's code are shown only if all are."""
+    folds = stacks.folded(stall.processes)
+    in_users_code = [fold for fold in folds if _users_frame(fold)]
+    return ["who", "at"], [[_who(fold), _place_of(fold)] for fold in in_users_code or folds]
+
+
+def _users_frame(fold: stacks.Fold) -> str | None:
+    return next(filter(frames.is_users, frames.of_its_own(fold.python)), None)
+
+
+def _who(fold: stacks.Fold) -> str:
+    first, *others = fold.names
+    return f"{first} and {len(others)} more" if others else first
+
+
+def _place_of(fold: stacks.Fold) -> str:
+    """Return the user's line, and the library's line that it has led to."""
+    users, innermost = _users_frame(fold), next(iter(frames.without_ours(fold.python)), "")
+    if users is None or users == innermost:
+        return frames.short(innermost)
+    return f"{frames.short(frames.line_of(users))}, in {frames.line_of(innermost).rpartition('/')[2]}"

@@ -12,7 +12,7 @@ from hangbisect.model.call import spelled_call
 from hangbisect.model.case import Change
 from hangbisect.model.results import Fix, FixEvidence, FixState, RunCount
 from hangbisect.model.workaround import Workaround
-from hangbisect.report import traced
+from hangbisect.report import findings, traced
 from hangbisect.search.conclusion import RemedyResult
 from hangbisect.search.luck import Tally
 from hangbisect.under_test.os import shell
@@ -136,7 +136,9 @@ def _notes(program: TracedProgram, progress: FixProgress, state: FixState) -> It
         yield "The program passed under trace, and failed when it was not traced."
     for applied in progress.applied:
         if (finding := program.draft.finding(applied.finding)) and finding.late:
-            yield f"Its op was replayed in a loop. {' '.join(finding.late.sentences)}"
+            yield findings.with_named_sizes(
+                " ".join(["Its op was replayed in a loop.", *finding.late.sentences]), finding
+            )
     if progress.why_not_tried:
         yield progress.why_not_tried
     if progress.untried:

@@ -127,7 +127,7 @@ class TracedProgram:
 
     def why_not_traced(self, run: JudgedRun) -> list[str]:
         """Return what may have kept the tracer out, if it saw no torch in this run."""
-        if not run.is_traced or run.recording.rings:
+        if not run.is_traced or run.recording.rings or run.recording.program.facts:
             return []
         return [_NOT_TRACED, _ABOUT_EMBEDDED_PYTHONS] if self.draft.machine.is_windows else [_NOT_TRACED]
 
