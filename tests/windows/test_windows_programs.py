@@ -2,9 +2,11 @@
 
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from windows_harness import (
     EXAMPLES,
     NO_CPU_FLAGS,
@@ -14,6 +16,7 @@ from windows_harness import (
     calls,
     embedded_python,
     hangbisect,
+    in_powershell,
     program,
     run,
     started,
@@ -50,9 +53,9 @@ def test_a_portable_program_is_fixed_and_its_workaround_can_be_installed():
     pasted = run(fix["command"], shell=True)
     assert "workaround.py: active" in pasted.stderr and "the answer" in pasted.stdout and files_in(python) == []
 
-    run([python / "python.exe", "out/workaround.py", "--install"], check=True)
+    said = run([python / "python.exe", "out/workaround.py", "--install"], check=True).stdout
     assert "installed as" in run("run.bat", shell=True).stderr
-    run([python / "python.exe", "out/workaround.py", "--uninstall"], check=True)
+    in_powershell(said.partition("To remove it: ")[2])
     assert files_in(python) == []
 
 
@@ -71,6 +74,30 @@ def test_an_embedded_python_that_cannot_be_reached_is_named():
     done = hangbisect("trace", "--check", "--", write("run.bat", BATCH_FILE))
     assert "add the line `import site`" in done.stderr
     assert done.returncode == 125 and "no op was traced" in done.stderr
+
+
+ON_A_CONSOLE = """
+    import subprocess, sys
+    with open("CONOUT$", "w") as console:
+        sys.exit(subprocess.call(sys.argv[1:], stdout=console, stderr=console))
+"""
+WITH_A_CHILD = r"""
+    print("caf\xe9 \u2588")
+    child = subprocess.run([sys.executable, "-c", "print('caf\\xe9')"], capture_output=True)
+    with open("seen", "a") as seen:
+        print(sys.stdout.encoding, sys.stdout.line_buffering, child.stdout, file=seen)
+"""
+
+
+@pytest.mark.parametrize("is_embedded", [False, True])
+def test_on_a_console_a_program_prints_any_letter_and_its_own_pipes_get_their_usual_bytes(is_embedded, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    command = [embedded_python() / "python.exe" if is_embedded else sys.executable, program(WITH_A_CHILD)]
+    for prefix in ([], [*TOOL, "fix", "--device=cpu", "--"]):
+        on_a_console = [sys.executable, write("console.py", ON_A_CONSOLE), *prefix, *command]
+        run(on_a_console, check=True, creationflags=subprocess.CREATE_NO_WINDOW)
+    plain, traced, untraced = Path("seen").read_text().splitlines()
+    assert plain == traced == untraced == r"utf-8 True b'caf\xe9\r\n'"
 
 
 def test_an_op_is_shrunk_and_its_repro_hangs_by_itself():

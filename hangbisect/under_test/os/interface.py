@@ -169,6 +169,9 @@ class ThisProcess(Protocol):
     def allow_escape_codes(self, fd: int) -> None:
         """If this output is a terminal, make it obey ANSI escape codes."""
 
+    def write_as_to_a_console(self) -> None:
+        """Give Python's outputs a console's encoding and buffering, if they are pipes that stand in for one."""
+
     def stop_signals(self) -> dict[int, Literal["ctrl-c", "termination"]]:
         """Return the signals that ask us to stop, and what each means."""
 
@@ -340,6 +343,9 @@ class Starting(Protocol):
 
         Its outputs are terminals if the user's stdout is one.
         """
+
+    def stands_in_for_a_console(self, streams: Sequence[int] | None) -> bool:
+        """Return whether `start` gives pipes in place of the user's terminal, for lack of terminals of its own."""
 
     def start_helper(
         self, argv: list[str], output: IO[bytes], pauses: int | None = None

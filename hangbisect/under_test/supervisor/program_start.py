@@ -65,12 +65,13 @@ def run_program(
 
 
 def _environment(request: RunProgram, given: Mapping[str, str], config: str) -> dict[str, str]:
-    """Return the program's environment. Without a tracer or a setup file, nothing of ours is in it."""
+    """Return the program's environment. It has only as much of ours as this run needs."""
     env = {
         name: value for name, value in given.items() if request.is_traced or not name.startswith(secrets.CARRIER)
     }
     if request.tracer:
         env[trace_files.CONFIG_VARIABLE] = config
+    if request.tracer or starting.stands_in_for_a_console(request.stdin_and_stdout):
         add_startup_folder(_STARTUP, env)
     if request.under_own_python:
         env["PATH"] = os.pathsep.join(filter(None, (os.path.dirname(sys.executable), env.get("PATH"))))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
+from .on_windows import for_both_shells
+
 
 def install_or_uninstall(option: str) -> None:
     """Put a copy of this file into site-packages, with a .pth file that imports it, or remove both.
@@ -12,9 +14,14 @@ def install_or_uninstall(option: str) -> None:
     The copy is named after a hash of its text, so several can be installed, and each can remove itself.
     """
     import hashlib
+    import shlex
     import site
     import sysconfig
     from pathlib import Path
+
+    def to_remove(copy: Path) -> str:
+        join = for_both_shells if os.name == "nt" else shlex.join
+        return "To remove it: " + join([sys.executable, str(copy), "--uninstall"])
 
     text = Path(__file__).read_bytes()
     name = "hangbisect_workaround_" + hashlib.sha256(text).hexdigest()[:8]
@@ -28,7 +35,7 @@ def install_or_uninstall(option: str) -> None:
                 path.unlink()
             print(f"Removed from {found[0].parent}" if found else f"It is not installed for {sys.executable}")
             for other in (path for folder in folders for path in folder.glob("hangbisect_workaround_*.py")):
-                print(f'Another is installed. To remove it: "{sys.executable}" "{other}" --uninstall')
+                print(f"Another is installed. {to_remove(other)}")
             return
         if "with_secrets" in globals():  # without its secret it would stop every Python there
             sys.exit("workaround.py: it takes a secret from the environment, so it cannot be installed")
@@ -45,6 +52,6 @@ def install_or_uninstall(option: str) -> None:
             f"__import__({name!r}).importlib.util.find_spec(name) "
             f"if name == 'torch' and {name!r} not in sys.modules else None))\n"
         )
-        print(f'Installed for {sys.executable}. To remove it: "{sys.executable}" "{folder / name}.py" --uninstall')
+        print(f"Installed for {sys.executable}. {to_remove(folder / (name + '.py'))}")
     except OSError as error:
         sys.exit(f"workaround.py: cannot change {error.filename}: {error.strerror}")

@@ -9,14 +9,11 @@ from typing import Callable, Iterator, MutableMapping, NoReturn, Sequence
 
 CMD = ["cmd.exe", "/d", "/v:off", "/s", "/c"]
 STARTUP_FOLDERS = "HANGBISECT_STARTUP"  # an environment variable: PYTHONPATH for a Python that ignores it
-FOR_A_CONSOLE = "HANGBISECT_CONSOLE"  # an environment variable: set if our pipe leads to the user's console
-# The text of the .pth file. It does nothing without those variables. If a power cut leaves it behind, the next
+# The text of the .pth file. It does nothing without that variable. If a power cut leaves it behind, the next
 # Python there removes it. Windows cannot remove an open file, so it lasts as long as a run needs it.
 STARTUP_PTH = (
     "import atexit, contextlib, os, sys; "
     f"sys.path[:0] = [p for p in os.environ.get({STARTUP_FOLDERS!r}, '').split(';') if p and p not in sys.path]; "
-    f"{FOR_A_CONSOLE!r} in os.environ and sys.stdout and sys.stderr and "
-    "[stream.reconfigure(encoding='utf-8', line_buffering=True) for stream in (sys.stdout, sys.stderr)]; "
     "atexit.register(exec, 'with contextlib.suppress(OSError): os.remove(path)', "
     "dict(contextlib=contextlib, os=os, path={path!a}))"
 )
@@ -69,6 +66,22 @@ def powershell_call(script: str, arguments: Sequence[str]) -> str:
     # In quotes, the name of a parameter would be taken for a value.
     words = [word if re.fullmatch(r"-[A-Za-z]+", word) else quoted(word) for word in arguments]
     return f"& {quoted(os.path.abspath(script))} {' '.join(words)}; exit $LASTEXITCODE"
+
+
+def for_both_shells(words: Sequence[str]) -> str:
+    """Return a line for cmd and PowerShell, of words in which neither interprets anything inside double quotes."""
+    import re
+
+    def quoted(word: str) -> str:
+        # PowerShell splits a word that begins with one dash at a dot or a colon.
+        return word if re.fullmatch(r"(?!-[^-].*[.:])[\w./\\:=+-]+", word) else f'"{word}"'
+
+    def program(path: str) -> str:
+        # Each part is quoted by itself, since PowerShell takes a line that starts with a quote for a string.
+        parts = "\\".join(part and quoted(part) for part in re.split(r"[/\\]", path))
+        return f".\\{parts}" if parts.startswith('"') else parts
+
+    return " ".join([*map(program, words[:1]), *map(quoted, words[1:])])
 
 
 def keys_for(command: Sequence[str]) -> bytes:

@@ -65,6 +65,10 @@ def serve_forks(handle: int, objection: str) -> str:
     return forks.serve_forks(handle, objection)
 
 
+def stands_in_for_a_console(streams: Sequence[int] | None) -> bool:
+    return False
+
+
 def usable_cores() -> int:
     quota = re.match(r"(\d+) (\d+)", read("/sys/fs/cgroup/cpu.max") or "")  # a container's limit
     cores = len(os.sched_getaffinity(0))

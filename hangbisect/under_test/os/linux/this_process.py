@@ -78,6 +78,10 @@ def allow_escape_codes(fd: int) -> None:
     """Do nothing: a terminal on Linux always obeys escape codes."""
 
 
+def write_as_to_a_console() -> None:
+    """Do nothing: a program gets a terminal where the user has one."""
+
+
 def stop_signals() -> dict[int, Literal["ctrl-c", "termination"]]:
     causes: dict[int, Literal["ctrl-c", "termination"]] = {signal.SIGINT: "ctrl-c", signal.SIGTERM: "termination"}
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # under nohup it has to stay ignored

@@ -13,10 +13,11 @@ import tempfile
 from typing import IO, Collection, Iterator, Mapping, Sequence
 
 from ...common.protocol import ProcessState
-from ...workaround.on_windows import FOR_A_CONSOLE, keys_for, startup_for_embedded_pythons
+from ...workaround.on_windows import keys_for, startup_for_embedded_pythons
 from ..interface import STDERR, STDOUT, Task, Wakeup
 from . import win32
 from .job_objects import JobObject, exit_status, handle_of
+from .this_process import CONSOLE_PIPES
 from .threaded_pipes import Reader
 
 KILL_SECONDS = 5.0
@@ -33,6 +34,7 @@ class WindowsChild:
     def __init__(self, argv: list[str], env: dict[str, str], stdin: int) -> None:
         self._readers: dict[int, Reader] = {}
         self._notes: list[str] = []
+        self._encoding = "utf-8" if CONSOLE_PIPES in env else "mbcs"  # as the program's own output has it
         self._has_fallen_silent = False
         with contextlib.ExitStack() as held, contextlib.ExitStack() as theirs:
             held.callback(self._close_readers)
@@ -60,7 +62,7 @@ class WindowsChild:
         return [*end, *(reader.ready for reader in self._readers.values())] if for_output else end
 
     def read_output(self) -> list[tuple[int, bytes]]:
-        pieces = [(STDERR, f"hangbisect: {note}\n".encode()) for note in self._notes]
+        pieces = [(STDERR, f"hangbisect: {note}\r\n".encode(self._encoding, "replace")) for note in self._notes]
         self._notes.clear()
         pieces += self._take()
         # What a process wrote just before its end may still be on its way through the threads.
@@ -99,19 +101,23 @@ class WindowsChild:
             self._readers.popitem()[1].close()
 
 
+def stands_in_for_a_console(streams: Sequence[int] | None) -> bool:
+    return bool(streams and streams[1] == CONSOLE)
+
+
 def start(argv: list[str], env: Mapping[str, str], streams: Sequence[int] | None = None) -> WindowsChild:
-    stdin, stdout = streams or (CONSOLE, CONSOLE)
-    if stdout == CONSOLE:
-        # Into a pipe, Python would hold its output back, and fail at a letter that the legacy code page lacks.
-        as_on_a_console = {"PYTHONUNBUFFERED": "1", FOR_A_CONSOLE: "1"} if streams else {}
-        env = {"PYTHONIOENCODING": "utf-8", **as_on_a_console, **env}
+    if stands_in_for_a_console(streams):
+        env = {**env, CONSOLE_PIPES: str(os.getpid())}
+    elif not streams:
+        # Into a pipe, Python would fail at a letter that the legacy code page lacks.
+        env = {"PYTHONIOENCODING": ":backslashreplace", **env}
     real_python = getattr(sys, "_base_executable", sys.executable)
     if argv[0] == sys.executable != real_python:
         # A venv's python.exe only starts the real one, whose pid we need. This is how multiprocessing avoids it.
         argv, env = [real_python, *argv[1:]], {**env, "__PYVENV_LAUNCHER__": sys.executable}
     if not streams:
         return WindowsChild(argv, dict(env), subprocess.DEVNULL)
-    with _input_for(argv, stdin) as file:
+    with _input_for(argv, streams[0]) as file:
         return WindowsChild(argv, dict(env), file.fileno())
 
 

@@ -13,10 +13,9 @@ import shutil
 import sys
 from typing import Callable, Mapping, Sequence
 
+from ...workaround.on_windows import for_both_shells
 from . import win32
 
-# PowerShell splits a word that begins with one dash at a dot or a colon.
-_BARE = re.compile(r"(?!-[^-].*[.:])[\w./\\:=+-]+")
 # Characters that cmd or PowerShell interprets even in double quotes. PowerShell takes curly quotes for straight
 # ones.
 _SPECIAL = r'["%!$`\x00-\x1f\u201c-\u201e]'
@@ -38,7 +37,7 @@ def join(words: Sequence[str], env: Mapping[str, str] | None = None) -> str:
         code = f"{_BEFORE}[{','.join(map(_literal, words))}],{{{variables}}}{_AFTER}"
         code += _CALL_OF_A_BATCH_FILE if is_batch else _CALL
         words = ["python" if _CANNOT_BE_QUOTED.search(sys.executable) else sys.executable, "-c", code]
-    return " ".join([*map(_program, words[:1]), *map(_argument, words[1:])])
+    return for_both_shells(words)
 
 
 def words_for(program: str) -> list[str]:
@@ -51,16 +50,6 @@ def words_for(program: str) -> list[str]:
 
 def is_a_program(word: str) -> bool:
     return bool(shutil.which(word)) or (word.lower().endswith(".ps1") and os.path.isfile(word))
-
-
-def _argument(word: str) -> str:
-    return word if _BARE.fullmatch(word) else f'"{word}"'
-
-
-def _program(path: str) -> str:
-    """Quote each part of the path separately: PowerShell treats a line that starts with a quote as a string."""
-    quoted = "\\".join(part and _argument(part) for part in re.split(r"[/\\]", path))
-    return f".\\{quoted}" if quoted.startswith('"') else quoted
 
 
 def _literal(text: str) -> str:

@@ -17,6 +17,7 @@ from ...workaround.on_windows import CMD
 from ..interface import ForkServer
 from . import children, helpers, win32
 from .children import KILL_SECONDS as KILL_SECONDS
+from .children import stands_in_for_a_console as stands_in_for_a_console
 from .children import start as start
 from .helpers import interrupt_helper as interrupt_helper
 from .helpers import start_helper as start_helper

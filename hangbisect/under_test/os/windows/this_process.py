@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import _winapi
+import contextlib
 import functools
 import msvcrt
 import os
 import signal
+import sys
 from typing import Any, Callable, Literal
 
 from . import win32
 
 STACK_REQUEST = 0
+CONSOLE_PIPES = "HANGBISECT_CONSOLE"  # an environment variable: the pid whose pipes lead to the user's console
 _VIRTUAL_TERMINAL = 4
 
 
@@ -69,6 +72,14 @@ def allow_escape_codes(fd: int) -> None:
     console = msvcrt.get_osfhandle(fd)
     if (mode := win32.console_mode(console)) is not None:
         win32.SetConsoleMode(console, mode | _VIRTUAL_TERMINAL)
+
+
+def write_as_to_a_console() -> None:
+    # Any other pipe or file is the program's own, and has to get the bytes that it would get without us.
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            if str(win32.maker_of_pipe(msvcrt.get_osfhandle(stream.fileno()))) == os.environ.get(CONSOLE_PIPES):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors, line_buffering=True)  # type: ignore[union-attr]
 
 
 def stop_signals() -> dict[int, Literal["ctrl-c", "termination"]]:

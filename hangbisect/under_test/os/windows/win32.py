@@ -31,6 +31,7 @@ GetConsoleMode = _declare("GetConsoleMode", c_int, c_void_p, c_void_p)
 GetConsoleOutputCP = _declare("GetConsoleOutputCP", c_ulong)
 GetFileType = _declare("GetFileType", c_ulong, c_void_p)
 GetModuleFileNameEx = _declare("K32GetModuleFileNameExW", c_ulong, c_void_p, c_void_p, c_void_p, c_ulong)
+GetNamedPipeServerProcessId = _declare("GetNamedPipeServerProcessId", c_int, c_void_p, c_void_p)
 GetProcessId = _declare("GetProcessId", c_ulong, c_void_p)
 GetProcessIoCounters = _declare("GetProcessIoCounters", c_int, c_void_p, c_void_p)
 GetProcessTimes = _declare("GetProcessTimes", c_int, *[c_void_p] * 5)
@@ -118,6 +119,12 @@ def console_mode(handle: int) -> int | None:
     """Return the mode of a console, and None for anything else. `isatty` is true of NUL too."""
     mode = c_ulong()
     return mode.value if GetConsoleMode(handle, ctypes.byref(mode)) else None
+
+
+def maker_of_pipe(handle: int) -> int | None:
+    """Return the pid of the process that made a pipe, named or not, and None for any other handle."""
+    pid = c_ulong()
+    return pid.value if GetNamedPipeServerProcessId(handle, ctypes.byref(pid)) else None
 
 
 def signed_status(code: int) -> int:
