@@ -133,10 +133,25 @@ def test_attach_names_the_stuck_line_and_leaves_the_process_running():
         assert done.returncode == 1 and "fault.py:9" in done.stdout and alive(pid)
 
 
-def test_attach_takes_no_sleep_for_a_hang():
-    with started(sys.executable, program("time.sleep(3600)")):
+@pytest.mark.parametrize(("body", "state"), [("time.sleep(3600)", "idle"), ("while True: n += 1", "busy")])
+def test_attach_takes_neither_sleep_nor_work_for_a_hang(body, state):
+    with started(sys.executable, program(body)):
         wait_until(calls)
-        assert as_json("attach", "--timeout=2", calls()[0][1])["trace"]["stall"]["state"] == "idle"
+        assert as_json("attach", "--timeout=2", calls()[0][1])["trace"]["stall"]["state"] == state
+
+
+def test_watch_ends_a_program_whose_data_loader_is_stuck():
+    loader = """
+        import threading, torch
+        lock = threading.Lock()
+        def collate(batch):
+            lock.acquire()
+        if __name__ == "__main__":
+            list(torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=collate))
+    """
+    done = hangbisect("watch", "--timeout=5", "--kill", "--", program(loader))
+    assert done.returncode == 1 and "fault.py:9" in done.stdout + done.stderr
+    assert not any(alive(pid) for _, pid in calls())
 
 
 def test_watch_gives_the_programs_status_or_ends_one_that_is_stuck():

@@ -197,9 +197,13 @@ def _why_unconfirmed(program: TracedProgram, progress: FixProgress) -> str:
     return f"These runs are too few to rule out luck. {_MORE_RUNS}"
 
 
+def _did_all_its_work(run: JudgedRun) -> bool:
+    return run.outcome.passed and (run.failure is None or run.failure.verdict in _SEEN_ONLY_BY_THE_CHECK)
+
+
 def _speed(program: TracedProgram, progress: FixProgress) -> str:
     """Describe the program's speed with and without the workarounds, if both kinds of run finished."""
-    whole = [run for run in program.runs if run.is_traced and run.outcome.passed]
+    whole = [run for run in program.runs if run.is_traced and _did_all_its_work(run)]
     digests = list(final_case(program, progress.workarounds).files.values())
     without = [run.outcome.seconds for run in whole if not run.case.files]
     with_it = [run.outcome.seconds for run in whole if list(run.case.files.values()) == digests]

@@ -67,7 +67,8 @@ def _with_threads(process: Task, records: bytes) -> tuple[Task, list[Task], dict
             letter = "R" if state not in (_NOT_BEGUN, _WAITING) else "T" if reason == _SUSPENDED else "S"
             times = born // _UNITS_A_TICK, (kernel + user) // _UNITS_A_TICK
             live.append(Task(number, process.name, letter, process.parent, *times, 0, letter == "T"))
-            counts[number] = ThreadCounts((kernel + user) / _UNITS_A_TICK / 100, sleeps=switches)
+            # Time in the kernel is left out: under Wine, a thread that sleeps is charged for each sample of it.
+            counts[number] = ThreadCounts(user / _UNITS_A_TICK / 100, sleeps=switches)
     letters = {thread.state for thread in live}
     state = "R" if "R" in letters else "S" if "S" in letters else "T"
     return process._replace(state=state, is_paused=state == "T"), live, counts
