@@ -49,6 +49,22 @@ def traced(body, shell="python app.py", head=OWN_OP, timeout=5):
     return as_json("trace", "--device", "cpu", "--timeout", timeout, "--", "sh", "-c", shell)
 
 
+def test_a_program_that_is_left_in_the_background_does_not_pass():
+    ran = traced(
+        "op('brief'); open('began', 'w'); time.sleep(600)", "python app.py & until [ -e began ]; do sleep .1; done"
+    )
+    assert (ran.code, ran.json["verdict"]) == (125, None) and "in the background" in ran.json["reason"]
+
+
+def test_a_helper_that_is_left_in_the_background_spoils_no_pass():
+    assert traced("op('brief')", "sleep 600 & python app.py").json["verdict"] == "pass"
+
+
+def test_nothing_is_tried_on_a_program_that_lacks_its_input():
+    ran = as_json("fix", "--device", "cpu", "--", "python", write("app.py", "import torch; torch.ones(1); input()"))
+    assert ran.json["fix"]["runs"] == 1 and "asked for input" in ran.json["trace"]["notes"][0]
+
+
 def test_each_fault_of_a_worker_counts_though_the_program_exits_with_0():
     ran = traced(
         "worker(op, 'error').join()\n"

@@ -58,7 +58,7 @@ def fix(draft: ResultDraft, index: int, environment: Environment) -> None:
 def _until_it_ends_well(program: TracedProgram, progress: FixProgress) -> None:
     first = program.run(program.case(program.draft.run.job.program))
     program.show(first)
-    trace.require_an_op(program, first)
+    trace.require_a_telling_run(program, first)
     program.end_if_stopped(first)
     run: JudgedRun | None = first
     while run:
@@ -127,6 +127,8 @@ def _why_nothing_is_tried(failure: Failure) -> str | None:
     may_be_cured = messages.a_flag_may_cure(failure.message) or messages.FROM_THE_COMPILER.search(failure.message)
     if failure.verdict == "unsupported" and not may_be_cured:
         return "This environment does not support what the program asks of it."
+    if messages.NO_INPUT.search(failure.message):
+        return "No remedy bears on its input, so nothing was tried."
     return _WHY_NOTHING_IS_TRIED.get(failure.verdict)
 
 

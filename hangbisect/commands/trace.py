@@ -6,7 +6,7 @@ from hangbisect.commands.steps.draft import ResultDraft
 from hangbisect.commands.steps.replay import replays
 from hangbisect.commands.steps.saved_data import replay_on_saved_inputs
 from hangbisect.commands.steps.traced_program import JudgedRun, TracedProgram, traced_program
-from hangbisect.diagnosis import frames, recorded_cases, suspect
+from hangbisect.diagnosis import endings, frames, recorded_cases, suspect
 from hangbisect.diagnosis.program_verdict import error_key
 from hangbisect.model import messages
 from hangbisect.model.call import Call, spelled_call
@@ -19,6 +19,10 @@ from hangbisect.remedies.for_compiled_code import is_compiled_work
 from hangbisect.report.stacks import traceback_text
 
 _MOST_CAUGHT_SEARCHED = 3
+_IN_THE_BACKGROUND = (
+    "the command ended while its work went on in the background, and that was then killed. Have the command wait "
+    "for it: in a shell script with `wait`, in a batch file with `start /wait`"
+)
 
 
 def trace(draft: ResultDraft, index: int, environment: Environment, *, shrink: bool, replay: bool = True) -> None:
@@ -26,7 +30,7 @@ def trace(draft: ResultDraft, index: int, environment: Environment, *, shrink: b
     with traced_program(draft, index, environment) as program:
         traced = program.run(program.case(run.job.program))
         program.show(traced)
-        require_an_op(program, traced)
+        require_a_telling_run(program, traced)
         if replay and traced.judged.survived and not run.job.compare:
             run.stop.leave_ctrl_c_to_the_program()  # Ctrl-C is the only way to end a server
         run.stop.check()
@@ -45,20 +49,27 @@ def _is_like(call: Call, other: Call | None) -> bool:
     return other is not None and error_key(call) == error_key(other)
 
 
-def require_an_op(program: TracedProgram, traced: JudgedRun) -> None:
-    """Raise Untestable if no op was seen before an error, or before a pass that was to be checked."""
+def require_a_telling_run(program: TracedProgram, traced: JudgedRun) -> None:
+    """Raise Untestable if this run says nothing of the GPU."""
+    if reason := _why_it_tells_nothing(program, traced):
+        program.amend(verdict=None)
+        raise Untestable(reason)
+
+
+def _why_it_tells_nothing(program: TracedProgram, traced: JudgedRun) -> str | None:
     recording, summary = traced.recording, traced.judged.trace
+    if summary.verdict == "pass" and endings.has_left_all_work_running(summary.program, recording, traced.outcome):
+        return _IN_THE_BACKGROUND
     recent = (call for calls in recording.rings.values() for call in calls)
     if recording.cases or recording.ranks or any(map(suspect.is_an_op, recent)):
-        return
+        return None
     if summary.verdict == "error":
         reason = f"the program failed before any torch op of it was seen ({summary.message})"
     elif summary.verdict == "pass" and program.draft.run.settings.check:
         reason = "the program ended well, but no torch op of it was seen, so no value was checked"
     else:
-        return
-    program.amend(verdict=None)
-    raise Untestable(". ".join([reason, *program.why_not_traced(traced)]))
+        return None
+    return ". ".join([reason, *program.why_not_traced(traced)])
 
 
 def worth_replaying(verdict: Verdict | None, message: str) -> bool:

@@ -48,7 +48,7 @@ def watch(draft: ResultDraft, argv: list[str]) -> Result:
     except OSError as error:
         raise UsageError(f"cannot start {run.job.program[0]}: {error.strerror}") from None
     with contextlib.closing(program):
-        lookout = Lookout(draft, program.pid)
+        lookout = Lookout(draft, program)
         status = _wait(draft, program, lookout)
         trace = replace(draft.trace, seconds=round(time.monotonic() - began, 1))
         if status is None:

@@ -1,10 +1,13 @@
 """How each process of a traced program ended: of an exception, by a signal, or with an exit code."""
 
+import os
 import re
+from collections.abc import Sequence
 
 from hangbisect.diagnosis import frames
 from hangbisect.diagnosis.recording import Began, Died, Ended, Exiting, Reaped, Recording, Signalled
 from hangbisect.model.messages import FATAL_ERROR
+from hangbisect.model.outcome import Outcome
 from hangbisect.under_test.os import exits
 
 # What a parent says when a child has failed, and what a process says when the one it talks to has gone.
@@ -95,6 +98,19 @@ def exiting_at(recording: Recording, pid: int) -> float | None:
 def ended_at(recording: Recording, pid: int) -> float | None:
     """Return when the process was seen to be gone. None if it outlived the program."""
     return next((event.time for event in recording.events(Ended) if event.pid == pid), None)
+
+
+def has_left_all_work_running(program: Sequence[str], recording: Recording, outcome: Outcome) -> bool:
+    """Return whether the command ended before any process that uses torch, or failing that before any Python."""
+    left = set(outcome.left_running)
+    if workers := set(recording.rings) or {event.pid for event in recording.events(Began)}:
+        return workers <= left
+    return bool(left) and not is_python(program)
+
+
+def is_python(program: Sequence[str]) -> bool:
+    """Return whether the command is a Python itself, and not a shell or a launcher."""
+    return "python" in os.path.basename(program[0])
 
 
 def first_to_fail(recording: Recording) -> int | None:

@@ -1,7 +1,7 @@
 """The one verdict on a run of a program, drawn from its exit status, processes, threads, ops and checks."""
 
-import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -72,12 +72,8 @@ def judge_program(
         shown = Failure(_VERDICT_OF_A_VALUE[value.kind], value.message, call)
     elif shown:
         notes += _doubts(shown, outcome)
-    elif not is_stopped and "python" not in os.path.basename(program[0]):
-        notes += [
-            f"{endings.process_name(recording, pid).capitalize()} ran ops, and then was killed or called os._exit. "
-            "The command's exit code may hide that: run that Python by itself to tell."
-            for pid in inner_failures.ended_unseen(recording)
-        ]
+    elif not is_stopped:
+        notes += _unseen_ends(program, recording, outcome)
 
     in_flight = suspect.in_flight_at_ctrl_c(recording, outcome) if is_stopped else None
     blamed = shown.call if shown else in_flight
@@ -170,13 +166,26 @@ def _first_failure(
     return ending, []
 
 
+def _unseen_ends(program: tuple[str, ...], recording: Recording, outcome: Outcome) -> Iterator[str]:
+    """Yield a note for each Python that did the work of a program that passed, and was not seen to end well."""
+    for pid in inner_failures.ended_unseen(recording):
+        who = endings.process_name(recording, pid).capitalize()
+        if pid in outcome.left_running:
+            yield f"{who} ran ops, and was still running when the command ended, so hangbisect killed it."
+        elif not endings.is_python(program):
+            yield (
+                f"{who} ran ops, and then was killed or called os._exit. "
+                "The command's exit code may hide that: run that Python by itself to tell."
+            )
+
+
 def _status(outcome: Outcome) -> str:
     status = outcome.status or 0
     return exits.crash_name(status) or f"exit code {status}"
 
 
 def _doubts(failure: Failure, outcome: Outcome) -> list[str]:
-    """Return notes that warn where the suspect may be misleading."""
+    """Return notes that warn where the failure or its suspect may be misleading."""
     call, notes = failure.call, []
     if call and messages.may_be_a_bad_index(call.op, failure.message):
         notes.append("Most likely an index is out of range: that is how a GPU reports one. --save-inputs tells.")
@@ -184,6 +193,8 @@ def _doubts(failure: Failure, outcome: Outcome) -> list[str]:
         notes.append(
             "Under trace torch may run another kernel for this op, so untraced the program may fail in another way."
         )
+    if messages.NO_INPUT.search(failure.message):
+        notes.append("It asked for input, and got none. Give it a file as its stdin, with `< answers.txt`.")
     if call and outcome.fatal:
         notes.append("After a power cut the suspect is a guess: the last op that is known to have begun.")
     return notes

@@ -40,6 +40,10 @@ class Exiting(_Event, frozen=True):
     """The process has begun an orderly exit."""
 
 
+class Replaced(_Event, frozen=True):
+    """The process has called `exec`, on a system where the program then goes on in a new process."""
+
+
 class Ended(_Event, frozen=True):
     """The supervisor has seen that the process is gone."""
 
@@ -120,7 +124,7 @@ class Unsaved(_Event, frozen=True):
 
 
 _ProcessEvent = Began | EndingsLogged | WorkerBegan | Exiting | Ended | Signalled | Reaped | Died | ThreadDied
-Event = _ProcessEvent | Raised | Completed | FailedTest | Value | Reference | Unchecked | Unsaved
+Event = _ProcessEvent | Replaced | Raised | Completed | FailedTest | Value | Reference | Unchecked | Unsaved
 _Kind = TypeVar("_Kind", bound=Event)
 
 
@@ -186,18 +190,21 @@ def read_files(files: Mapping[str, bytes]) -> Recording:
         named = ((name.removeprefix(prefix), data) for name, data in files.items() if name.startswith(prefix))
         return {int(pid): data for pid, data in named if pid.isdecimal()}
 
+    logs = [files.get(trace_files.EVENTS, b""), *by_pid(trace_files.VALUES).values()]
+    events = tuple(_decoded(b"\n".join(logs), Event))
+    # As on Linux, the ops of a process are gone once it has called exec.
+    replaced = {event.pid for event in events if isinstance(event, Replaced)}
     return Recording(
         tuple(_cases(files.get(trace_files.CASES, b""))),
         {
             pid: tuple(sorted(_calls(pid, data), key=lambda call: call.began))
             for pid, data in by_pid(trace_files.OPS).items()
+            if pid not in replaced
         },
         read_ranks(by_pid(trace_files.COLLECTIVES)),
         {pid: _dump_text(data) for pid, data in by_pid(trace_files.DUMP).items()},
         next(_decoded(files.get(trace_files.PROGRAM, b""), Program), Program()),
-        tuple(
-            _decoded(b"\n".join([files.get(trace_files.EVENTS, b""), *by_pid(trace_files.VALUES).values()]), Event)
-        ),
+        events,
         {pid: data[0] for pid, data in by_pid(trace_files.STATUS).items() if data},
     )
 

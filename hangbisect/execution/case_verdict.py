@@ -79,7 +79,7 @@ def judge(seen: Observation, expected: Expectation) -> Outcome:
     if expected.judged_by_exit_code and verdict in ("pass", "interrupted"):
         common = replace(common, printed_failure=_printed_failure(seen.stderr) or _printed_failure(seen.stdout))
     if verdict == "pass":
-        return replace(common, op_seconds=seen.op_seconds)
+        return replace(common, op_seconds=seen.op_seconds, left_running=seen.left_running)
     timed_out = seen.stopped_for not in (None, "user")
     return replace(
         common,

@@ -46,6 +46,7 @@ UNSUPPORTED = re.compile(
     r"not implemented for|^NotImplementedError|No available kernel|No viable backend"
     rf"|module 'torch[\w.]*' has no attribute|No module named 'torch|{_NOT_SUPPORTED.pattern}"
 )
+NO_INPUT = re.compile(r"EOFError: EOF when reading a line")
 OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|^MemoryError|bad_alloc|_STATUS_ALLOC_FAILED"
     r"|hipErrorOutOfMemory|miopenStatusAllocFailed|rocblas_status_memory_error"

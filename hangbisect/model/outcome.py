@@ -52,6 +52,7 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     snapshot: Snapshot | None = None  # every process and thread, at the deadline
     stopped_for: StopCause | None = None
     stuck_op: tuple[int, int] | None = None  # in a traced program: the pid, and the op's number in its ring
+    left_running: tuple[int, ...] = ()  # a program's processes that outlived its command, and that we then killed
     # A GPU error or a crash on the stderr of a command that exited with 0, or that the user stopped.
     printed_failure: tuple[Verdict, str] | None = None
 

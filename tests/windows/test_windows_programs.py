@@ -160,6 +160,39 @@ def test_watch_gives_the_programs_status_or_ends_one_that_is_stuck():
     assert done.returncode == 1 and "fault.py:9" in done.stdout + done.stderr and not alive(calls()[-1][1])
 
 
+RESTARTS = """
+    if n == 0:
+        os.execv(sys.executable, [sys.executable, "fault.py", "1"])
+    time.sleep(2)
+    import faulthandler; faulthandler._read_null()
+"""
+
+
+@pytest.mark.parametrize("command", ["trace", "watch"])
+@pytest.mark.parametrize("behind", [[], ["cmd", "/c"]])
+def test_a_program_is_followed_through_its_restart(command, behind):
+    trace = as_json(command, "--", *behind, "python", program(RESTARTS))["trace"]
+    assert trace["verdict"] == "crash" and "access violation" in trace["message"]
+
+
+def test_a_child_that_is_merely_left_behind_is_not_followed():
+    leaves = "time.sleep(3600) if n else subprocess.Popen([sys.executable, __file__, '1']) and time.sleep(3)"
+    assert hangbisect("trace", "--", program(leaves)).returncode == 0
+    assert len(calls()) == 2 and not any(alive(pid) for _, pid in calls())
+
+
+def test_a_batch_file_that_does_not_wait_for_its_program_does_not_pass():
+    program("time.sleep(3600)")
+    done = hangbisect("fix", "--device=cpu", "--", write("run.bat", 'start "" /b python fault.py'))
+    assert done.returncode == 125 and "start /wait" in done.stderr
+
+
+def test_a_failure_that_stands_is_the_same_one_under_a_workaround():
+    script = program("import torch; assert not torch.ones(1), 'bad image'")
+    fix = as_json("fix", "--max-runs=2", "--flag=A=1", *FEW_IMPORTS, *NO_CPU_FLAGS, "--", script)["fix"]
+    assert (fix["state"], fix["runs"]) == ("fails", 2) and "another way" not in str(fix["notes"])
+
+
 def test_a_crash_in_a_traced_op_is_found_with_its_line():
     crash = "import faulthandler, torch\nlibrary = torch.library.Library('aten', 'IMPL')\n"
     crash += "library.impl('cumsum', lambda *_, **__: faulthandler._read_null(), 'CPU')\ntorch.ones(3).cumsum(0)\n"

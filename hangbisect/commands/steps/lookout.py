@@ -15,6 +15,7 @@ from hangbisect.execution.connection import Connection
 from hangbisect.model.errors import Interrupted, UsageError
 from hangbisect.model.settings import Environment
 from hangbisect.under_test.common.protocol import Observe, Observed
+from hangbisect.under_test.os.interface import ForegroundProgram
 
 _GLANCE_SECONDS = 1.0
 _LEAST_SECONDS_BETWEEN = 2.0
@@ -28,10 +29,10 @@ class Lookout:
     No error in it affects the program.
     """
 
-    def __init__(self, draft: ResultDraft, pid: int) -> None:
-        self.names = {pid: ""}  # the name of each process seen, for reading the kernel's log
+    def __init__(self, draft: ResultDraft, program: ForegroundProgram) -> None:
+        self.names = {program.pid: ""}  # the name of each process seen, for reading the kernel's log
         self.stuck = threading.Event()  # set from a diagnosis until the program moves again
-        self._draft, self._run, self._pid = draft, draft.run, pid
+        self._draft, self._run, self._program = draft, draft.run, program
         self._connection = Connection(self._run, 0, Environment())
         self._suspicion = Suspicion(self._run.settings.full_timeout)
         self._reported: set[Hashable] = set()
@@ -60,7 +61,8 @@ class Lookout:
 
     def _look(self, seconds: float, *, closely: bool = True, in_full: bool = False) -> Observed:
         names = sorted(self._connection.flag_names)
-        look = self._connection.ask(Observe([self._pid], seconds, None, names, closely, in_full))
+        roots = self._program.roots() or [self._program.pid]  # with no pid at all, others would be looked at
+        look = self._connection.ask(Observe(roots, seconds, None, names, closely, in_full))
         if look.snapshot.processes:
             self._draft.machine = looking.as_the_processes_have_it(self._connection.system, look)
         known = self.names | {process.pid: process.name for process in look.snapshot.processes}

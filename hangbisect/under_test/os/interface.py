@@ -148,6 +148,9 @@ class ThisProcess(Protocol):
     def after_fork_in_child(self, function: Callable[[], object]) -> None:
         """Call the function in the child of each fork, on a system that has forks."""
 
+    def before_exec_ends_us(self, function: Callable[[], object]) -> None:
+        """Call the function before each `os.exec*`, on a system where that starts a process and ends this one."""
+
     def allow_sampling_by(self, supervisor: int) -> None:
         """Let the helpers of the supervisor with this pid read this process's stacks."""
 
@@ -398,6 +401,9 @@ class ForegroundProgram(Protocol):
 
     def poll(self) -> int | None:
         """Return the program's exit status, or None while it runs."""
+
+    def roots(self) -> list[int]:
+        """Return the pids that all of the program's processes are, or descend from. Any thread may ask."""
 
     def end_of_stderr(self) -> str | None:
         """Return the end of the program's stderr, or None if that cannot be read back, as from a terminal."""

@@ -34,6 +34,7 @@ class ExitRecorder:
         self._hook_exceptions()
         this_process.on_signal_sent(self._log_signal)
         this_process.on_child_failed(lambda child, status: self._log("reaped", child=child, status=status))
+        this_process.before_exec_ends_us(lambda: self._log("replaced"))
         self._hook_the_end_of_threads()
         atexit.register(self._at_exit)
 

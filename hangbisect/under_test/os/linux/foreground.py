@@ -142,6 +142,9 @@ class _Program:
         assert self._process
         return self._process.poll()
 
+    def roots(self) -> list[int]:
+        return [self.pid]
+
     def end_of_stderr(self) -> str | None:
         if self._copier and self._tail:
             with contextlib.suppress(subprocess.TimeoutExpired):

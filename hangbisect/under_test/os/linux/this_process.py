@@ -24,6 +24,10 @@ def after_fork_in_child(function: Callable[[], object]) -> None:
     os.register_at_fork(after_in_child=function)
 
 
+def before_exec_ends_us(function: Callable[[], object]) -> None:
+    """Do nothing: the process goes on under its pid."""
+
+
 def allow_sampling_by(supervisor: int) -> None:
     # Ubuntu lets only a process's ancestors read its stacks, and the sampler is its sibling.
     _libc.prctl(_PR_SET_PTRACER, ctypes.c_ulong(supervisor), 0, 0, 0)

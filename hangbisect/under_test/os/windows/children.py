@@ -16,7 +16,8 @@ from ...common.protocol import ProcessState
 from ...workaround.on_windows import keys_for, startup_for_embedded_pythons
 from ..interface import STDERR, STDOUT, Task, Wakeup
 from . import win32
-from .job_objects import JobObject, exit_status, handle_of
+from .job_objects import JobObject
+from .programs import Program
 from .this_process import CONSOLE_PIPES
 from .threaded_pipes import Reader
 
@@ -45,20 +46,20 @@ class WindowsChild:
                 ours, ends[stream] = os.pipe()
                 theirs.callback(os.close, ends[stream])
                 self._readers[stream] = Reader(ours)
-            self._process = self._job.start(argv, env, stdin=stdin, stdout=ends[STDOUT], stderr=ends[STDERR])
+            first = self._job.start(argv, env, stdin=stdin, stdout=ends[STDOUT], stderr=ends[STDERR])
             self._held = held.pop_all()
-        self.pid = self._process.pid
+        self.pid, self._program = first.pid, Program(self._job, first)
         open_children.add(self)
 
     def poll(self) -> int | None:
-        return exit_status(self._process)
+        return self._program.poll()
 
     def processes(self) -> list[Task]:
         return self._job.members()
 
     def wakeups(self, *, for_output: bool) -> list[Wakeup]:
         # The handle of a process that has ended would end every later wait at once.
-        end = [handle_of(self._process)] if self._process.returncode is None else []
+        end = [self._program.handle] if self._program.status is None else []
         return [*end, *(reader.ready for reader in self._readers.values())] if for_output else end
 
     def read_output(self) -> list[tuple[int, bytes]]:

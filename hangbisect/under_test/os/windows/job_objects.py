@@ -44,11 +44,14 @@ class JobObject:
         win32.NtResumeProcess(handle_of(process))
         return process
 
-    def _live_pids(self) -> list[int]:
+    def pids(self) -> tuple[int, ...]:
         answer = ctypes.create_string_buffer(8 + 8 * _MOST_MEMBERS)
         win32.QueryInformationJobObject(self._handle, _MEMBERS, answer, len(answer), None)
         _, count = struct.unpack_from("<II", answer)
-        for pid in struct.unpack_from(f"<{count}Q", answer, 8):
+        return struct.unpack_from(f"<{count}Q", answer, 8)
+
+    def _live_pids(self) -> list[int]:
+        for pid in self.pids():
             # Windows soon uses a pid again, but not while a handle is open, and a trace's files are named by pid.
             if pid not in self._seen and (handle := win32.OpenProcess(win32.SYNCHRONIZE, False, pid)):
                 self._seen[pid] = handle
@@ -77,8 +80,3 @@ class JobObject:
 
 def handle_of(process: subprocess.Popen[bytes]) -> int:
     return int(process._handle)  # type: ignore[attr-defined]
-
-
-def exit_status(process: subprocess.Popen[bytes]) -> int | None:
-    code = process.poll()
-    return None if code is None else win32.signed_status(code)

@@ -23,8 +23,9 @@ _PROCESS = struct.Struct("<II24xqqqH6xQ8xQQI44xQ104x")
 _THREAD = struct.Struct("<qqq24xQ8xIII4x")
 _NOT_BEGUN, _ENDED, _WAITING = 0, 4, 5  # Wine says the first of every thread
 _SUSPENDED = 5
-# Offsets in 64-bit Windows: of the parameters in a process's PEB, and in those of the environment and its size.
-_PARAMETERS, _ENVIRONMENT, _ENVIRONMENT_SIZE = 0x20, 0x80, 0x3F0
+# Offsets in 64-bit Windows: of the parameters in a process's PEB, and in those of the environment, its size, and
+# the size of what the C runtime passes on.
+_PARAMETERS, _ENVIRONMENT, _ENVIRONMENT_SIZE, _RUNTIME_DATA_SIZE = 0x20, 0x80, 0x3F0, 0xE0
 _MOST_MODULES = 4096
 _GPU_RUNTIME = re.compile(r"/(amdhip64\w*|nvcuda)\.dll$", re.IGNORECASE)
 
@@ -194,26 +195,34 @@ def open_gpu_device(pid: int) -> str | None:
 
 
 def has_unmapped(pid: int, name: str) -> bool:
-    return False  # there is no exec
+    return False  # exec makes a new process
+
+
+def _read(pid: int, address: int, size: int) -> bytes:
+    data = ctypes.create_string_buffer(size)
+    with win32.opened_process(pid, win32.READ_MEMORY) as process:
+        return data.raw if process and win32.ReadProcessMemory(process, address, data, size, None) else b""
+
+
+def _parameter(pid: int, offset: int, size: int = 8) -> int:
+    """Return a field of the parameters that the process was started with, or 0 if they cannot be read."""
+    basics = (ctypes.c_uint64 * 6)()  # PROCESS_BASIC_INFORMATION, whose second field is the PEB's address
+    with win32.opened_process(pid, win32.READ_MEMORY) as process:
+        if not process or win32.NtQueryInformationProcess(process, 0, basics, ctypes.sizeof(basics), None):
+            return 0
+    parameters = int.from_bytes(_read(pid, basics[1] + _PARAMETERS, 8), "little")
+    return int.from_bytes(_read(pid, parameters + offset, size), "little")
 
 
 def environment(pid: int) -> dict[str, str]:
-    with win32.opened_process(pid, win32.READ_MEMORY) as process:
-
-        def read(address: int, size: int) -> bytes:
-            data = ctypes.create_string_buffer(size)
-            return data.raw if win32.ReadProcessMemory(process, address, data, size, None) else b""
-
-        def number_at(address: int) -> int:
-            return int.from_bytes(read(address, 8), "little")
-
-        basics = (ctypes.c_uint64 * 6)()  # PROCESS_BASIC_INFORMATION, whose second field is the PEB's address
-        if not process or win32.NtQueryInformationProcess(process, 0, basics, ctypes.sizeof(basics), None):
-            return {}
-        parameters = number_at(basics[1] + _PARAMETERS)
-        block = read(number_at(parameters + _ENVIRONMENT), min(number_at(parameters + _ENVIRONMENT_SIZE), 2**20))
+    block = _read(pid, _parameter(pid, _ENVIRONMENT), min(_parameter(pid, _ENVIRONMENT_SIZE), 2**20))
     lines = block.decode("utf-16-le", "replace").partition("\0\0")[0].split("\0")
     return {name.upper(): value for name, _, value in (line.partition("=") for line in lines) if name and value}
+
+
+def was_started_by_exec(pid: int) -> bool:
+    """Return whether the C runtime started it, which passes on its table of descriptors. `subprocess` does not."""
+    return bool(_parameter(pid, _RUNTIME_DATA_SIZE, 2))
 
 
 def ticks_at(moment: float) -> int:

@@ -21,7 +21,8 @@ from .children import stands_in_for_a_console as stands_in_for_a_console
 from .children import start as start
 from .helpers import interrupt_helper as interrupt_helper
 from .helpers import start_helper as start_helper
-from .job_objects import JobObject, exit_status
+from .job_objects import JobObject
+from .programs import Program
 
 IMPORT_SECONDS = 90.0  # a virus scanner may read gigabytes of DLLs first
 _NO_ERROR_DIALOGS = 0x8003  # for a crash, a missing DLL and a missing disk. Children inherit it
@@ -124,10 +125,11 @@ def run_bounded(
 ) -> tuple[int | None, str]:
     deadline = time.monotonic() + seconds
     with tempfile.TemporaryFile() as output, contextlib.closing(JobObject(ends_with_us=False)) as job:
-        command = job.start(argv, os.environ, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=cwd)
+        first = job.start(argv, os.environ, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=cwd)
+        command = Program(job, first)
         while command.poll() is None and time.monotonic() < deadline and not give_up():
             time.sleep(0.005)
-        status = exit_status(command)
+        status = command.poll()
         if status is None:
             job.kill(1)
         output.seek(max(0, output.seek(0, os.SEEK_END) - 2**20))

@@ -26,6 +26,21 @@ def after_fork_in_child(function: Callable[[], object]) -> None:
     pass
 
 
+def before_exec_ends_us(function: Callable[[], object]) -> None:
+    def wrap(name: str) -> None:
+        real = getattr(os, name)
+
+        @functools.wraps(real)
+        def report_and_exec(*args: Any, **kwargs: Any) -> None:
+            function()
+            real(*args, **kwargs)
+
+        setattr(os, name, report_and_exec)
+
+    wrap("execv")  # the other forms call one of these two
+    wrap("execve")
+
+
 def allow_sampling_by(supervisor: int) -> None:
     """Do nothing: any process of the same user may read ours."""
 
