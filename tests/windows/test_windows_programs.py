@@ -121,7 +121,7 @@ DEADLOCK = """
     import threading
     lock = threading.Lock()
     lock.acquire()
-    lock.acquire()
+    with lock: pass
 """
 
 

@@ -8,7 +8,8 @@ import re
 from ..os import processes
 from .sampling import Dump
 
-_TAKES_A_LOCK = re.compile(r"^[^#]*\.acquire\(|^\s*with [\w.]+(, [\w.]+)*:\s*(#.*)?$")
+# A call in a `with` line may be what the thread waits in.
+_TAKES_A_LOCK = re.compile(r"^[^#]*\.acquire\(|^\s*with [^(#]*(#|$)")
 
 
 def threads_at_a_lock(pid: int, dump: Dump) -> set[int]:

@@ -56,7 +56,8 @@ def _kind(code: Any) -> int:
         return _REGION
     if path.startswith((_TORCH, _OURS, "<frozen")) or (path.startswith(_STDLIB) and not installed):
         return _HIDDEN
-    if is_zipped_stdlib(path) or _is_a_workaround(path):
+    starts_a_worker = path == "<string>" and "spawn_main" in code.co_names
+    if starts_a_worker or is_zipped_stdlib(path) or _is_a_workaround(path):
         return _HIDDEN
     generated = "torchinductor_" in path or path.startswith("<eval_with_key>")
     return _LIBRARY if installed or generated else _PROGRAM
