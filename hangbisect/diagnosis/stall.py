@@ -57,7 +57,7 @@ def diagnose(snapshot: Snapshot, recording: Recording | None = None, stuck_op: C
 def _of_collectives(processes: tuple[ProcessStacks, ...], recording: Recording) -> tuple[str, str | None] | None:
     found = rank_table.who_waits(recording, {process.pid: process for process in processes}, _main_activity)
     if found and rank_stacks.share_the_users_line(processes) and (differing := rank_stacks.difference(processes)):
-        return f"{found[0]}; {differing[0]}", found[1]
+        return f"{differing[0]}; {found[0]}", found[1]  # the one line that they share tells least
     return found
 
 
