@@ -28,10 +28,11 @@ from windows_harness import (
 
 from hangbisect.under_test.os import processes, shell, starting
 
-# Its child leaves a grandchild behind, with no console and no living parent, and then it hangs.
+# Its child leaves a grandchild behind, with no console, no living parent and no wish for a job. Then it hangs.
 LEAVES_AN_ORPHAN = """
     if n < 2:
         flags = subprocess.DETACHED_PROCESS | subprocess.CREATE_NEW_PROCESS_GROUP
+        flags |= subprocess.CREATE_BREAKAWAY_FROM_JOB * (n == 1)
         subprocess.Popen([sys.executable, __file__, str(n + 1)], creationflags=flags)
     if n != 1:
         time.sleep(3600)

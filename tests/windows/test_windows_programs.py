@@ -193,6 +193,34 @@ def test_a_failure_that_stands_is_the_same_one_under_a_workaround():
     assert (fix["state"], fix["runs"]) == ("fails", 2) and "another way" not in str(fix["notes"])
 
 
+def test_a_worker_that_the_program_ends_with_taskkill_is_no_failure():
+    ends_its_worker = """
+        import multiprocessing
+        def work():
+            import torch; torch.ones(1); open("began", "w"); time.sleep(3600)
+        if __name__ == "__main__":
+            worker = multiprocessing.Process(target=work)
+            worker.start()
+            while not os.path.exists("began"): time.sleep(0.1)
+            subprocess.run(["taskkill", "/F", "/T", "/PID", str(worker.pid)], check=True)
+            worker.join()
+    """
+    assert hangbisect("trace", "--", program(ends_its_worker)).returncode == 0
+
+
+def test_ranks_that_disagree_are_a_hang():
+    ranks = """
+        import torch, torch.distributed as dist
+        def rank(number):
+            dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=number, world_size=2)
+            dist.barrier() if number else dist.all_reduce(torch.ones(3))
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(rank, nprocs=2)
+    """
+    trace = as_json("trace", "--timeout=5", "--stall-after=120", "--", program(ranks))["trace"]
+    assert trace["verdict"] == "hang" and "a collective did not end" in trace["message"]
+
+
 def test_a_crash_in_a_traced_op_is_found_with_its_line():
     crash = "import faulthandler, torch\nlibrary = torch.library.Library('aten', 'IMPL')\n"
     crash += "library.impl('cumsum', lambda *_, **__: faulthandler._read_null(), 'CPU')\ntorch.ones(3).cumsum(0)\n"

@@ -13,7 +13,7 @@ from .protocol import ProcessStacks
 # The collectives in which all ranks' tensors must match. In other kinds they may differ.
 _SAME_TENSOR = ("all_reduce", "broadcast", "reduce", "all_gather", "gather")
 _TRANSFERS = ("send", "recv")
-_TORCHS_FRAME = re.compile(r"\(lib(torch|c10|cuda|amdhip|hsa|[nr]ccl)")
+_TORCHS_FRAME = re.compile(r"\((lib|nv)?(torch|c10|cuda|amdhip|hsa|[nr]ccl)")
 
 
 class Collective(NamedTuple):

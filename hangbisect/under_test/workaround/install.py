@@ -23,6 +23,7 @@ def install_or_uninstall(option: str) -> None:
         join = for_both_shells if os.name == "nt" else shlex.join
         return "To remove it: " + join([sys.executable, str(copy), "--uninstall"])
 
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     text = Path(__file__).read_bytes()
     name = "hangbisect_workaround_" + hashlib.sha256(text).hexdigest()[:8]
     folders = [Path(sysconfig.get_path("purelib"))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _winapi
+import contextlib
 import ctypes
 import struct
 import subprocess
@@ -38,6 +39,9 @@ class JobObject:
         )
         try:
             self.add(handle_of(process))
+            # A process that asks to leave its job would fail to start. This way it leaves only an inner one.
+            with contextlib.closing(JobObject(ends_with_us=False)) as inner:
+                inner.add(handle_of(process))
         except OSError:
             process.kill()
             raise

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import msvcrt
 import os
+import re
 import signal
 import sys
 from typing import Any, Callable, Literal
@@ -16,6 +17,7 @@ from . import win32
 STACK_REQUEST = 0
 CONSOLE_PIPES = "HANGBISECT_CONSOLE"  # an environment variable: the pid whose pipes lead to the user's console
 _VIRTUAL_TERMINAL = 4
+_PID_FOR_TASKKILL = re.compile(r"[/-]pid +(\d+)")
 
 
 def before_fork(function: Callable[[], object]) -> None:
@@ -26,19 +28,22 @@ def after_fork_in_child(function: Callable[[], object]) -> None:
     pass
 
 
+def _before_each_call(module: Any, name: str, look: Callable[..., object]) -> None:
+    real = getattr(module, name)
+
+    @functools.wraps(real)
+    def look_and_call(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.suppress(Exception):  # it is for the real function to refuse bad arguments
+            look(*args, **kwargs)
+        return real(*args, **kwargs)
+
+    look_and_call.__module__ = module.__name__  # so that it can still be pickled, by name
+    setattr(module, name, look_and_call)
+
+
 def before_exec_ends_us(function: Callable[[], object]) -> None:
-    def wrap(name: str) -> None:
-        real = getattr(os, name)
-
-        @functools.wraps(real)
-        def report_and_exec(*args: Any, **kwargs: Any) -> None:
-            function()
-            real(*args, **kwargs)
-
-        setattr(os, name, report_and_exec)
-
-    wrap("execv")  # the other forms call one of these two
-    wrap("execve")
+    for name in ("execv", "execve"):  # the other forms call one of these
+        _before_each_call(os, name, lambda *_, **__: function())
 
 
 def allow_sampling_by(supervisor: int) -> None:
@@ -50,20 +55,17 @@ def dump_stacks_on_request(fd: int) -> None:
 
 
 def on_signal_sent(function: Callable[[int, int], object]) -> None:
-    def wrap(module: Any, name: str, pid_of: Callable[[int], int]) -> None:
-        end = getattr(module, name)
+    def ends(target: int) -> None:
+        function(target, int(signal.SIGTERM))
 
-        @functools.wraps(end)
-        def report_and_end(target: int, code: int) -> None:
-            if isinstance(target, int):
-                function(pid_of(target), int(signal.SIGTERM))
-            end(target, code)
+    def runs(command: str) -> None:
+        for pid in _PID_FOR_TASKKILL.findall(command.lower().partition("taskkill")[2]):
+            ends(-int(pid))  # it is nearly always given /T, for the whole tree
 
-        report_and_end.__module__ = module.__name__  # so that it can still be pickled, by name
-        setattr(module, name, report_and_end)
-
-    wrap(os, "kill", int)
-    wrap(_winapi, "TerminateProcess", win32.GetProcessId)
+    _before_each_call(os, "kill", lambda pid, _: ends(int(pid)))
+    _before_each_call(_winapi, "TerminateProcess", lambda process, _: ends(win32.GetProcessId(process)))
+    _before_each_call(os, "system", runs)
+    _before_each_call(_winapi, "CreateProcess", lambda _, command, *__: runs(command))
 
 
 def on_child_failed(function: Callable[[int, int], object]) -> None:
