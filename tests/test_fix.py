@@ -44,6 +44,16 @@ def test_it_does_not_say_works_of_what_does_not():
     assert (ran.code, ran.json["fix"]["works"], ran.json["fix"]["changes"]) == (1, False, [])
 
 
+@pytest.mark.parametrize(("runs", "state", "remedies"), [(1, "unverified", 1), (2, "fails", 1), (5, "works", 2)])
+def test_a_failure_outside_any_op_that_comes_after_a_cured_one_is_worked_around_too(runs, state, remedies):
+    fault = planted("cumsum", "len(a[0]) > 16", "raise RuntimeError('HIP error: invalid configuration argument')")
+    app = write("app.py", "import os, sys, torch\ntorch.ones(40, 2).cumsum(1)\nsys.exit('SAFE' not in os.environ)")
+    options = ("--max-runs", runs, "--flag", "SAFE=1", "--no-confirm", "--setup", fault, *NO_CPU_FLAGS)
+    ran = as_json(*FIX, *options, "--", "python", app)
+    assert (ran.json["fix"]["state"], len(ran.json["fix"]["changes"])) == (state, remedies)
+    assert runs == 1 or ran.json["trace"]["message"] == "exit code 1"
+
+
 def test_a_program_that_needs_nothing_is_run_once_traced_and_once_not():
     ran = as_json(*FIX, "--", "python", write("app.py", "pass"))
     assert (ran.code, ran.json["fix"]["works"], ran.json["fix"]["runs"]) == (0, True, 2)

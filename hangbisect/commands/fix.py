@@ -107,7 +107,7 @@ def _work_around(
         probe = ProgramProbe(program, progress.workarounds, run, subject, passes_if_it_gets_further=True)
         if _search(program, progress, probe, lambda _: groups, on_the_replay.tally, replayed.finding):
             return probe.pass_with(replayed.workaround.change)
-        if probe.was_cut_short:
+        if probe.was_cut_short or probe.last is run:  # or no run was left for it
             progress.untried.append(replayed.workaround)
             return None
         if progress.unsolved and (progress.unsolved.is_intermittent or progress.unsolved.has_gone):

@@ -67,7 +67,7 @@ def judge_program(
         notes.append(f"Before that, {spelled_call(value.call)} at {value.call.own_line}: {value.message}.")
         value = None
     if value:
-        notes = [f"After that, the program failed: {shown.message}."] if shown else []
+        notes = [f"The program went on from that value, and then failed: {shown.message}."] if shown else []
         call = replace(value.call, pid=value.pid, began=value.time)
         shown = Failure(_VERDICT_OF_A_VALUE[value.kind], value.message, call)
     elif shown:

@@ -25,6 +25,7 @@ _WHY_STOPPED = {
 _ERROR_LINE = re.compile(r"^.*(?:fault|error|assert|abort|exception|what\(\)).*$", re.IGNORECASE | re.MULTILINE)
 # Warnings are removed: only a cold start prints those of `import torch`, and a fork's output has to match.
 _WARNINGS = re.compile(r"^(?:\S.*:\d+: \w*Warning: .*(?:\n  .*)?|\[W.*)$", re.MULTILINE)
+_OUR_NOTICES = re.compile(r"(?:workaround\.py|hangbisect): (?:active:|it may |that Python )")
 # Matches the form of an error report, which a line that merely mentions errors lacks.
 _ERROR_REPORT = re.compile(r"(?:[Ee]rror|ERROR|failure) ?[:\[]|_STATUS_(?!SUCCESS)")
 # A warning, a fallback, TensorFlow's start-up log, or a report that all is well.
@@ -151,9 +152,9 @@ def _verdict(seen: Observation, expected: Expectation) -> tuple[Verdict, str]:
 
 
 def _said(stderr: str) -> str:
-    """Return the process's own stderr, without faulthandler's dump, warnings, and lines about core dumps."""
+    """Return the process's own stderr, without faulthandler's dump, warnings, our notices and core dumps."""
     lines = _WARNINGS.sub("", stderr.partition(messages.FATAL_ERROR)[0]).splitlines()
-    return "\n".join(line for line in lines if not messages.CORE_DUMP.search(line))
+    return "\n".join(line for line in lines if not (messages.CORE_DUMP.search(line) or _OUR_NOTICES.match(line)))
 
 
 def _first_line(pattern: re.Pattern[str], said: str) -> str | None:

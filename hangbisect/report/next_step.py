@@ -102,6 +102,8 @@ def _may_be_a_mistake(result: Result) -> bool:
         for finding in result.findings
         if runs_users_code or (result.trace and finding.verdict == "error")
     ]
+    if result.trace and result.trace.verdict == "crash" and not result.trace.suspect:
+        doubtful.append(result.trace.message)
     return bool(doubtful) and not any(map(is_gpu_error, doubtful))
 
 

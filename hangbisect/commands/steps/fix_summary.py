@@ -10,6 +10,7 @@ from hangbisect.diagnosis import frames
 from hangbisect.diagnosis.program_verdict import Failure
 from hangbisect.model.call import spelled_call
 from hangbisect.model.case import Change
+from hangbisect.model.outcome import same_failure
 from hangbisect.model.results import Fix, FixEvidence, FixState, RunCount
 from hangbisect.model.workaround import Workaround
 from hangbisect.report import findings, traced
@@ -163,7 +164,11 @@ def _notes(program: TracedProgram, progress: FixProgress, state: FixState) -> It
     if state == "intermittent":
         yield "The failure comes and goes, so a pass may be luck. Nothing is known to cure it."
         yield "It takes many runs to tell: try --max-runs 100."
-    if state in ("fails", "unverified") and (instead := _error_of_every_later_run(program)):
+    if (
+        state in ("fails", "unverified")
+        and not progress.applied
+        and (instead := _error_of_every_later_run(program))
+    ):
         yield f"{_ANOTHER_WAY}: {instead}"
         yield from [_LEFT_BEHIND] if state == "fails" else []
     elif state == "fails" and progress.unsolved and program.runs_left < 1:
@@ -179,8 +184,10 @@ def _notes(program: TracedProgram, progress: FixProgress, state: FixState) -> It
 def _error_of_every_later_run(program: TracedProgram) -> str | None:
     """Return the error that kept later runs from the first one's failure, as a stale lock file does."""
     first, *later = (run.failure for run in program.runs)
-    errors = {failure.message if failure and failure.call is None else None for failure in later}
-    return errors.pop() if first and len(errors) == 1 and errors != {first.message} else None
+    last = later[-1] if later else None
+    if not (first and last) or same_failure(first, last):
+        return None
+    return last.message if all(one and not one.call and same_failure(one, last) for one in later) else None
 
 
 def _why_unconfirmed(program: TracedProgram, progress: FixProgress) -> str:

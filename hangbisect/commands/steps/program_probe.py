@@ -75,11 +75,11 @@ class ProgramProbe:
     def runs_left(self) -> float:
         """Return how many runs the search may still make.
 
-        Once one has passed, one is reserved for the untraced run.
+        Its first is the run that has failed already. Once one has passed, one is reserved for the untraced run.
         """
         if self.last.was_stopped and self._passes:
             return 0  # it is a server, and each further run would need the user to drive it again
-        return self._program.runs_left - bool(self._passes)
+        return self._program.runs_left + len(self._unserved) - bool(self._passes)
 
     def __call__(self, case: Case, strictness: Strictness) -> Outcome:
         change = self._changes.get(case.key)
@@ -130,7 +130,9 @@ class ProgramProbe:
         return run.failure is None and self._has_made_the_calls(run, change)
 
     def _got_further(self, run: JudgedRun, failure: Failure, change: Change | None) -> bool:
-        return failure.call is not None and not self._is_known(failure) and self._has_made_the_calls(run, change)
+        # Unless a replay speaks for the remedy, a failure outside any op may be the same fault in another form.
+        is_another = not self._is_known(failure) if failure.call else self._passes_if_it_gets_further
+        return is_another and self._has_made_the_calls(run, change)
 
     def _is_known(self, failure: Failure) -> bool:
         """Return whether the failure is in a call that has failed before."""
