@@ -207,8 +207,8 @@ class Fix(msgspec.Struct, frozen=True):
     evidence: FixEvidence = FixEvidence()
     state: FixState | None = None  # None in a result from an older version
     tried: tuple[str, ...] = ()  # the remedies that did not help
-    speed: str = ""  # the program's time with the workarounds and without, where both were measured
     notes: tuple[str, ...] = ()
+    speed: str = ""  # the program's time with the workarounds and without, where both were measured
 
 
 class Trace(msgspec.Struct, frozen=True, kw_only=True):
