@@ -54,6 +54,34 @@ def test_a_failure_outside_any_op_that_comes_after_a_cured_one_is_worked_around_
     assert runs == 1 or ran.json["trace"]["message"] == "exit code 1"
 
 
+def crashes_unless_safe(instead):
+    app = f"""\
+        import os, sys, torch
+        if "SAFE" in os.environ: {instead}
+        torch.ones(2).sum()
+        if "SAFE" not in os.environ: os.abort()
+    """
+    return ("--flag", "SAFE=1", *NO_CPU_FLAGS, "--", "python", write("app.py", app))
+
+
+def test_a_remedy_under_which_the_program_leaves_before_its_crash_is_not_verified():
+    fix = as_json(*FIX, *crashes_unless_safe("sys.exit()")).json["fix"]
+    assert fix["state"] == "unverified" and "last call before the failure" in fix["notes"][0]
+
+
+def test_a_remedy_under_which_the_program_fails_in_another_way_is_named():
+    fix = as_json(*FIX, "--flag", "OTHER=1", "--max-runs", 6, *crashes_unless_safe("{}['oops']")).json["fix"]
+    assert (
+        fix["state"] == "fails" and "Run with SAFE=1, it failed in another way: KeyError: 'oops'." in fix["notes"]
+    )
+
+
+def test_a_remedy_that_has_passed_is_given_when_the_hangs_are_spent():
+    ran = as_json(*FIX, "--flag", "OTHER=1", "--max-hangs", 2, *crashes_unless_safe("pass"))
+    assert (ran.code, ran.json["status"], ran.json["fix"]["state"]) == (0, "budget", "works")
+    assert "SAFE=1" in ran.json["fix"]["changes"][0]
+
+
 def test_a_program_that_needs_nothing_is_run_once_traced_and_once_not():
     ran = as_json(*FIX, "--", "python", write("app.py", "pass"))
     assert (ran.code, ran.json["fix"]["works"], ran.json["fix"]["runs"]) == (0, True, 2)

@@ -163,6 +163,7 @@ def _search(
     finally:
         remedy = search.remedy_result()
         progress.no_help += remedy.no_help
+        progress.other_failures = probe.other_failures
         progress.unsolved = None if remedy.change else remedy
         if remedy.change:
             workaround = Workaround(probe.subject, remedy.change)

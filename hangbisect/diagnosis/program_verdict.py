@@ -41,6 +41,7 @@ class ProgramVerdict:
     in_flight: the op that had been running for unusually long when the user stopped the program. Unless
         something had failed before, it is the suspect, and `failure` is a hang that never reached its deadline.
     value: the bad value that `--check` found, if that is the verdict.
+    last_op: the last op of the process that failed.
     """
 
     trace: Trace
@@ -49,6 +50,7 @@ class ProgramVerdict:
     survived: tuple[Call, ...]
     in_flight: Call | None
     value: Value | None
+    last_op: Call | None
 
 
 def judge_program(
@@ -79,12 +81,13 @@ def judge_program(
     blamed = shown.call if shown else in_flight
     stuck_op = ending.call if ending else in_flight
     survived = {error_key(fault.call): fault.call for fault in faults if fault.call}
+    last_ops = _last_ops(recording, outcome, blamed)
     trace = Trace(
         program=program,
         verdict=shown.verdict if shown else None if is_stopped else "pass",
         message=shown.message if shown else outcome.message,
         suspect=_traced(blamed, recording) if blamed else None,
-        last_ops=tuple(_traced(call, recording) for call in _last_ops(recording, outcome, blamed)),
+        last_ops=tuple(_traced(call, recording) for call in last_ops),
         stall=diagnose(outcome.snapshot, recording, stuck_op) if outcome.snapshot else last_stall,
         ranks=rank_table.rows(recording),
         caught=tuple(_traced(call, recording) for call in _caught(recording, ending, faults)[:_MOST_CAUGHT]),
@@ -96,7 +99,9 @@ def judge_program(
     failure = shown if blamed else next((fault for fault in faults if fault.call), shown)
     if in_flight and not failure:
         failure = Failure("hang", f"it was stopped in {spelled_op(in_flight.op)}, which had not ended", in_flight)
-    return ProgramVerdict(trace, failure, blamed, tuple(survived.values()), in_flight, value)
+    return ProgramVerdict(
+        trace, failure, blamed, tuple(survived.values()), in_flight, value, next(reversed(last_ops), None)
+    )
 
 
 def error_key(call: Call) -> tuple[str, str]:

@@ -67,10 +67,15 @@ class ProgramRunner:
         self._fetch(self._served[-1].folder)
         return self._served[-1]
 
+    @property
+    def finished_runs(self) -> list[int]:
+        """The probe of each run so far, also of one that a resumed `fix` has had no use for."""
+        ended = (known for known, _ in self._run.journal.history.finished() if known.role == "program")
+        return [known.id for known in ended if known.environment == self._connection.index]
+
     def _folder_of(self, probe: int) -> Path:
         """Return the folder of this probe's recording: the n-th folder for the n-th finished run of the program."""
-        ended = (known for known, _ in self._run.journal.history.finished() if known.role == "program")
-        earlier = sum(known.id < probe and known.environment == self._connection.index for known in ended)
+        earlier = sum(finished < probe for finished in self.finished_runs)
         return self._path / (f"trace-{earlier + 1}" if earlier else "trace")
 
     def _recorded(self, case: Case) -> tuple[int, Outcome] | None:

@@ -53,7 +53,7 @@ def _evidence(fix: Fix) -> str:
         return ""
     if not fix.works:
         return (
-            f"With no change, {without.failures} of {without.runs} runs failed; "
+            f"With no {'further ' if fix.changes else ''}change, {without.failures} of {without.runs} runs failed; "
             f"with a remedy, {with_it.failures} of {with_it.runs}."
         )
     untraced = " The last run was not traced." if fix.confirmed else ""

@@ -26,12 +26,13 @@ class WorkaroundSearch:
         self._trials, self._prober = trials, trials.prober
         self._failures_before = self._prober.failure_count
         self._found: list[tuple[Change, float]] = []  # each with the time that the op took under it
+        self._being_narrowed: Change | None = None  # the answer if the search is stopped meanwhile
 
     @property
     def best(self) -> Change | None:
         """The least harmful workaround that has worked, unless a more harmful one was clearly faster."""
         if not self._found:
-            return None
+            return None if self._prober.space.verified else self._being_narrowed
         (best, least), *others = sorted(self._found, key=lambda found: harm_of(found[0]))
         for change, seconds in others:
             if harm_of(change) < Harm.SLOWING_FLAG and seconds + _NOISE_SECONDS < _CLEARLY_FASTER * least:
@@ -98,12 +99,14 @@ class WorkaroundSearch:
         return []
 
     def _narrowed(self, group: Group) -> Group:
+        self.is_narrowed = len(group) == 1
         # If no runs are left, keep the group that has passed as it is.
         if self._prober.runs_left <= 0:
-            self.is_narrowed = len(group) == 1
             return group
+        self._being_narrowed = merged(group)
         self._see_that_the_failure_repeats()
         cure = self._trials.narrowed(self._prober.start, [group])
+        self._being_narrowed = None
         self.is_narrowed = len(cure) < 2 or self._trials.members_shown_needed(cure) == cure
         return cure
 

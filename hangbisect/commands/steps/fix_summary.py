@@ -1,6 +1,6 @@
 """The progress of `fix`, and its summary as the result's `Fix`."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from hangbisect.commands.steps.program_probe import CallNotMadeAgain
@@ -41,6 +41,7 @@ class FixProgress:
     unsolved: RemedyResult | None = None  # the search for the failure that remains
     on_replays: Tally = field(default_factory=Tally)  # the counts for that failure's replays
     no_help: tuple[Change, ...] = ()
+    other_failures: Sequence[tuple[Workaround, Failure]] = ()  # those that came in its place, under a remedy
     why_not_tried: str = ""
     not_made_again: CallNotMadeAgain | None = None
     # Any that had passed on a replay when `fix` was stopped.
@@ -65,7 +66,7 @@ def summarise(program: TracedProgram, progress: FixProgress) -> Fix:
     return Fix(
         works=works,
         command=_command(program, workarounds) if works or workarounds else None,
-        runs=len(program.runs),
+        runs=program.times_run,
         changes=(*map(_description, progress.applied), *map(_unverified, workarounds[len(progress.applied) :])),
         confirmed=state == "fixed",
         evidence=_evidence(program, progress),
@@ -140,6 +141,10 @@ def _notes(program: TracedProgram, progress: FixProgress, state: FixState) -> It
             yield findings.with_named_sizes(
                 " ".join(["Its op was replayed in a loop.", *finding.late.sentences]), finding
             )
+    for earlier in progress.applied[: -1 if progress.passing_run else None]:  # the result's trace shows the last
+        failure = earlier.failure
+        where = frames.at(failure.call.own_line) if failure.call else ""
+        yield f"The failure before that was {failure.verdict}: {failure.message}{where}."
     if progress.why_not_tried:
         yield progress.why_not_tried
     if progress.untried:
@@ -153,7 +158,12 @@ def _notes(program: TracedProgram, progress: FixProgress, state: FixState) -> It
         if missing.is_a_test:
             yield f"The program ran to its end, but {missing.call.op} did not pass: it may have been skipped."
             return
-        yield f"The program ran to its end, but the failing call was not made again: {call}."
+        what = (
+            "the failing call"
+            if program.draft.trace and program.draft.trace.suspect
+            else "its last call before the failure"
+        )
+        yield f"The program ran to its end, but {what} was not made again: {call}."
     elif state == "unverified":
         yield (
             "The failure came once, and did not repeat when the program ran with no change. It is intermittent, or "
@@ -171,7 +181,10 @@ def _notes(program: TracedProgram, progress: FixProgress, state: FixState) -> It
     ):
         yield f"{_ANOTHER_WAY}: {instead}"
         yield from [_LEFT_BEHIND] if state == "fails" else []
-    elif state == "fails" and progress.unsolved and program.runs_left < 1:
+    elif state == "fails" and progress.other_failures:
+        workaround, other = min(progress.other_failures, key=lambda seen: len(seen[0].description))
+        yield f"Run {workaround.description}, it failed in another way: {other.message}."
+    if state == "fails" and progress.unsolved and program.runs_left < 1:
         yield f"The runs that --max-runs allows are spent. {_MORE_RUNS}"
     if state == "works":
         yield _why_unconfirmed(program, progress)

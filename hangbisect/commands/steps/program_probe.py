@@ -13,7 +13,7 @@ from hangbisect.diagnosis.repeated_call import is_same_call, size_made_again, te
 from hangbisect.diagnosis.suspect import is_an_op
 from hangbisect.model.call import Call
 from hangbisect.model.case import Case, Change
-from hangbisect.model.outcome import Outcome
+from hangbisect.model.outcome import Outcome, same_failure
 from hangbisect.model.workaround import Workaround
 from hangbisect.search.space import Strictness
 
@@ -48,6 +48,7 @@ class ProgramProbe:
         assert failed.failure
         self.failures = [failed.failure]  # the first failure, then each later one that a run reached
         self.last = failed
+        self.other_failures: list[tuple[Workaround, Failure]] = []  # each with the remedy that it came under
         self._program, self._applied, self._failed, self.subject = program, applied, failed, subject
         self._passes_if_it_gets_further = passes_if_it_gets_further
         self._unserved = [failed]
@@ -98,6 +99,8 @@ class ProgramProbe:
             if not (got_further and self._passes_if_it_gets_further):
                 # To the search, a program that fails in any call that is known to fail has not been cured.
                 is_known = self._is_known(failure) or _ends_alike(run, self._failed)
+                if change and not is_known and not same_failure(failure, self.failures[0]):
+                    self.other_failures.append((Workaround(self.subject, change), failure))
                 return _outcome_of(run, self.failures[0] if is_known else failure)
         elif change and (missing := self._missing_call(run, change)):
             raise CallNotMadeAgain(missing, Workaround(self.subject, change))
@@ -110,8 +113,17 @@ class ProgramProbe:
         ops = [failure.call for failure in self.failures if failure.call and is_an_op(failure.call)]
         return ops or [Call(failed.test) for failed in self._failed.recording.events(FailedTest)[:1]]
 
+    def _op_before_the_failure(self) -> list[Call]:
+        """Return the last op before a crash or a hang outside any op.
+
+        One before an error may have run only to word its message.
+        """
+        last = self._failed.judged.last_op
+        is_abrupt = self.failures[0].verdict in ("crash", "hang")
+        return [last] if last and is_an_op(last) and is_abrupt and not self._calls() else []
+
     def _watched(self) -> list[str]:
-        return list(dict.fromkeys(map(text_to_watch, self._calls())))
+        return list(dict.fromkeys(map(text_to_watch, self._calls() or self._op_before_the_failure())))
 
     def _missing_call(self, run: JudgedRun, change: Change | None) -> Call | None:
         """Return a call that had failed, and that this run did not make again."""
@@ -120,7 +132,11 @@ class ProgramProbe:
         hooks = Workaround("", change).hooks if change else ()
         as_other_ops = bool(change and (change.env or change.switches)) or any(not hook.ops for hook in hooks)
         sizes = ((call, size_made_again(call, run.recording, as_other_ops=as_other_ops)) for call in self._calls())
-        return next((call for call, size in sizes if size < least), None)
+        # The op before a failure only marks how far the program had come, so any size will do.
+        skipped = (
+            op for op in self._op_before_the_failure() if not size_made_again(op, run.recording, as_other_ops=True)
+        )
+        return next((call for call, size in sizes if size < least), next(skipped, None))
 
     def _has_made_the_calls(self, run: JudgedRun, change: Change | None) -> bool:
         return bool(change and self._calls() and not self._missing_call(run, change))

@@ -79,6 +79,10 @@ class TracedProgram:
         return self.draft.run.settings.max_runs - len(self.runs)
 
     @property
+    def times_run(self) -> int:
+        return max(len(self.runs), len(self._programs.finished_runs))  # a run that showed nothing is not journalled
+
+    @property
     def reads_a_pipe(self) -> bool:
         return self._programs.reads_a_pipe
 
@@ -94,7 +98,7 @@ class TracedProgram:
         """Run the program and judge it. `purpose` tells the user why it runs."""
         failures = self.draft.run.journal.history.failures
         spent = f" ({counted(failures, 'failure')} so far)" if failures else ""
-        done = self._programs.run(case, f"Run {len(self.runs) + 1} of the program: {purpose}{spent}.")
+        done = self._programs.run(case, f"Run {self.times_run + 1} of the program: {purpose}{spent}.")
         recording, outcome = read_trace(done.folder, done.outcome)
         summary = judge_program(self.draft.run.job.program, recording, outcome, _last_stall(done.folder))
         # A run may fail although it exits with 0, as with wrong values.
