@@ -148,9 +148,9 @@ def test_a_failed_test_of_pytest_is_cured_and_a_typo_in_one_is_not_tried():
         def test_guarded(): assert False
     """
     pytest, path = ("python", "-m", "pytest", "-q", "-c", write("pytest.ini", "")), write("test_app.py", tests)
-    fix = as_json(*FIX, *NO_CPU_FLAGS, "--flag=SAFE=1", "--max-runs=2", "--", *pytest, f"{path}::test_it").json[
-        "fix"
-    ]
+    ran = as_json(*FIX, *NO_CPU_FLAGS, "--flag=SAFE=1", "--max-runs=2", "--", *pytest, f"{path}::test_it")
+    fix = ran.json["fix"]
+    assert ran.json["trace"]["message"].endswith(", in test_app.py::test_it")
     assert (fix["works"], fix["changes"]) == (True, ["an error in the program, now with SAFE=1"])
     options = "--device=cpu", "--flag=SAFE=1", *NO_CPU_FLAGS
     skipped = as_json("fix", *options, "--", *pytest, f"{path}::test_guarded").json["fix"]

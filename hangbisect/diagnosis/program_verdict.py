@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hangbisect.diagnosis import endings, frames, inner_failures, rank_table, suspect
 from hangbisect.diagnosis.failure import Failure
-from hangbisect.diagnosis.recording import Recording, Reference, Unchecked, Value
+from hangbisect.diagnosis.recording import FailedTest, Recording, Reference, Unchecked, Value
 from hangbisect.diagnosis.stall import diagnose, unseen_work
 from hangbisect.model import messages
 from hangbisect.model.call import Call, device_of, spelled_call, spelled_op
@@ -119,6 +119,7 @@ def _failure_at_the_end(recording: Recording, outcome: Outcome) -> Failure | Non
     death = endings.uncaught_error(recording, pid)
     if death and verdict == "error" and not call and not outcome.stack:
         message = death.message.removeprefix("AssertionError: ")  # a test runner keeps it from stderr
+        message += "".join(f", in {failed.test}" for failed in recording.events(FailedTest)[:1])
     if pid is not None and verdict == "error" and endings.crash_reason(recording, pid):
         verdict = "crash"  # a shell or a parent passed it on as an exit code
     if pid is not None and pid != endings.main_pid(recording) and verdict != "hang":
