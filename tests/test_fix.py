@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import NO_CPU_FLAGS, ROOT, as_json, planted, started, wait_until, write
+from harness import COMMAND, NO_CPU_FLAGS, ROOT, as_json, planted, started, wait_until, write
 
 FIX = ("fix", "--device", "cpu", "--out", "out", "--timeout", 5)
 
@@ -80,6 +80,41 @@ def test_a_remedy_that_has_passed_is_given_when_the_hangs_are_spent():
     ran = as_json(*FIX, "--flag", "OTHER=1", "--max-hangs", 2, *crashes_unless_safe("pass"))
     assert (ran.code, ran.json["status"], ran.json["fix"]["state"]) == (0, "budget", "works")
     assert "SAFE=1" in ran.json["fix"]["changes"][0]
+
+
+def test_a_crash_between_ops_and_a_later_fault_in_an_op_are_both_worked_around():
+    fault = planted("cumsum", "len(a[0]) > 16", "raise RuntimeError('HIP error: invalid configuration argument')")
+    app = write("app.py", "import os, torch\n'SAFE' in os.environ or os.abort()\ntorch.ones(40, 2).cumsum(1)")
+    options = ("--flag", "SAFE=1", "--no-confirm", "--max-runs", 3, "--setup", fault, *NO_CPU_FLAGS)
+    fix = as_json(*FIX, *options, "--", "python", app).json["fix"]
+    assert fix["works"] and "SAFE=1 and in pieces" in fix["changes"][0]
+
+
+def test_no_workaround_takes_away_an_ops_check_of_its_inputs():
+    app = write(
+        "app.py", "import torch\ntorch.nn.functional.binary_cross_entropy(torch.ones(3) * 2, torch.ones(3))"
+    )
+    assert as_json(*FIX, *NO_CPU_FLAGS, "--", "python", app).json["fix"]["state"] == "fails"
+
+
+def test_a_resumed_fix_asks_for_the_file_that_was_its_input():
+    app = write("app.py", "import os, sys\nsys.stdin.read() and 'SAFE' not in os.environ and os.abort()")
+    with open(write("in.txt", "a line")) as given:
+        subprocess.run(
+            [*COMMAND, *map(str, FIX), "--flag=SAFE=1", "--max-hangs=1", "--", "python", app], stdin=given
+        )
+    ran = as_json("resume", "out", "--max-hangs", 9)
+    assert (ran.code, ran.json["fix"]["runs"]) == (1, 1) and "< FILE" in ran.json["reason"]
+
+
+def test_an_error_that_comes_back_untraced_is_seen_behind_tee():
+    app = write(
+        "app.py",
+        "import os, torch\nassert torch.ones(1) and {'SAFE', 'HANGBISECT_TRACE'} <= set(os.environ), 'bad'",
+    )
+    options = ("--flag", "SAFE=1", "--no-confirm", "--max-runs", 3, *NO_CPU_FLAGS)
+    fix = as_json(*FIX, *options, "--", "sh", "-c", f"python {app} 2>&1 | tee log").json["fix"]
+    assert not fix["works"] and "failed when it was not traced" in fix["notes"][0]
 
 
 def test_a_program_that_needs_nothing_is_run_once_traced_and_once_not():

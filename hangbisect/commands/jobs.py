@@ -23,6 +23,7 @@ from hangbisect.commands.versions import Versions
 from hangbisect.commands.watch import watch
 from hangbisect.execution.context import RunContext
 from hangbisect.execution.link import LinkOpener, open_link
+from hangbisect.execution.program_runner import input_bytes
 from hangbisect.model import flags
 from hangbisect.model.errors import Status, Stop, UsageError
 from hangbisect.model.observer import Observer
@@ -100,6 +101,7 @@ def _completed(job: Job) -> Job:
         setup=None if settings.setup is None else _read_setup(settings.setup),
         cwd=os.getcwd(),
         interpreter=sys.executable,
+        input_bytes=input_bytes() if job.program else 0,
         shell_flags={name: value for name, value in sorted(os.environ.items()) if is_among(name, names)},
     )
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hangbisect.diagnosis import endings, frames, inner_failures, rank_table, suspect
 from hangbisect.diagnosis.failure import Failure
-from hangbisect.diagnosis.recording import FailedTest, Recording, Reference, Unchecked, Value
+from hangbisect.diagnosis.recording import Died, FailedTest, Recording, Reference, Unchecked, Value
 from hangbisect.diagnosis.stall import diagnose, unseen_work
 from hangbisect.model import messages
 from hangbisect.model.call import Call, device_of, spelled_call, spelled_op
@@ -220,7 +220,9 @@ def _last_ops(recording: Recording, outcome: Outcome, blamed: Call | None) -> li
     """Return the last ops of the process that failed, up to the suspect."""
     if blamed is None:
         latest = max(recording.rings.values(), key=lambda calls: calls[-1].began if calls else 0, default=())
-        failed = endings.first_to_fail(recording) if outcome.status else None
+        inner = [*endings.crashed(recording), *(death.pid for death in recording.events(Died))]
+        failed = next(iter(inner), None) if outcome.passed else None
+        failed = endings.first_to_fail(recording) if outcome.status else failed
         calls = recording.rings.get(failed or 0, latest)
         return [call for call in calls if call.launches][-_LAST_OPS:]
     known = recording.rings.get(blamed.pid, recording.cases)

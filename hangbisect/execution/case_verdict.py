@@ -79,6 +79,8 @@ def judge(seen: Observation, expected: Expectation) -> Outcome:
     common = replace(common, spare=seen.spare, alone=seen.alone)
     if expected.judged_by_exit_code and verdict in ("pass", "interrupted"):
         common = replace(common, printed_failure=_printed_failure(seen.stderr) or _printed_failure(seen.stdout))
+        errors = (_last_error(output) for output in (seen.stderr, seen.stdout) if _TRACEBACK in output)
+        common = replace(common, printed_error=next(errors, "")[:_LONGEST_MESSAGE])
     if verdict == "pass":
         return replace(common, op_seconds=seen.op_seconds, left_running=seen.left_running)
     timed_out = seen.stopped_for not in (None, "user")

@@ -15,7 +15,7 @@ from hangbisect.execution.link import LinkLost
 from hangbisect.execution.script_runner import more_time
 from hangbisect.model import switches
 from hangbisect.model.case import Case
-from hangbisect.model.errors import Wedged
+from hangbisect.model.errors import Untestable, Wedged
 from hangbisect.model.outcome import Outcome
 from hangbisect.store import folder
 from hangbisect.under_test.common import protocol
@@ -32,6 +32,14 @@ class ProgramRun:
     probe: int
     outcome: Outcome
     folder: Path  # where the tracer recorded it
+
+
+def input_bytes() -> int:
+    """Return the size of our stdin if it is a file, and otherwise 0."""
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG((status := os.fstat(0)).st_mode):
+            return status.st_size
+    return 0
 
 
 class ProgramRunner:
@@ -51,6 +59,7 @@ class ProgramRunner:
             self._runner.health.require()  # this may find that the program took the machine down
         if self._recorded(case) is None:
             self._run.check_budget()
+            self._require_the_input()
             record = self._folder_of(self._run.journal.history.next_id)
             if record.exists():
                 announcement = "The program's last run was cut short and showed nothing, so it runs again."
@@ -84,6 +93,11 @@ class ProgramRunner:
         return next(
             ((probe.id, outcome) for probe, outcome in runs if outcome.fatal or probe.id not in served), None
         )
+
+    def _require_the_input(self) -> None:
+        """Stop a resumed run whose program would get no input, where its earlier runs had a file."""
+        if (size := self._run.job.input_bytes) and self._streams and not input_bytes():
+            raise Untestable(f"the program's stdin was a file of {size} bytes. Resume with it again, by `< FILE`")
 
     def _untraced_limit(self) -> float:
         """Return how long an untraced run may take. None of its ops is seen, so the traced runs are the guide."""

@@ -66,7 +66,10 @@ WRONG_CALL = re.compile(
     r"shapes cannot be multiplied|must match the (?:existing )?size|Sizes of tensors must match"
     r"|[Ee]xpected size for|is invalid for input of size|expected input\S* .*to have \d+ channels"
     r"|Given normalized_shape=|Dimension out of range|have the same dtype|dtypes match|[Ee]xpected scalar type"
-    r"|type \(\S+\) should be the same|to be on the same device"
+    r"|type \(\S+\) should be the same|to be on the same device|mixed dtype|to have same dtype"
+    r"|inconsistent tensor size|size mismatch, got|view size is not compatible|selected index k out of range"
+    r"|to have one of the following scalar types|expected target dtype"
+    r"|Kernel size can't be greater|could not infer output dtype"
 )
 FROM_THE_COMPILER = re.compile(r"InductorError|BackendCompilerFailed|InternalTorchDynamoError")
 # The exceptions of a typo, a missing package and a missing file, at the start of a message or of a quoted one.
@@ -81,7 +84,8 @@ _MISTAKE = re.compile(
     r"|does not have a deterministic implementation"
 )
 # How a kernel's failed check of its inputs shows. ROCm's builds of torch abort the queue, and print no assertion.
-_FAILED_KERNEL_CHECK = re.compile(rf"device-side assert|HSA_STATUS_ERROR_EXCEPTION|{LAUNCH_FAILURE.pattern}")
+_FAILED_ASSERTION = re.compile(r"device-side assert|HSA_STATUS_ERROR_EXCEPTION")
+_FAILED_KERNEL_CHECK = re.compile(rf"{_FAILED_ASSERTION.pattern}|{LAUNCH_FAILURE.pattern}")
 _TAKES_INDICES = re.compile(
     r"aten\._?(?:unsafe_)?(?:index|embedding|gather|scatter|take|put|nll_loss|multi(?:label)?_margin_loss"
     r"|max_unpool|one_hot)"
@@ -118,6 +122,12 @@ def is_programs_error(message: str) -> bool:
 def is_programs_mistake(message: str) -> bool:
     """Return whether the message reports a typo, an import error, a missing file, or tensors that do not match."""
     return bool(_MISTAKE.search(message) or WRONG_CALL.search(message)) and not is_gpu_error(message)
+
+
+def may_be_a_check_of_inputs(message: str) -> bool:
+    """Whether an op's error may be torch's refusal of its inputs, such as a probability above 1."""
+    is_torchs_lack = UNSUPPORTED.search(message) or "INTERNAL ASSERT" in message
+    return bool(_FAILED_ASSERTION.search(message)) or not (is_gpu_error(message) or is_torchs_lack)
 
 
 def may_be_a_bad_index(op: str, message: str) -> bool:

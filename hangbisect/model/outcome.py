@@ -55,6 +55,7 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     left_running: tuple[int, ...] = ()  # a program's processes that outlived its command, and that we then killed
     # A GPU error or a crash on the stderr of a command that exited with 0, or that the user stopped.
     printed_failure: tuple[Verdict, str] | None = None
+    printed_error: str = ""  # likewise, the exception of its last traceback, which it may have caught
 
     @property
     def passed(self) -> bool:

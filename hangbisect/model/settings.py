@@ -150,6 +150,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     cwd: str = "."
     interpreter: str = ""
     shell_flags: dict[str, str] = {}
+    input_bytes: int = 0  # the size of its stdin, if that was a file
 
     @property
     def loop_seconds(self) -> float:

@@ -9,6 +9,7 @@ from hangbisect.ops.families import ALIGNMENT, ATTENTION, Family, Sizes
 from hangbisect.ops.spec import DTYPES
 
 WIDER = {"fp16": "fp32", "bf16": "fp32", "fp32": "fp64"}
+SIMPLER_OPS = "simpler ops"  # the name of that patch
 
 _FUSED_BACKENDS = {"flash": "flash", "efficient": "mem_efficient", "cudnn": "cudnn"}  # our names, mapped to torch's
 
@@ -75,7 +76,7 @@ class Methods:
 
     def from_simpler_ops(self) -> Change:
         description = "put together from simpler ops"
-        return self._patch("simpler ops", description, Harm.SIMPLER_OPS, "from_simpler_ops", self.passes)
+        return self._patch(SIMPLER_OPS, description, Harm.SIMPLER_OPS, "from_simpler_ops", self.passes)
 
     def native_batch_norm(self) -> Change:
         return self._patch("backend", "with torch's own kernel", Harm.BACKEND, "native_batch_norm", ())

@@ -208,7 +208,7 @@ def _why_unconfirmed(program: TracedProgram, progress: FixProgress) -> str:
         return (
             "The failure took the machine or its GPU down, so it was not provoked again, and luck is not ruled out."
         )
-    if program.runs[-1].was_stopped:
+    if program.runs[-1].was_stopped and program.runs[-1].is_traced:
         return "It was stopped by hand after the failing call had passed. Run the command to see it work untraced."
     if not program.draft.run.settings.confirm:
         return "With --no-confirm the failure was not repeated, so luck is not ruled out."

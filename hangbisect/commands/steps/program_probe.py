@@ -119,8 +119,10 @@ class ProgramProbe:
         One before an error may have run only to word its message.
         """
         last = self._failed.judged.last_op
-        is_abrupt = self.failures[0].verdict in ("crash", "hang")
-        return [last] if last and is_an_op(last) and is_abrupt and not self._calls() else []
+        return [last] if last and is_an_op(last) and self._broke_off_between_ops() else []
+
+    def _broke_off_between_ops(self) -> bool:
+        return self.failures[0].verdict in ("crash", "hang") and not self._calls()
 
     def _watched(self) -> list[str]:
         return list(dict.fromkeys(map(text_to_watch, self._calls() or self._op_before_the_failure())))
@@ -146,6 +148,8 @@ class ProgramProbe:
         return run.failure is None and self._has_made_the_calls(run, change)
 
     def _got_further(self, run: JudgedRun, failure: Failure, change: Change | None) -> bool:
+        if self._broke_off_between_ops():  # every op until then had ended well
+            return bool(change and failure.call and not self._missing_call(run, change))
         # Unless a replay speaks for the remedy, a failure outside any op may be the same fault in another form.
         is_another = not self._is_known(failure) if failure.call else self._passes_if_it_gets_further
         return is_another and self._has_made_the_calls(run, change)

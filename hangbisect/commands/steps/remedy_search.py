@@ -1,7 +1,6 @@
 """Handing a program's failure to the search: on a replay of its op, or on the program itself."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from hangbisect.model.machine import Machine
 from hangbisect.model.workaround import Workaround
 from hangbisect.remedies.for_a_program import Symptoms, groups_for, is_risky
 from hangbisect.remedies.for_an_op import case_to_work_on, for_a_replay
+from hangbisect.remedies.methods import SIMPLER_OPS
 from hangbisect.remedies.overflow import overflow_workaround
 from hangbisect.search.conclusion import RemedyResult
 from hangbisect.search.cures import one_value_each
@@ -73,7 +73,11 @@ def search_a_replay(
             probe.hang_cost, tries=settings.tries, confirm=settings.confirm, loop_seconds=draft.run.job.loop_seconds
         )
         remedies, on_gpu = space.remedies + space.last_resorts, machine.backend != "cpu"
-        candidates = functools.partial(for_a_replay, start, remedies, on_gpu, is_wrong=failure.verdict == "wrong")
+
+        def candidates(search: WorkaroundSearch) -> Iterator[Group]:
+            groups = for_a_replay(start, remedies, on_gpu, search, is_wrong=failure.verdict == "wrong")
+            return (_that_hide_nothing(group, failure) for group in groups)
+
         search = Search(replace(start, loop=failing.loop), space, probe, effort, enter_stage=draft.run.meter.enter)
         try:
             remedy = search.find_workaround(candidates)
@@ -91,6 +95,13 @@ def search_a_replay(
         draft.set_finding(key, replace(finding, short_script=short_script, confirmed=True, skipped=()))
     workaround = workaround_for(start, remedy.change) if remedy.change else None
     return ReplayResult(False, workaround, remedy, key)
+
+
+def _that_hide_nothing(group: Group, failure: Failure) -> Group:
+    """Return the group without simpler ops, if the error may be a check of the op's inputs: they would skip it."""
+    if failure.verdict != "error" or not messages.may_be_a_check_of_inputs(failure.message):
+        return group
+    return [change for change in group if all(patch.name != SIMPLER_OPS for patch in change.patches)]
 
 
 def search_of_the_program(program: TracedProgram, probe: ProgramProbe, earlier: Tally) -> Search:
@@ -117,7 +128,8 @@ def remedies_for_the_program(
 ) -> Iterator[Group]:
     """Yield the groups to try.
 
-    A group that gets the program as far as a later failure is kept in all that follow.
+    A group that gets the program as far as a later failure is kept in all that follow, which leave its
+    flags and switches alone.
     """
     kept: Group = []
     went_down = probe.last.outcome.fatal
@@ -127,7 +139,9 @@ def remedies_for_the_program(
         if went_down:  # each group that does not help may take the machine down again
             groups[:3] = [one_value_each(list(itertools.chain(*groups[:3])))]
         for group in groups:
-            if new := [remedy for remedy in group if remedy not in (*kept, *no_help)]:
+            held = {name for remedy in kept for name in (*remedy.env, *remedy.switches)}
+            untried = (remedy for remedy in group if remedy not in (*kept, *no_help))
+            if new := [remedy for remedy in untried if held.isdisjoint((*remedy.env, *remedy.switches))]:
                 yield [*kept, *new]
                 if probe.failures[-1] is not failure:
                     kept += new
@@ -143,7 +157,7 @@ def _groups(program: TracedProgram, run: JudgedRun, failure: Failure) -> list[Gr
     groups = groups_for(Symptoms(failure.call, recording.cases, flags, machine, hangs), settings)
     if failure.call and failure.verdict == "overflow":
         return [[overflow_workaround(failure.call).change], *groups]
-    return groups
+    return [_that_hide_nothing(group, failure) for group in groups]
 
 
 def _machine_of(program: TracedProgram, run: JudgedRun) -> Machine:

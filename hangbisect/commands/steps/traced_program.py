@@ -19,7 +19,7 @@ from hangbisect.execution.program_runner import ProgramRun, ProgramRunner
 from hangbisect.model.case import Case
 from hangbisect.model.errors import Interrupted
 from hangbisect.model.machine import Machine
-from hangbisect.model.outcome import Outcome
+from hangbisect.model.outcome import Outcome, without_numbers
 from hangbisect.model.results import Stall, Trace, to_json
 from hangbisect.model.settings import Environment
 from hangbisect.readers import toml_list
@@ -100,12 +100,19 @@ class TracedProgram:
         spent = f" ({counted(failures, 'failure')} so far)" if failures else ""
         done = self._programs.run(case, f"Run {self.times_run + 1} of the program: {purpose}{spent}.")
         recording, outcome = read_trace(done.folder, done.outcome)
+        if case.params.get("untraced") and self._has_failed_with(outcome.printed_error):
+            outcome = replace(outcome, printed_failure=("error", outcome.printed_error))  # as behind `tee`
         summary = judge_program(self.draft.run.job.program, recording, outcome, _last_stall(done.folder))
         # A run may fail although it exits with 0, as with wrong values.
         verdict = summary.failure.verdict if summary.failure else done.outcome.verdict
         self.draft.count({done.probe: replace(done.outcome, verdict=verdict)})
         self.runs.append(JudgedRun(case, done, recording, summary))
         return self.runs[-1]
+
+    def _has_failed_with(self, error: str) -> bool:
+        """Return whether an earlier run has shown that this exception is a failure of the program."""
+        failures = (without_numbers(run.failure.message) for run in self.runs if run.failure)
+        return bool(error) and any(without_numbers(error) in failure for failure in failures)
 
     def end_if_stopped(self, run: JudgedRun) -> None:
         """Raise Interrupted if the user asked hangbisect to stop, and did not just end a server that had failed."""
