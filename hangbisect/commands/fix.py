@@ -120,6 +120,8 @@ def _work_around(
         program, progress, probe, functools.partial(remedies_for_the_program, program, probe, no_help), Tally()
     ):
         return probe.pass_with(progress.workarounds[-1].change)
+    if replayed and replayed.workaround and probe.was_cut_short:
+        progress.untried.append(replayed.workaround)
     return None
 
 

@@ -21,6 +21,7 @@ from hangbisect.under_test.os import shell
 _MORE_RUNS = "A larger --max-runs may settle it."
 _PIPE = "Its stdin is a pipe, which only the first run could read: redirect it from a file."
 _LEFT_BEHIND = "If a run leaves a file that changes the next one, such as a lock or a checkpoint, have it removed."
+_TIME_OF_AN_UNTRACED_RUN = "An untraced run gets three times as long as the traced one. --stop-after sets that."
 _ANOTHER_WAY = "Every run after the first failed in another way, outside any op"
 _SEEN_ONLY_BY_THE_CHECK = ("wrong", "overflow", "nan")
 
@@ -136,6 +137,8 @@ def _notes(program: TracedProgram, progress: FixProgress, state: FixState) -> It
     """Yield notes on what was seen and, where the evidence falls short, on what would settle it."""
     if progress.fails_only_untraced:
         yield "The program passed under trace, and failed when it was not traced."
+        if state == "fails":
+            yield _TIME_OF_AN_UNTRACED_RUN if program.runs[-1].outcome.timed_out else _LEFT_BEHIND
     for applied in progress.applied:
         if (finding := program.draft.finding(applied.finding)) and finding.late:
             yield findings.with_named_sizes(
@@ -145,6 +148,8 @@ def _notes(program: TracedProgram, progress: FixProgress, state: FixState) -> It
         failure = earlier.failure
         where = frames.at(failure.call.own_line) if failure.call else ""
         yield f"The failure before that was {failure.verdict}: {failure.message}{where}."
+    if progress.applied and state == "fails":
+        yield "The failure that stands has been seen only with what was applied, which may be its cause."
     if progress.why_not_tried:
         yield progress.why_not_tried
     if progress.untried:

@@ -150,8 +150,9 @@ class ProgramProbe:
     def _got_further(self, run: JudgedRun, failure: Failure, change: Change | None) -> bool:
         if self._broke_off_between_ops():  # every op until then had ended well
             return bool(change and failure.call and not self._missing_call(run, change))
-        # Unless a replay speaks for the remedy, a failure outside any op may be the same fault in another form.
-        is_another = not self._is_known(failure) if failure.call else self._passes_if_it_gets_further
+        # A failure outside any op may be the same fault in another form, or the doing of a flag or a switch.
+        cures_only_the_op = self._passes_if_it_gets_further and not (change and (change.env or change.switches))
+        is_another = not self._is_known(failure) if failure.call else cures_only_the_op
         return is_another and self._has_made_the_calls(run, change)
 
     def _is_known(self, failure: Failure) -> bool:
