@@ -44,6 +44,7 @@ def test_it_does_not_say_works_of_what_does_not():
     assert (ran.code, ran.json["fix"]["works"], ran.json["fix"]["changes"]) == (1, False, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("runs", "state", "remedies"), [(1, "unverified", 1), (2, "fails", 1), (5, "works", 2)])
 def test_a_failure_outside_any_op_that_comes_after_a_cured_one_is_worked_around_too(runs, state, remedies):
     fault = planted("cumsum", "len(a[0]) > 16", "raise RuntimeError('HIP error: invalid configuration argument')")
@@ -69,6 +70,7 @@ def test_a_remedy_under_which_the_program_leaves_before_its_crash_is_not_verifie
     assert fix["state"] == "unverified" and "last call before the failure" in fix["notes"][0]
 
 
+@pytest.mark.slow
 def test_a_remedy_under_which_the_program_fails_in_another_way_is_named():
     fix = as_json(*FIX, "--flag", "OTHER=1", "--max-runs", 6, *crashes_unless_safe("{}['oops']")).json["fix"]
     assert (
@@ -82,6 +84,7 @@ def test_a_remedy_that_has_passed_is_given_when_the_hangs_are_spent():
     assert "SAFE=1" in ran.json["fix"]["changes"][0]
 
 
+@pytest.mark.slow
 def test_a_crash_between_ops_and_a_later_fault_in_an_op_are_both_worked_around():
     fault = planted("cumsum", "len(a[0]) > 16", "raise RuntimeError('HIP error: invalid configuration argument')")
     app = write("app.py", "import os, torch\n'SAFE' in os.environ or os.abort()\ntorch.ones(40, 2).cumsum(1)")
@@ -107,6 +110,7 @@ def test_a_resumed_fix_asks_for_the_file_that_was_its_input():
     assert (ran.code, ran.json["fix"]["runs"]) == (1, 1) and "< FILE" in ran.json["reason"]
 
 
+@pytest.mark.slow
 def test_an_error_that_comes_back_untraced_is_seen_behind_tee():
     app = write(
         "app.py",

@@ -52,8 +52,9 @@ def _evidence(fix: Fix) -> str:
     if not with_it.runs:
         return ""
     if not fix.works:
+        change = "further change" if fix.changes and fix.state == "fails" else "change"
         return (
-            f"With no {'further ' if fix.changes else ''}change, {without.failures} of {without.runs} runs failed; "
+            f"With no {change}, {without.failures} of {without.runs} runs failed; "
             f"with a remedy, {with_it.failures} of {with_it.runs}."
         )
     untraced = " The last run was not traced." if fix.confirmed else ""
