@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import time
@@ -76,3 +77,13 @@ def log_event(folder: str, event: str, *, needed: bool = True, **fields: Any) ->
     with contextlib.suppress(OSError), open(path, "ab", buffering=0, opener=disk.open_to_append) as file:
         if needed or file.tell() < _LARGEST_EVENTS:
             file.write(line)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_a_workaround(path: str) -> bool:
+    """Return whether this file is one of our workaround.py files. Its first line tells, since its name varies."""
+    heading = WORKAROUND_HEADING.encode()
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):  # to read a pipe would take the program's input
+        return False
+    with open(path, "rb", buffering=0) as file:
+        return file.read(len(heading)) == heading

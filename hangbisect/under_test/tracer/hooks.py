@@ -174,7 +174,7 @@ def _run_setup(config: trace_files.Config, torch: ModuleType) -> None:
 
 def install(config_path: str) -> None:
     """Start tracing this process, as the `Config` in that file says."""
-    if sys.argv[1:2] == ["--"] and os.path.basename(sys.argv[0]).startswith("workaround"):
+    if sys.argv[1:2] == ["--"] and trace_files.is_a_workaround(sys.argv[0]):
         return  # it only starts the program, and on Windows would be taken for its main process
     secrets.follow_environment(config_path)
     with open(config_path, encoding="utf-8") as file:

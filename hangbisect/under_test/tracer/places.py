@@ -37,16 +37,6 @@ _NOWHERE: Place = ((), None, None, None)
 REGION_CODES: set[Any] = set()  # the code of functions that run a compiled graph, and have a variable `region`
 
 
-@functools.lru_cache(maxsize=4096)
-def _is_a_workaround(path: str) -> bool:
-    """Return whether this file is one of our workaround.py files. Its first line tells, since its name varies."""
-    heading = trace_files.WORKAROUND_HEADING.encode()
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):  # to read a pipe would take the program's input
-        return False
-    with open(path, "rb", buffering=0) as file:
-        return file.read(len(heading)) == heading
-
-
 def _kind(code: Any) -> int:
     path = code.co_filename
     installed = "site-packages" in path or "dist-packages" in path
@@ -57,7 +47,7 @@ def _kind(code: Any) -> int:
     if path.startswith((_TORCH, _OURS, "<frozen")) or (path.startswith(_STDLIB) and not installed):
         return _HIDDEN
     starts_a_worker = path == "<string>" and "spawn_main" in code.co_names
-    if starts_a_worker or is_zipped_stdlib(path) or _is_a_workaround(path):
+    if starts_a_worker or is_zipped_stdlib(path) or trace_files.is_a_workaround(path):
         return _HIDDEN
     generated = "torchinductor_" in path or path.startswith("<eval_with_key>")
     return _LIBRARY if installed or generated else _PROGRAM
