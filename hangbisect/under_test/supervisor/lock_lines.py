@@ -5,21 +5,17 @@ from __future__ import annotations
 import linecache
 import re
 
-from ..os import processes
 from .sampling import Dump
 
 # A call in a `with` line may be what the thread waits in.
 _TAKES_A_LOCK = re.compile(r"^[^#]*\.acquire\(|^\s*with [^(#]*(#|$)")
 
 
-def threads_at_a_lock(pid: int, dump: Dump) -> set[int]:
-    """Return the ids of those threads. This reads the program's source files, and so may block."""
-    asleep = {task.id for task in processes.threads(pid) if task.state == "S"}
-    unexplained = {thread for thread in asleep if not processes.wait_channel(pid, thread)}
+def threads_at_a_lock(sleepers: Dump) -> set[int]:
+    """Return the ids of those among these threads. This reads the program's source files, and so may block."""
     innermost = {
         thread["os_thread_id"]: next((frame for frame in thread["frames"] if not frame["module"]), None)
-        for thread in dump
-        if thread["os_thread_id"] in unexplained
+        for thread in sleepers
     }
     return {
         thread

@@ -99,9 +99,8 @@ class Onlooker:
             plain = replace(plain, handles_termination=processes.handles_termination(pid))
             return replace(plain, world_size=ranks[pid].world_size, job=ranks[pid].job) if pid in ranks else plain
 
-        at_locks = self._reads.of_each(
-            sampling.dumps, lambda pid: lock_lines.threads_at_a_lock(pid, sampling.dumps[pid])
-        )
+        sleepers = sampling.unexplained_sleepers()
+        at_locks = self._reads.of_each(sleepers, lambda pid: lock_lines.threads_at_a_lock(sleepers[pid]))
         snapshot = sampling.snapshot(at_locks={thread for threads in at_locks.values() for thread in threads})
         placed = tuple(
             replace(process, rank=ranks[process.pid].number if process.pid in ranks else None, host=host)

@@ -108,6 +108,15 @@ class Sampling:
         """Return the ids of a process's threads, in the order of the snapshot."""
         return next(list(bare) for task, bare in self._before if task.id == pid)
 
+    def unexplained_sleepers(self) -> dict[int, Dump]:
+        """Return, by pid, the dumps of the threads that sleep with no wait channel to say why."""
+        found: dict[int, Dump] = {}
+        for task, bare in self._before:
+            asleep = {tid for tid, thread in bare.items() if thread.state == "S" and not thread.wchan}
+            if sleepers := [thread for thread in self.dumps.get(task.id, ()) if thread["os_thread_id"] in asleep]:
+                found[task.id] = sleepers
+        return found
+
     def snapshot(self, at_locks: Collection[int] = ()) -> Snapshot:
         """Return what was sampled. `at_locks` are the threads whose line is known to take a lock."""
         found = []
