@@ -220,15 +220,21 @@ def _last_ops(recording: Recording, outcome: Outcome, blamed: Call | None) -> li
     """Return the last ops of the process that failed, up to the suspect."""
     if blamed is None:
         latest = max(recording.rings.values(), key=lambda calls: calls[-1].began if calls else 0, default=())
-        inner = [*endings.crashed(recording), *(death.pid for death in recording.events(Died))]
-        failed = next(iter(inner), None) if outcome.passed else None
-        failed = endings.first_to_fail(recording) if outcome.status else failed
-        calls = recording.rings.get(failed or 0, latest)
+        calls = recording.rings.get(_failed_process(recording, outcome) or 0, latest)
         return [call for call in calls if call.launches][-_LAST_OPS:]
     known = recording.rings.get(blamed.pid, recording.cases)
     before = [call for call in known if call.launches and call.began < blamed.began]
     is_listed = before and (before[-1].op, before[-1].lines) == (blamed.op, blamed.lines) and not blamed.number
     return [*before[: -1 if is_listed else None], blamed][-_LAST_OPS:]
+
+
+def _failed_process(recording: Recording, outcome: Outcome) -> int | None:
+    """Return the process behind a failing exit or, after an exit with 0, one that died all the same."""
+    if outcome.status:
+        return endings.first_to_fail(recording)
+    if not outcome.passed:
+        return None
+    return next(iter([*endings.crashed(recording), *(death.pid for death in recording.events(Died))]), None)
 
 
 def _traced(call: Call, recording: Recording) -> TracedOp:
